@@ -1,0 +1,1 @@
+"""Sharpness-Aware Minimization and per-example gradients for JAX and Optax."""

@@ -1,0 +1,119 @@
+"""Argument checks whose messages give the name, the value and a call that works."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_traced(value: Any) -> bool:
+    """Whether `value` is unknown until the compiled program runs."""
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, (jax.Array, np.ndarray, np.generic))
+
+
+def is_key(value: Any) -> bool:
+    """Whether `value` is a typed random key, or an array of them."""
+    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def describe(value: Any) -> str:
+    """A short account of a value, for error messages."""
+    if is_array(value) and (value.ndim or is_traced(value)):
+        return f"an array of {value.dtype}{list(value.shape)}"
+    text = repr(value.item() if is_array(value) and not is_key(value) else value)
+    return text if len(text) <= 80 else f"a {type(value).__name__}"
+
+
+def number(
+    name: str,
+    value: Any,
+    example: str,
+    *,
+    low: float = 0.0,
+    high: float = math.inf,
+    open_low: bool = False,
+    open_high: bool = True,
+) -> None:
+    """Requires a real scalar in an interval. Of a traced value, only the type is known."""
+    if is_array(value):
+        real = jnp.issubdtype(value.dtype, jnp.floating) or jnp.issubdtype(value.dtype, jnp.integer)
+        scalar = real and value.ndim == 0
+    else:
+        scalar = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not scalar:
+        raise TypeError(f"{name} must be a real number, got {describe(value)}. Try {example}.")
+    if is_traced(value):
+        return
+    known = float(value)
+    above = known > low if open_low else known >= low
+    below = known < high if open_high else known <= high
+    if not (above and below):
+        interval = f"{'(' if open_low else '['}{low:g}, {high:g}{')' if open_high else ']'}"
+        raise ValueError(f"{name} must lie in {interval}, got {describe(value)}. Try {example}.")
+
+
+def whole_number(name: str, value: Any, example: str, *, low: int = 1) -> None:
+    """Requires an integer of at least `low`, which may be traced."""
+    number(name, value, example, low=low)
+    if not jnp.issubdtype(jnp.result_type(value), jnp.integer):
+        raise TypeError(f"{name} must be an integer, got {describe(value)}. Try {example}.")
+
+
+def static_count(name: str, value: Any, example: str, *, low: int = 1) -> None:
+    """Requires a Python integer of at least `low`: one that decides shapes."""
+    if isinstance(value, jax.Array):
+        raise TypeError(
+            f"{name} decides array shapes, so it must be a Python int, got the JAX value "
+            f"{describe(value)}. Try {example}; under optax.inject_hyperparams, pass "
+            f"static_args=({name!r}, 'p')."
+        )
+    whole_number(name, value, example, low=low)
+
+
+def flag(name: str, value: Any) -> None:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(
+            f"{name} must be a Python bool, got {describe(value)}. Pass {name}=True or "
+            f"{name}=False."
+        )
+
+
+def function(name: str, value: Any, example: str) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, got {describe(value)}. Try {example}.")
+
+
+def scalar_loss(name: str, value: Any) -> None:
+    """Requires that the function called `name` has returned a real floating scalar."""
+    if isinstance(value, (tuple, list, dict)):
+        raise TypeError(
+            f"{name} must return a scalar loss, got a {type(value).__name__} of {len(value)}. "
+            "Return the loss alone or, where has_aux is offered, (loss, aux) with has_aux=True."
+        )
+    floating = isinstance(value, float) or (
+        is_array(value) and jnp.issubdtype(value.dtype, jnp.floating)
+    )
+    if not floating or np.ndim(value) != 0:
+        raise TypeError(
+            f"{name} must return a real floating scalar, got {describe(value)}. Reduce it, as "
+            "in `return jnp.mean(losses)`."
+        )
+
+
+def loss_and_aux(name: str, output: Any, has_aux: bool) -> tuple[Any, Any]:
+    """Takes apart and checks what a loss function returned."""
+    if has_aux and not (isinstance(output, (tuple, list)) and len(output) == 2):
+        raise TypeError(
+            f"With has_aux=True, {name} must return (loss, aux), got {describe(output)}. Return "
+            "a pair, or pass has_aux=False."
+        )
+    loss, aux = output if has_aux else (output, None)
+    scalar_loss(name, loss)
+    return loss, aux

@@ -1,0 +1,104 @@
+"""All knowledge of how JAX lays out traced programs, which differs between its releases."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+Equation = core.JaxprEqn
+Atom = Any  # A variable or a literal.
+
+# Primitives that run one inner program once, on exactly their operands.
+INLINE_CALLS = frozenset({"jit", "closed_call", "core_call", "call", "eval_jaxpr"})
+CHECKPOINTS = frozenset({"remat2", "checkpoint", "remat"})
+CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+CALLS = INLINE_CALLS | CHECKPOINTS | CUSTOM_DERIVATIVES
+
+
+class Program(NamedTuple):
+    """A jaxpr, open or closed, in one form."""
+
+    inputs: Sequence[Atom]
+    outputs: Sequence[Atom]
+    equations: Sequence[Equation]
+    constants: dict[Atom, Any]
+
+
+def program(jaxpr: Any) -> Program:
+    consts = getattr(jaxpr, "consts", ())
+    inner = getattr(jaxpr, "jaxpr", jaxpr)
+    constants = dict(zip(inner.constvars, consts, strict=True))
+    return Program(inner.invars, inner.outvars, inner.eqns, constants)
+
+
+def trace(fn: Callable[..., Any], *args: Any) -> tuple[Program, Any]:
+    """The program of `fn` over the leaves of `args`, and the tree structure of its result."""
+    structure = []
+
+    def flat(*args: Any) -> list[Any]:
+        leaves, treedef = jax.tree.flatten(fn(*args))
+        structure.append(treedef)
+        return leaves
+
+    return program(jax.make_jaxpr(flat)(*args)), structure[0]
+
+
+def is_literal(atom: Atom) -> bool:
+    return isinstance(atom, core.Literal)
+
+
+def variables(atoms: Sequence[Atom]) -> list[Atom]:
+    return [atom for atom in atoms if not is_literal(atom)]
+
+
+def inner_programs(equation: Equation) -> Iterator[Program]:
+    """The programs inside an equation: a body, or the branches of a `cond`."""
+    for value in equation.params.values():
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, (core.Jaxpr, core.ClosedJaxpr)):
+                yield program(item)
+
+
+def body(equation: Equation) -> Program:
+    """The inner program of a call or a `scan`."""
+    return program(equation.params.get("call_jaxpr") or equation.params["jaxpr"])
+
+
+def scan_layout(equation: Equation) -> tuple[int, int]:
+    """How many of a `scan`'s operands are constants, and how many then are carried."""
+    if "num_consts" in equation.params:
+        return equation.params["num_consts"], equation.params["num_carry"]
+    constants, carry, _ = equation.params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def bind(equation: Equation, operands: Sequence[Any], **overrides: Any) -> list[Any]:
+    """Runs one equation as it stands."""
+    params = equation.primitive.get_bind_params({**equation.params, **overrides})
+    with equation.ctx.manager:
+        result = equation.primitive.bind(*operands, **params)
+    return list(result) if equation.primitive.multiple_results else [result]
+
+
+def evaluate(traced: Program, operands: Sequence[Any]) -> list[Any]:
+    values = {**traced.constants, **dict(zip(traced.inputs, operands, strict=True))}
+
+    def read(atom: Atom) -> Any:
+        return atom.val if is_literal(atom) else values[atom]
+
+    for equation in traced.equations:
+        results = bind(equation, [read(atom) for atom in equation.invars])
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in traced.outputs]
+
+
+def prune(traced: Program) -> Program:
+    """The program without the equations that neither its outputs nor its effects need."""
+    needed = set(variables(traced.outputs))
+    kept = []
+    for equation in reversed(traced.equations):
+        if equation.effects or needed.intersection(equation.outvars):
+            kept.append(equation)
+            needed.update(variables(equation.invars))
+    return traced._replace(equations=kept[::-1])

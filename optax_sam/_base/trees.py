@@ -1,0 +1,163 @@
+"""Arithmetic on trees of floating arrays that neither overflows nor underflows.
+
+Everything accumulates in float32 at least, and treats a complex number as two real ones.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree = Any
+Scalar = float | jax.Array
+
+
+def wide_dtype(dtype: Any) -> np.dtype:
+    """`dtype`, or float32 where that has more bits or `dtype` is not floating."""
+    narrow = not jnp.issubdtype(dtype, jnp.inexact) or jnp.finfo(dtype).bits < 32
+    return np.dtype(np.float32 if narrow else dtype)
+
+
+def real_dtype(tree: PyTree) -> np.dtype:
+    """The widest real precision among the leaves, and float32 at least."""
+    dtypes = [jnp.finfo(wide_dtype(jnp.result_type(x))).dtype for x in jax.tree.leaves(tree)]
+    return np.result_type(np.float32, *dtypes)
+
+
+def widen(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.asarray(x, wide_dtype(jnp.result_type(x))), tree)
+
+
+def cast_like(tree: PyTree, like: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, y: jnp.asarray(x, jnp.result_type(y)), tree, like)
+
+
+def conj(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.conj(x) if jnp.iscomplexobj(x) else x, tree)
+
+
+def scale(factor: Scalar, tree: PyTree) -> PyTree:
+    """`factor * tree`, widened."""
+    return jax.tree.map(lambda x: x * jnp.asarray(factor, x.dtype), widen(tree))
+
+
+def add(tree: PyTree, other: PyTree, factor: Scalar | None = None) -> PyTree:
+    """`tree + factor * other`, widened."""
+    other = widen(other) if factor is None else scale(factor, other)
+    return jax.tree.map(lambda x, y: x + y.astype(x.dtype), widen(tree), other)
+
+
+def divide(tree: PyTree, divisor: jax.Array) -> PyTree:
+    """`tree / divisor`, widened; a zero divisor, which is a zero tree's norm, gives zero."""
+    safe = jnp.where(divisor == 0, jnp.inf, divisor)
+
+    def divide_leaf(x: jax.Array) -> jax.Array:
+        if jnp.iscomplexobj(x):  # Complex division squares the divisor.
+            return x * (1 / safe).astype(x.dtype)
+        return x / safe.astype(x.dtype)
+
+    return jax.tree.map(divide_leaf, widen(tree))
+
+
+def abs_squared(x: jax.Array) -> jax.Array:
+    return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
+
+
+def safe_sqrt(x: jax.Array) -> jax.Array:
+    """The square root, with derivative zero at zero."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def unit_scale(x: jax.Array, axis: Any = None) -> jax.Array:
+    """A positive constant by which `x` can be divided before it is squared."""
+    largest = jnp.max(jnp.abs(jax.lax.stop_gradient(x)), axis, initial=0)
+    tiny = jnp.finfo(largest.dtype).tiny
+    # The bounds keep the reciprocal a normal number.
+    return jnp.where(largest == 0, 1, jnp.clip(largest, tiny, 1 / tiny))
+
+
+@jax.jit
+def overflow_free_leaf_norm(x: jax.Array) -> jax.Array:
+    """One array's Euclidean norm. The factored engine knows this call by its name."""
+    x = widen(x)
+    size = unit_scale(x)
+    return size * safe_sqrt(jnp.sum(abs_squared(x * (1 / size).astype(x.dtype))))
+
+
+def norm(tree: PyTree) -> jax.Array:
+    r"""The Euclidean norm over all leaves, \(\sqrt{\sum_i |x_i|^2}\), without overflow.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from optax_sam import parts
+        >>> print(f"{parts.norm([jnp.array([3e25]), jnp.array([4e25])]):.1e}")
+        5.0e+25
+    """
+    dtype = real_dtype(tree)
+    norms = [overflow_free_leaf_norm(x).astype(dtype) for x in jax.tree.leaves(tree)]
+    if len(norms) == 1:
+        return norms[0]
+    return overflow_free_leaf_norm(jnp.array(norms, dtype))
+
+
+def normalize(tree: PyTree) -> PyTree:
+    r"""The unit vector \(x / \|x\|_2\) over all leaves, and zero for a zero tree.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from optax_sam import parts
+        >>> print(parts.normalize(jnp.array([0.0, 2.0])))
+        [0. 1.]
+    """
+    return divide(tree, norm(tree))
+
+
+def inner(tree: PyTree, other: PyTree) -> jax.Array:
+    r"""The real inner product over all leaves, \(\mathrm{Re} \sum_i \bar x_i y_i\).
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from optax_sam import parts
+        >>> print(parts.inner({"w": jnp.array([1.0, 2.0])}, {"w": jnp.array([3.0, 4.0])}))
+        11.0
+    """
+    dtype = real_dtype((tree, other))
+    # A product and a sum, unlike vdot, are defined for explicitly sharded arrays.
+    sums = jax.tree.map(
+        lambda x, y: jnp.sum(x * y.astype(x.dtype)).real.astype(dtype),
+        conj(widen(tree)),
+        widen(other),
+    )
+    return sum(jax.tree.leaves(sums), jnp.zeros((), dtype))
+
+
+def reject(tree: PyTree, direction: PyTree) -> PyTree:
+    r"""The part of \(x\) orthogonal to \(d\): \(x - (x \cdot d / d \cdot d)\, d\).
+
+    A zero direction leaves the tree as it is.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from optax_sam import parts
+        >>> print(parts.reject(jnp.array([1.0, 2.0]), jnp.array([4.0, 0.0])))
+        [0. 2.]
+    """
+    unit = normalize(direction)
+    return add(tree, unit, -inner(tree, unit))
+
+
+def all_finite(tree: PyTree) -> jax.Array:
+    checks = [jnp.isfinite(overflow_free_leaf_norm(x)) for x in jax.tree.leaves(tree)]
+    return functools.reduce(jnp.logical_and, checks, jnp.array(True))
+
+
+def nan_unless(ok: jax.Array, tree: PyTree) -> PyTree:
+    """The tree, or NaN throughout. A scalar factor, unlike `where`, keeps a low rank."""
+    factor = jnp.where(ok, 1.0, jnp.nan)
+    return jax.tree.map(lambda x: x * factor.astype(x.dtype), tree)
+
+
+def where(condition: jax.Array, tree: PyTree, other: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), tree, other)
