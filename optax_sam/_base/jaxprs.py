@@ -102,3 +102,36 @@ def prune(traced: Program) -> Program:
             kept.append(equation)
             needed.update(variables(equation.invars))
     return traced._replace(equations=kept[::-1])
+
+
+def while_layout(equation: Equation) -> tuple[Program, int, Program, int]:
+    """A `while`'s condition and body, each with the number of constant operands it takes."""
+    params = equation.params
+    condition, step = program(params["cond_jaxpr"]), program(params["body_jaxpr"])
+    return condition, params["cond_nconsts"], step, params["body_nconsts"]
+
+
+def walk(traced: Program) -> Iterator[Program]:
+    """The program and all those nested in it."""
+    yield traced
+    for equation in traced.equations:
+        for inner in inner_programs(equation):
+            yield from walk(inner)
+
+
+def captured_values(traced: Program) -> Iterator[Any]:
+    """Everything that the traced function took from closures, as constants or as literals."""
+    for inner in walk(traced):
+        yield from inner.constants.values()
+        operands = [atom for equation in inner.equations for atom in equation.invars]
+        yield from (atom.val for atom in [*operands, *inner.outputs] if is_literal(atom))
+
+
+def shape(atom: Atom) -> tuple[int, ...]:
+    """The shape of an array, and () for a token or another value without one."""
+    return getattr(atom.aval, "shape", ())
+
+
+def dtype(atom: Atom) -> Any:
+    """The dtype of an array, and float0 for a token or another value without one."""
+    return getattr(atom.aval, "dtype", jax.dtypes.float0)
