@@ -1,0 +1,192 @@
+"""The loss on a line or a plane through the parameters."""
+
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_sam._base import checks, leaves, trees
+from optax_sam._base.trees import PyTree, Scalar
+from optax_sam.sharpness._data import Absent, ExampleWeights
+from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key
+
+
+class Surface(NamedTuple):
+    """The result of `loss_surface`.
+
+    Attributes:
+        offsets: The `(points,)` multiples of each direction that were added to the parameters.
+        losses: `(points,)` on a line. On a plane `(points, points)`, with `losses[i, j]` at
+            `offsets[i]` along the first direction and `offsets[j]` along the second.
+        directions: The parameter tree with a leading axis of 1 or 2, and `None` for leaves that
+            are not floating.
+    """
+
+    offsets: jax.Array
+    losses: jax.Array
+    directions: PyTree
+
+
+def loss_surface(
+    loss_fn: Callable[..., Any],
+    params: PyTree,
+    batch: PyTree = Absent.BATCH,
+    *,
+    key: jax.Array | None = None,
+    directions: int | PyTree = 2,
+    span: Scalar | tuple[Scalar, Scalar] = 1.0,
+    points: int = 21,
+    filter_axis: int | None = None,
+    batches: Iterable[PyTree] | None = None,
+    example_weights: ExampleWeights | None = None,
+    progress: bool | None = None,
+    wrt: Any = None,
+) -> Surface:
+    r"""The loss on a line or plane through the parameters.
+
+    \[ f(a, b) = L(w + a\, d_1 + b\, d_2) \]
+
+    A random direction is Gaussian, with each filter rescaled to the norm of the same filter of
+    the parameters, \(d_f \leftarrow d_f \|w_f\| / \|d_f\|\), so that the pictures of differently
+    scaled networks can be compared. A filter is one slice of a leaf along `filter_axis`; a vector
+    or a scalar is a single filter.
+
+    Args:
+        loss_fn: `loss_fn(params, batch)`, a real scalar; `loss_fn(params)` if there is no data.
+        params: Any tree, or an NNX model. Its floating and complex leaves are the variables.
+        batch: One batch. With it, the call can be jitted.
+        key: The random key of the directions. Given directions need none.
+        directions: 1 for a random line, or 2 for a random plane. Or your own, used as they are: a
+            tree like `params`, a list of one or two, or one tree with a leading axis of 1 or 2,
+            such as the `.vectors` of `top_eigenvalues`.
+        span: The offsets run from `-span` to `span`, or over a pair `(low, high)`.
+        points: How many offsets to take along each direction.
+        filter_axis: The axis of a weight that counts its outputs. By default the last, as in
+            Flax; pass 0 for Equinox.
+        batches: In place of `batch`, a data set, as for `top_eigenvalues`.
+        example_weights: A function from one of `batches` to its examples' weights.
+        progress: Whether `batches` shows a progress bar. By default, if tqdm is installed.
+        wrt: The variables of an NNX model to measure. By default `nnx.Param`.
+
+    Returns:
+        The losses, which `loss_line`, `loss_contour` and `loss_surface` of `optax_sam.plot` draw.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from optax_sam import sharpness
+        >>> line = sharpness.loss_surface(
+        ...     lambda w: w @ w, jnp.array([1.0, 1.0]), directions=jnp.array([1.0, 0.0]), points=3
+        ... )
+        >>> print(line.offsets, line.losses)
+        [-1.  0.  1.] [1. 2. 5.]
+
+    References:
+        Li, Xu, Taylor, Studer and Goldstein, [Visualizing the Loss Landscape of Neural
+        Nets](https://arxiv.org/abs/1712.09913), 2018.
+    """
+    low, high = _ends(span)
+    checks.static_count("points", points, "points=21", low=2)
+    landscape = Landscape(loss_fn, params, batch, batches, example_weights, progress, wrt)
+    if isinstance(directions, numbers.Integral):
+        vectors = _random_directions(landscape, key, directions, filter_axis)
+    elif filter_axis is None:
+        vectors = _given_directions(landscape, directions)
+    else:
+        raise TypeError(
+            f"filter_axis={filter_axis} shapes random directions, but given ones are used as they "
+            "are. Leave filter_axis out, or pass directions=1 or directions=2."
+        )
+    offsets = jnp.linspace(low, high, points, dtype=vectors.dtype)
+
+    def on_grid(loss: VectorFunction, origin: jax.Array, vectors: jax.Array) -> jax.Array:
+        grid = jnp.stack(jnp.meshgrid(*[offsets] * len(vectors), indexing="ij"), -1)
+        losses = jax.lax.map(lambda at: loss(origin + at @ vectors), grid.reshape(-1, len(vectors)))
+        return losses.reshape(grid.shape[:-1])
+
+    with landscape.progress_bar("loss_surface", 1):
+        losses = landscape.averaged(on_grid)(vectors)
+    return Surface(offsets, losses, jax.jit(landscape.coordinates.to_tree)(vectors))
+
+
+def _ends(span: Any) -> tuple[Scalar, Scalar]:
+    example = "span=1.0 or span=(-0.5, 1.5)"
+    if not (isinstance(span, (tuple, list)) and len(span) == 2):
+        checks.number("span", span, example, open_low=True)
+        return -span, span
+    low, high = span
+    checks.number("span[0]", low, example, low=-jnp.inf, open_low=True)
+    floor = -jnp.inf if checks.is_traced(low) else float(low)
+    checks.number("span[1]", high, example, low=floor, open_low=True)
+    return low, high
+
+
+def _random_directions(landscape: Landscape, key: Any, count: Any, axis: int | None) -> jax.Array:
+    if isinstance(count, bool) or count not in (1, 2):
+        raise ValueError(f"directions must be 1 (a line), 2 (a plane) or trees, got {count}.")
+    check_key(key)
+    if axis is None:
+        axis = -1
+    elif isinstance(axis, bool) or not isinstance(axis, int) or axis not in (0, -1):
+        raise ValueError(
+            f"filter_axis must be -1 (Flax) or 0 (Equinox), got {checks.describe(axis)}. For "
+            "another layout, pass directions of your own."
+        )
+    coordinates = landscape.coordinates
+
+    def match_filters(noise: jax.Array, weight: jax.Array) -> jax.Array:
+        def match(noise: jax.Array, weight: jax.Array) -> jax.Array:
+            return trees.scale(trees.norm(weight), trees.normalize(noise))
+
+        return (jax.vmap(match, axis, axis) if weight.ndim > 1 else match)(noise, weight)
+
+    @jax.jit
+    def draw(key: jax.Array, origin: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def direction(index: jax.Array) -> jax.Array:
+            noise = jax.random.normal(jax.random.fold_in(key, index), origin.shape, origin.dtype)
+            pair = coordinates.to_tree(noise), coordinates.to_tree(origin)
+            return coordinates.to_vector(jax.tree.map(match_filters, *pair))
+
+        scalable = jnp.any(origin != 0)
+        return trees.nan_unless(scalable, jax.lax.map(direction, jnp.arange(count))), scalable
+
+    vectors, scalable = draw(key, landscape.origin)
+    if not checks.is_traced(scalable) and not scalable:
+        raise ValueError(
+            "params is all zero, so directions scaled to it are zero too. Pass directions of your "
+            "own, as in directions=[tree]."
+        )
+    return vectors
+
+
+def _layout(tree: PyTree) -> dict[str, tuple[int, ...]]:
+    # An nnx.State has the same paths whether or not its arrays are wrapped in variables.
+    return {
+        jax.tree_util.keystr(path).removesuffix(".value"): x.shape
+        for path, x in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _given_directions(landscape: Landscape, directions: PyTree) -> jax.Array:
+    expected, given = _layout(landscape.trainable), leaves.trainable(directions)
+    candidates = list(given) if isinstance(given, (list, tuple)) else []
+    if _layout(given) == expected:
+        candidates = [given]
+    for count in (1, 2):
+        if _layout(given) == {path: (count, *shape) for path, shape in expected.items()}:
+            candidates = [jax.tree.map(lambda x, i=i: x[i], given) for i in range(count)]
+    if len(candidates) not in (1, 2) or any(_layout(tree) != expected for tree in candidates):
+        raise ValueError(
+            f"directions must be one or two floating trees shaped like params, {expected}, got "
+            f"{_layout(given)}. Try directions=[first, second], or directions=2 for random ones."
+        )
+    for tree in candidates:
+        for path, x, like in zip(
+            expected, jax.tree.leaves(tree), jax.tree.leaves(landscape.trainable), strict=True
+        ):
+            if jnp.iscomplexobj(x) and not jnp.iscomplexobj(like):
+                raise TypeError(
+                    f"directions{path} is {x.dtype}, but params{path} is real. Pass its real part."
+                )
+    return jnp.stack([landscape.coordinates.to_vector(tree) for tree in candidates])

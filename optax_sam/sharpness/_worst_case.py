@@ -1,0 +1,226 @@
+"""The largest rise of the loss in a ball, by projected ascent.
+
+The search runs in the unit ball, and the radius and the adaptive scale belong to the function
+that it climbs. No step therefore depends on how the parameters are scaled.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_sam._base import checks, trees
+from optax_sam._base.trees import PyTree, Scalar
+from optax_sam.sharpness import _loops
+from optax_sam.sharpness._coordinates import Coordinates
+from optax_sam.sharpness._data import Absent, ExampleWeights
+from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key
+
+_QUIET_STEPS = 10  # An ascent has converged if this many last steps gained next to nothing.
+_LONGEST_STRIDE = 1e4  # In radii: far enough that the projection alone decides where a step ends.
+
+
+class WorstCase(NamedTuple):
+    """The result of `worst_case`. `float(result)` is its value.
+
+    Attributes:
+        value: The largest rise found, which is a lower bound on the true one.
+        perturbation: What to add to the parameters to get that rise, with `None` for leaves that
+            are not floating.
+        converged: Whether the best ascent had stopped gaining, at a rise that the precision of
+            the loss can resolve. It does not rule out a higher peak elsewhere in the ball.
+    """
+
+    value: jax.Array
+    perturbation: PyTree
+    converged: jax.Array
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+
+class _Ascent(NamedTuple):
+    steps: jax.Array
+    point: jax.Array
+    loss: jax.Array
+    gradient: jax.Array
+    stride: jax.Array
+    trial: jax.Array
+    earlier_loss: jax.Array  # Before the last _QUIET_STEPS steps.
+
+
+class _Best(NamedTuple):
+    starts: jax.Array
+    point: jax.Array
+    loss: jax.Array
+    late_gain: jax.Array
+
+
+class _Ball(NamedTuple):
+    """The unit ball of the 2-norm or the infinity-norm."""
+
+    euclidean: bool
+    coordinates: Coordinates
+
+    def size(self, vector: jax.Array) -> jax.Array:
+        return trees.norm(vector) if self.euclidean else self.coordinates.modulus(vector)
+
+    def project(self, vector: jax.Array) -> jax.Array:
+        return vector / jnp.maximum(1, self.size(vector))
+
+    def heading(self, gradient: jax.Array) -> jax.Array:
+        """The gradient, scaled to about the ball's radius."""
+        return trees.divide(gradient, jnp.mean(self.size(gradient)))
+
+    def start(self, gradient: jax.Array, key: jax.Array, index: jax.Array) -> jax.Array:
+        """First the perturbation that SAM takes, unless it is zero; then random ones."""
+        noise = jax.random.normal(jax.random.fold_in(key, index), gradient.shape, gradient.dtype)
+        # Many corners of a cube are local maxima, and a start near the centre finds higher ones.
+        random = self.project(self.heading(noise) * (1 if self.euclidean else 0.1))
+        steepest = trees.divide(gradient, self.size(gradient))
+        return jnp.where((index == 0) & jnp.any(gradient != 0), steepest, random)
+
+
+def worst_case(
+    loss_fn: Callable[..., Any],
+    params: PyTree,
+    batch: PyTree = Absent.BATCH,
+    *,
+    key: jax.Array,
+    rho: Scalar,
+    p: float = 2,
+    adaptive: bool = False,
+    steps: int = 50,
+    starts: int = 3,
+    tolerance: Scalar = 1e-3,
+    batches: Iterable[PyTree] | None = None,
+    example_weights: ExampleWeights | None = None,
+    progress: bool | None = None,
+    wrt: Any = None,
+) -> WorstCase:
+    r"""The largest rise of the loss within a ball around the parameters.
+
+    \[ \max_{\|u\|_p \le \rho} L(w + c \odot u) - L(w) \]
+
+    Here \(c = 1\), or \(c = |w|\) if `adaptive`. Projected gradient ascent, which sets its own
+    step size, starts once from SAM's perturbation and otherwise from random points, so it also
+    works where the gradient is zero. If it meets a loss that is not finite, so is the result.
+
+    Args:
+        loss_fn: `loss_fn(params, batch)`, a real scalar; `loss_fn(params)` if there is no data.
+        params: Any tree, or an NNX model. Its floating and complex leaves are the variables.
+        batch: One batch. With it, the call can be jitted.
+        key: The random key of the starting points.
+        rho: The radius of the ball.
+        p: Its norm: 2 or `math.inf`.
+        adaptive: Whether each parameter may move in proportion to its size, so that rescaling the
+            layers of a ReLU network changes nothing.
+        steps: The gradients taken from each start. Convergence takes more than ten to show.
+        starts: How many ascents to take the best of.
+        tolerance: The fraction of the rise that the last ten steps may gain, and that rounding
+            may amount to, in a result called converged.
+        batches: In place of `batch`, a data set, as for `top_eigenvalues`.
+        example_weights: A function from one of `batches` to its examples' weights.
+        progress: Whether `batches` shows a progress bar. By default, if tqdm is installed.
+        wrt: The variables of an NNX model to measure. By default `nnx.Param`.
+
+    Returns:
+        The rise and where it occurs. Check `.converged`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from optax_sam import sharpness
+        >>> def loss_fn(w):
+        ...     return 4 * w[0] ** 2 + w[1] ** 2
+        >>> worst = sharpness.worst_case(loss_fn, jnp.zeros(2), key=jax.random.key(0), rho=0.5)
+        >>> print(f"{worst.value:.3f}", worst.converged)
+        1.000 True
+
+    References:
+        Andriushchenko, Croce, Müller, Hein and Flammarion, [A Modern Look at the Relationship
+        between Sharpness and Generalization](https://arxiv.org/abs/2302.07011), 2023.
+    """
+    check_key(key)
+    checks.number("rho", rho, "rho=0.05")
+    checks.number("p", p, "p=2 or p=math.inf", low=1, open_high=False)
+    if checks.is_traced(p) or p not in (2, math.inf):
+        raise ValueError(f"p must be a plain 2 or math.inf, got {checks.describe(p)}. Try p=2.")
+    checks.flag("adaptive", adaptive)
+    checks.static_count("steps", steps, "steps=50")
+    checks.static_count("starts", starts, "starts=3")
+    checks.number("tolerance", tolerance, "tolerance=1e-3", high=1, open_low=True)
+    landscape = Landscape(loss_fn, params, batch, batches, example_weights, progress, wrt)
+    coordinates = landscape.coordinates
+
+    def offset(origin: jax.Array, point: jax.Array) -> jax.Array:
+        return trees.scale(rho, coordinates.modulus(origin) * point if adaptive else point)
+
+    def loss_and_gradient(loss: VectorFunction, origin: jax.Array, point: jax.Array) -> PyTree:
+        return jax.value_and_grad(lambda point: loss(origin + offset(origin, point)))(point)
+
+    with landscape.progress_bar("worst_case", 1 + starts * steps):
+        evaluate = landscape.averaged(loss_and_gradient)
+        base, best = _search(evaluate, _Ball(bool(p == 2), coordinates), key, steps, starts)
+
+    @jax.jit
+    def report(origin: jax.Array, base: jax.Array, best: _Best) -> WorstCase:
+        rise = jnp.maximum(best.loss - base, 0)
+        point = jnp.where(rise == 0, 0, best.point)
+        doubt = jnp.maximum(best.late_gain, coordinates.epsilon * jnp.abs(base))
+        converged = jnp.isfinite(rise) & ((doubt <= tolerance * rise) | (rho == 0))
+        return WorstCase(rise, coordinates.to_tree(offset(origin, point)), converged)
+
+    return report(landscape.origin, base, best)
+
+
+def _search(
+    evaluate: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
+    ball: _Ball,
+    key: jax.Array,
+    steps: int,
+    starts: int,
+) -> tuple[jax.Array, _Best]:
+    """The loss at the centre, and the best of several ascents."""
+    centre = jnp.zeros(ball.coordinates.size, ball.coordinates.dtype)
+    base, slope = evaluate(centre)
+    zero, lowest = jnp.zeros((), jnp.int32), jnp.array(-jnp.inf, centre.dtype)
+
+    @jax.jit
+    def begin(slope: jax.Array, index: jax.Array) -> _Ascent:
+        start = ball.start(slope, key, index)
+        return _Ascent(zero, start, lowest, slope, jnp.array(0.5, start.dtype), start, lowest)
+
+    @jax.jit
+    def advance(state: _Ascent, loss: jax.Array, gradient: jax.Array) -> _Ascent:
+        # A gain lost in rounding is trusted, or the ascent could not leave a plateau.
+        gain = loss - state.loss + 4 * ball.coordinates.epsilon * jnp.abs(loss)
+        predicted = trees.inner(state.gradient, state.trial - state.point)
+        stride = state.stride * jnp.where(gain >= predicted / 4, 2, 0.25)
+        stride = jnp.clip(stride, ball.coordinates.epsilon, _LONGEST_STRIDE)
+        point, loss, gradient = trees.where(
+            jnp.isfinite(loss) & (gain < 0) | jnp.isnan(state.loss) | (state.loss == jnp.inf),
+            (state.point, state.loss, state.gradient),
+            (state.trial, loss, gradient),
+        )
+        trial = ball.project(point + stride * ball.heading(gradient))
+        earlier_loss = jnp.where(state.steps < steps - _QUIET_STEPS, loss, state.earlier_loss)
+        return _Ascent(state.steps + 1, point, loss, gradient, stride, trial, earlier_loss)
+
+    @jax.jit
+    def keep_better(best: _Best, ascent: _Ascent) -> _Best:
+        found = _Best(best.starts, ascent.point, ascent.loss, ascent.loss - ascent.earlier_loss)
+        best = trees.where((best.loss >= found.loss) | jnp.isnan(best.loss), best, found)
+        return best._replace(starts=best.starts + 1)
+
+    def climb(best: _Best) -> _Best:
+        ascent = _loops.while_loop(
+            lambda state: state.steps < steps,
+            lambda state: advance(state, *evaluate(state.trial)),
+            begin(slope, best.starts),
+        )
+        return keep_better(best, ascent)
+
+    nothing = _Best(zero, centre, lowest, -lowest)
+    return base, _loops.while_loop(lambda best: best.starts < starts, climb, nothing)
