@@ -1,7 +1,9 @@
 """Argument checks whose messages give the name, the value and a call that works."""
 
+import contextlib
 import math
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -88,6 +90,19 @@ def flag(name: str, value: Any) -> None:
 def function(name: str, value: Any, example: str) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, got {describe(value)}. Try {example}.")
+
+
+@contextlib.contextmanager
+def needs_extra(module: str, extra: str) -> Iterator[None]:
+    """Turns a failed import into advice on what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{module} needs {error.name}. Install optax_sam with its {extra} extra, as in "
+            f'pip install ".[{extra}]".',
+            name=error.name,
+        ) from error
 
 
 def scalar_loss(name: str, value: Any) -> None:

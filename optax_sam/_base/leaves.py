@@ -47,13 +47,13 @@ def trainable(params: PyTree) -> PyTree:
     return jax.tree.map(keep, params)
 
 
-def require_trainable(params: PyTree) -> PyTree:
+def require_trainable(params: PyTree, name: str = "params") -> PyTree:
     """As `trainable`, but an error if there is nothing to differentiate."""
     part = trainable(params)
     if not jax.tree.leaves(part):
         raise ValueError(
-            f"params has no floating leaf to differentiate, got {checks.describe(params)}. "
-            "Pass the parameters as floating arrays, such as jnp.array([1.0])."
+            f"{name} has no floating leaf, got {checks.describe(params)}. "
+            "Pass a tree of floating arrays, such as jnp.array([1.0])."
         )
     return part
 

@@ -4,6 +4,7 @@ Everything accumulates in float32 at least, and treats a complex number as two r
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -26,6 +27,12 @@ def real_dtype(tree: PyTree) -> np.dtype:
     return np.result_type(np.float32, *dtypes)
 
 
+def size_in_bytes(tree: PyTree) -> int:
+    """The memory that a tree of arrays, or of their types, takes."""
+    arrays = [x for x in jax.tree.leaves(tree) if hasattr(x, "dtype")]
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
+
+
 def widen(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.asarray(x, wide_dtype(jnp.result_type(x))), tree)
 
@@ -39,12 +46,24 @@ def conj(tree: PyTree) -> PyTree:
 
 
 def scale(factor: Scalar, tree: PyTree) -> PyTree:
-    """`factor * tree`, widened."""
+    r"""The multiple \(c\,x\) of a tree, in float32 at least.
+
+    Examples:
+        >>> from optax_sam import parts
+        >>> print(parts.scale(2.0, {"w": 3.0})["w"])
+        6.0
+    """
     return jax.tree.map(lambda x: x * jnp.asarray(factor, x.dtype), widen(tree))
 
 
 def add(tree: PyTree, other: PyTree, factor: Scalar | None = None) -> PyTree:
-    """`tree + factor * other`, widened."""
+    r"""The sum \(x + c\,y\) of two trees, in float32 at least. No `factor` means \(c = 1\).
+
+    Examples:
+        >>> from optax_sam import parts
+        >>> print(parts.add({"w": 1.0}, {"w": 3.0}, 2.0)["w"])
+        7.0
+    """
     other = widen(other) if factor is None else scale(factor, other)
     return jax.tree.map(lambda x, y: x + y.astype(x.dtype), widen(tree), other)
 
@@ -70,12 +89,19 @@ def safe_sqrt(x: jax.Array) -> jax.Array:
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
-def unit_scale(x: jax.Array, axis: Any = None) -> jax.Array:
+def largest(x: jax.Array) -> jax.Array:
+    """The largest magnitude, as a constant, capped so that its reciprocal is a normal number."""
+    magnitude = jnp.max(jnp.abs(jax.lax.stop_gradient(x)), initial=0)
+    return jnp.minimum(magnitude, 1 / jnp.finfo(magnitude.dtype).tiny)
+
+
+def as_divisor(size: jax.Array) -> jax.Array:
+    return jnp.where(size < jnp.finfo(size.dtype).tiny, 1, size)
+
+
+def unit_scale(x: jax.Array) -> jax.Array:
     """A positive constant by which `x` can be divided before it is squared."""
-    largest = jnp.max(jnp.abs(jax.lax.stop_gradient(x)), axis, initial=0)
-    tiny = jnp.finfo(largest.dtype).tiny
-    # The bounds keep the reciprocal a normal number.
-    return jnp.where(largest == 0, 1, jnp.clip(largest, tiny, 1 / tiny))
+    return as_divisor(largest(x))
 
 
 @jax.jit

@@ -1,0 +1,204 @@
+"""Carries lazy values into and out of loops, checkpoints and custom derivatives."""
+
+import collections
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_sam._base import jaxprs, varying
+from optax_sam._factored import lazy, low_rank
+from optax_sam._factored.layout import Unfactorable
+from optax_sam._factored.lazy import Dense, Lazy, Product, Value
+from optax_sam._factored.rules import Site
+
+
+class Evaluator(Protocol):
+    known: dict[Hashable, str]
+    refusals: dict[Hashable, str]
+
+    def run(self, program: jaxprs.Program, operands: Sequence[Value], path: Any) -> list[Value]: ...
+
+    def densify(self, value: Value, reason: str) -> Dense: ...
+
+    def as_array(self, value: Value, atom: jaxprs.Atom, reason: str) -> Any: ...
+
+
+def _arrays(values: Sequence[Value]) -> list[Any]:
+    """What must cross a JAX transformation for these values to do so."""
+    return [x.array if isinstance(x, Dense) else x for x in values]
+
+
+def _refilled(values: Sequence[Value], arrays: Sequence[Any]) -> list[Value]:
+    """The inverse of `_arrays`, on the other side of the transformation."""
+    return [
+        old._replace(array=new, fill=None) if isinstance(old, Dense) else new
+        for old, new in zip(values, arrays, strict=True)
+    ]
+
+
+def checkpoint(engine: Evaluator, site: Site, operands: list[Value]) -> list[Value]:
+    results: list[Value] = []
+
+    def body(arrays: list[Any]) -> list[Any]:
+        results[:] = engine.run(
+            jaxprs.body(site.equation), _refilled(operands, arrays), site.origin
+        )
+        return _arrays(results)
+
+    arrays = _arrays(operands)
+    if site.params["differentiated"] and np.any(site.params["prevent_cse"]):
+        # Without the barrier, XLA would keep the first evaluation and not recompute.
+        arrays = jax.lax.optimization_barrier(arrays)
+    outputs = jax.checkpoint(body, policy=site.params["policy"])(arrays)
+    return _refilled(results, outputs)
+
+
+def custom_derivative(engine: Evaluator, site: Site, operands: list[Value]) -> list[Any]:
+    """Steps into the call. An outer derivative still gets the user's rule, on dense operands."""
+    equation = site.equation
+
+    @jax.custom_jvp
+    def call(arrays: list[Any]) -> list[Any]:
+        results = engine.run(jaxprs.body(equation), _refilled(operands, arrays), site.origin)
+        reason = "a function with a custom derivative returns it"
+        return [
+            engine.as_array(*pair, reason) for pair in zip(results, equation.outvars, strict=True)
+        ]
+
+    def as_written(arrays: list[Any]) -> list[Any]:
+        dense = [
+            varying.over(varying.of_type(atom.aval), lazy.to_array(x)) if lazy.is_lazy(x) else x
+            for x, atom in zip(arrays, equation.invars, strict=True)
+        ]
+        return jaxprs.bind(equation, dense)
+
+    call.defjvp(lambda primals, tangents: jax.jvp(as_written, primals, tangents))
+    return call(_arrays(operands))
+
+
+def _accumulators(body: jaxprs.Program, constants: int, carried: int) -> list[int]:
+    """The carried matrices to which the body only adds: the gradients of reused weights."""
+    users = collections.defaultdict(list)
+    for equation in body.equations:
+        for atom in jaxprs.variables(equation.invars):
+            users[atom].append(equation)
+    returned = collections.Counter(jaxprs.variables(body.outputs))
+
+    def only_added_to(atom: jaxprs.Atom, end: jaxprs.Atom) -> bool:
+        while len(users[atom]) == 1 and not returned[atom]:
+            (equation,) = users[atom]
+            if equation.primitive.name != "add_any":
+                return False
+            atom = equation.outvars[0]
+        return atom is end and returned[atom] == 1 and not users[atom]
+
+    starts = body.inputs[constants : constants + carried]
+    return [
+        i
+        for i, start in enumerate(starts)
+        if len(start.aval.shape) > 1 and only_added_to(start, body.outputs[i])
+    ]
+
+
+def _unstack(engine: Evaluator, value: Value, atom: jaxprs.Atom) -> Value:
+    """A scanned operand, in a form whose every array has the loop's axis in front."""
+    if not isinstance(value, Lazy):
+        return value
+    length = value.shape[0]
+    try:
+        value = value.map(lambda x: x, lambda t: low_rank.unstack(t, length), shape=value.shape[1:])
+    except Unfactorable as refusal:
+        return Dense(engine.as_array(value, atom, str(refusal)), varies=True)
+    repeated = tuple(
+        part if part.coefficient is None else part._replace(coefficient=jnp.full(length, part[1]))
+        for part in value.shared
+    )
+    return value.replace(shared=repeated)
+
+
+def _accumulate(engine: Evaluator, start: Value, steps: Value, origin: Hashable) -> Value:
+    """An accumulator's final value, from what each step added."""
+    reason = steps.why if isinstance(steps, Dense) else ""
+    if isinstance(steps, Lazy):
+        added = steps.map(lambda x: x.sum(0), low_rank.sum_leading)
+        added = added.replace(origins=added.origins | {origin})
+        if isinstance(start, Dense) and not start.varies and not start.is_zero:
+            start = lazy.of_shared(jnp.asarray(start.array))
+        if isinstance(start, Lazy):
+            added = lazy.add(start, added)
+            start = Dense(0, varies=False, is_zero=True)
+        try:
+            if isinstance(start, Dense) and start.is_zero:
+                return lazy.worthwhile(added)
+        except Unfactorable as refusal:
+            reason = str(refusal)
+        total = engine.densify(added, reason).array
+    else:
+        total = lazy.to_array(steps).sum(0)
+    engine.refusals.setdefault(origin, reason or "a loop adds dense arrays to it")
+    return Dense(engine.densify(start, reason).array + total, varies=True, why=reason)
+
+
+def scan(engine: Evaluator, site: Site, operands: list[Value]) -> list[Value]:
+    """Factors travel as stacked inputs and outputs; the carry is dense."""
+    equation, body = site.equation, jaxprs.body(site.equation)
+    constants, carried = jaxprs.scan_layout(equation)
+    if site.params["length"] == 0:
+        raise Unfactorable("it is empty")
+    starts = operands[constants : constants + carried]
+    origins = [(site.origin, i) for i in range(carried)]
+    deferred = [
+        i for i in _accumulators(body, constants, carried) if origins[i] not in engine.known
+    ]
+    in_carry = "a loop carries it"
+    initial = {
+        i: engine.as_array(start, equation.invars[constants + i], in_carry)
+        for i, start in enumerate(starts)
+        if i not in deferred
+    }
+    scanned = [
+        _unstack(engine, *pair)
+        for pair in list(zip(operands, equation.invars, strict=True))[constants + carried :]
+    ]
+    emitted: dict[int, Value] = {}
+
+    def zeros(atom: jaxprs.Atom) -> Dense:
+        array = varying.over(
+            varying.of_type(atom.aval), jnp.zeros(atom.aval.shape, atom.aval.dtype)
+        )
+        return Dense(array, varies=False, is_zero=True)
+
+    def step(carry: dict[int, Any], slices: list[Any]) -> tuple[dict[int, Any], list[Any]]:
+        state = [
+            Dense(carry[i], varies=True) if i in carry else zeros(body.inputs[constants + i])
+            for i in range(carried)
+        ]
+        inputs = [*operands[:constants], *state, *_refilled(scanned, slices)]
+        results = engine.run(body, inputs, site.origin)
+        for i, value in enumerate(results):
+            scaled = isinstance(value, Lazy) and any(
+                p.coefficient is not None for p in value.shared
+            )
+            if scaled or isinstance(value, Product):
+                value = Dense(engine.as_array(value, body.outputs[i], "a loop returns it"), True)
+            if i not in carry:
+                emitted[i] = value
+        carry = {i: engine.as_array(results[i], body.outputs[i], in_carry) for i in carry}
+        return carry, _arrays(list(emitted.values()))
+
+    length = site.params["length"]
+    options = {name: site.params[name] for name in ("reverse", "unroll")}
+    final, stacked = jax.lax.scan(step, initial, _arrays(scanned), length, **options)
+    outputs: dict[int, Value] = {
+        i: Dense(x, varies=True, why=engine.known.get(origins[i], "")) for i, x in final.items()
+    }
+    for i, value in zip(emitted, _refilled(list(emitted.values()), stacked), strict=True):
+        if i in deferred:
+            value = _accumulate(engine, starts[i], value, origins[i])
+        elif isinstance(value, Lazy):
+            value = value.map(lambda x: x, low_rank.stack, shape=(length, *value.shape))
+        outputs[i] = value
+    return [outputs[i] for i in range(len(outputs))]

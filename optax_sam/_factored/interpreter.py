@@ -1,0 +1,136 @@
+"""Evaluates a traced program on lazy values.
+
+An equation without a rule, or whose rule refuses, gets dense operands and runs as it stands.
+That is what makes the engine exact for every program.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_sam._base import jaxprs, trees, varying
+from optax_sam._factored import control_flow, convolutions, lazy, products, rules
+from optax_sam._factored.layout import Unfactorable
+from optax_sam._factored.lazy import Dense, Lazy, Product, Value
+
+_NORM = trees.overflow_free_leaf_norm.__name__
+# An array filled with one number is still so after these.
+_KEEP_FILL = frozenset(
+    {"broadcast_in_dim", "convert_element_type", "pvary", "reshape", "transpose", "copy"}
+)
+_RULES = {**rules.RULES, "conv_general_dilated": convolutions.convolve}
+
+
+class Interpreter:
+    """One pass over a program.
+
+    A lazy value that ends up dense has cost time and saved nothing. `refusals` records where
+    each such value started, and why it failed, so that the next pass leaves it dense throughout.
+    """
+
+    def __init__(self, refusals: dict[Hashable, str]) -> None:
+        self.known = refusals
+        self.refusals = dict(refusals)
+        self.started: set[Hashable] = set()
+
+    def densify(self, value: Value, reason: str) -> Dense:
+        if isinstance(value, Dense):
+            return value
+        if isinstance(value, Product):
+            reason = "it is scaled entry by entry"
+        for part in value if isinstance(value, Product) else (value,):
+            for origin in part.origins:
+                self.refusals.setdefault(origin, reason)
+        return Dense(lazy.to_array(value), varies=True, why=reason)
+
+    def as_array(self, value: Value, atom: jaxprs.Atom, reason: str) -> Any:
+        """`value` as an array of the type that the program gives `atom`."""
+        if isinstance(value, Dense):
+            return value.array
+        return _conform(self.densify(value, reason).array, atom)
+
+    def run(self, program: jaxprs.Program, operands: Sequence[Value], path: Any) -> list[Value]:
+        values: dict[jaxprs.Atom, Value] = dict(zip(program.inputs, operands, strict=True))
+        values.update({atom: Dense(x, False) for atom, x in program.constants.items()})
+
+        def read(atom: jaxprs.Atom) -> Value:
+            if jaxprs.is_literal(atom):
+                return Dense(atom.val, False, is_zero=not np.any(atom.val))
+            return values[atom]
+
+        for position, equation in enumerate(jaxprs.prune(program).equations):
+            origin = (*path, position)
+            site = rules.Site(equation, origin, self.known.get(origin, ""), self.densify)
+            results = self._step(site, [read(atom) for atom in equation.invars])
+            values.update(zip(equation.outvars, results, strict=True))
+            self.started.update(*(x.origins for x in results if isinstance(x, Lazy)))
+        return [read(atom) for atom in program.outputs]
+
+    def _step(self, site: rules.Site, operands: list[Value]) -> list[Value]:
+        equation, name = site.equation, site.equation.primitive.name
+        if name not in rules.PRODUCT_RULES and name not in jaxprs.INLINE_CALLS:
+            operands = [
+                Dense(self.as_array(x, atom, ""), True) if isinstance(x, Product) else x
+                for x, atom in zip(operands, equation.invars, strict=True)
+            ]
+        any_lazy = not all(isinstance(x, Dense) for x in operands)
+        varies = any(not isinstance(x, Dense) or x.varies for x in operands)
+        reason = f"`{name}` needs it dense" if any_lazy else ""
+        try:
+            results = self._apply_rule(site, operands, any_lazy) if varies else None
+        except Unfactorable as refusal:
+            results, reason = None, str(refusal)
+        if results is not None:
+            pairs = zip(results, equation.outvars, strict=True)
+            return [x if isinstance(x, Value) else Dense(_conform(x, v), True) for x, v in pairs]
+        if name in jaxprs.INLINE_CALLS and not varies:  # It may make an array of zeros.
+            return self.run(jaxprs.body(equation), operands, site.origin)
+
+        arrays = [
+            self.as_array(x, v, reason) for x, v in zip(operands, equation.invars, strict=True)
+        ]
+        outputs = jaxprs.bind(equation, arrays)
+        if name in _KEEP_FILL and isinstance(source := operands[0], Dense):
+            fill = source.array if np.ndim(source.array) == 0 else source.fill
+            if fill is not None and name == "convert_element_type":
+                fill = site.run(fill) if jnp.issubdtype(site.dtype, jnp.number) else None
+            return [source._replace(array=outputs[0], fill=fill)]
+        return [Dense(x, varies, why=reason or _inherited_reason(x, operands)) for x in outputs]
+
+    def _apply_rule(self, site: rules.Site, operands: list[Value], any_lazy: bool) -> Any:
+        """The equation's results, or None if it is to run as it stands."""
+        equation, name = site.equation, site.equation.primitive.name
+        if name in jaxprs.INLINE_CALLS:
+            # Differentiation keeps the name, and adds operands or results.
+            if equation.params.get("name") == _NORM and len(operands + equation.outvars) == 2:
+                if isinstance(operands[0], Lazy) and not site.shape:
+                    return [products.norm(operands[0])]
+                if not any_lazy:
+                    return None
+            return self.run(jaxprs.body(equation), operands, site.origin)
+        if name in jaxprs.CHECKPOINTS:
+            return control_flow.checkpoint(self, site, operands)
+        if name == "scan":
+            return control_flow.scan(self, site, operands)
+        if name in jaxprs.CUSTOM_DERIVATIVES and any_lazy:
+            return control_flow.custom_derivative(self, site, operands)
+        if name in _RULES and (any_lazy or name in rules.STARTERS):
+            results = _RULES[name](site, *operands)
+            return results if equation.primitive.multiple_results else [results]
+        return None
+
+
+def _conform(array: jax.Array, atom: jaxprs.Atom) -> jax.Array:
+    if array.dtype != atom.aval.dtype:
+        array = array.astype(atom.aval.dtype)
+    return varying.over(varying.of_type(atom.aval), array)
+
+
+def _inherited_reason(result: Any, operands: Sequence[Value]) -> str:
+    size = math.prod(getattr(result, "shape", ()))
+    alike = [x for x in operands if isinstance(x, Dense) and x.why and x.array.size == size]
+    return alike[0].why if alike else ""

@@ -1,0 +1,56 @@
+"""Estimates what one more piece costs in memory when a program runs under `vmap`."""
+
+from collections.abc import Sequence
+
+from optax_sam._base import jaxprs, trees
+
+
+def peak(program: jaxprs.Program, varies: Sequence[bool]) -> tuple[int, list[bool]]:
+    """The most bytes of varying intermediate values alive at once, and which outputs vary."""
+    program = jaxprs.prune(program)
+    varying = {atom for atom, flag in zip(program.inputs, varies, strict=True) if flag}
+    last_use = {
+        atom: position
+        for position, equation in enumerate(program.equations)
+        for atom in jaxprs.variables(equation.invars)
+    }
+    last_use.update(dict.fromkeys(jaxprs.variables(program.outputs), len(program.equations)))
+
+    def flags(atoms: Sequence[jaxprs.Atom]) -> list[bool]:
+        return [not jaxprs.is_literal(atom) and atom in varying for atom in atoms]
+
+    alive: dict[jaxprs.Atom, int] = {}
+    held = most = 0
+    for position, equation in enumerate(program.equations):
+        inner, outputs = _inside(equation, flags(equation.invars))
+        for atom, flag in zip(equation.outvars, outputs, strict=True):
+            if flag and atom in last_use:
+                varying.add(atom)
+                alive[atom] = trees.size_in_bytes(atom.aval)
+                held += alive[atom]
+        most = max(most, held + inner)
+        held -= sum(
+            alive.pop(atom, 0)
+            for atom in jaxprs.variables(equation.invars)
+            if last_use[atom] == position
+        )
+    return most, flags(program.outputs)
+
+
+def _inside(equation: jaxprs.Equation, varies: list[bool]) -> tuple[int, list[bool]]:
+    """The bytes that an equation needs beyond its results, and which of those vary."""
+    name = equation.primitive.name
+    if not any(varies):
+        return 0, [False] * len(equation.outvars)
+    if name == "optimization_barrier":
+        return 0, varies
+    if name == "scan":
+        constants, carried = jaxprs.scan_layout(equation)
+        varies[constants : constants + carried] = [True] * carried
+        most, outputs = peak(jaxprs.body(equation), varies)
+        return most, [True] * carried + outputs[carried:]
+    if name in jaxprs.CALLS:
+        most, outputs = peak(jaxprs.body(equation), varies)
+        return max(0, most - trees.size_in_bytes([atom.aval for atom in equation.outvars])), outputs
+    inner = [peak(p, [True] * len(p.inputs))[0] for p in jaxprs.inner_programs(equation)]
+    return max(inner, default=0), [True] * len(equation.outvars)

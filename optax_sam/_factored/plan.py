@@ -1,0 +1,109 @@
+"""Decides which values of a function stay factored, and runs it on many pieces at once."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_sam._base import jaxprs, trees
+from optax_sam._base.trees import PyTree
+from optax_sam._factored import lazy, memory
+from optax_sam._factored.interpreter import Interpreter
+from optax_sam._factored.lazy import Dense, Lazy, Value
+
+# Given a lazy result, the reason why its reduction needs it dense, or "" if it does not.
+Objection = Callable[[Lazy], str]
+
+
+class Plan(NamedTuple):
+    """A function of one piece, traced, with some of its results perhaps lazy."""
+
+    program: jaxprs.Program
+    structure: Any
+    reasons: PyTree  # For each dense result, why it is so, where the engine knows.
+    is_factored: bool
+
+    @property
+    def results(self) -> PyTree:
+        """One piece's results, as types."""
+        return jax.tree.unflatten(self.structure, [atom.aval for atom in self.program.outputs])
+
+    @property
+    def bytes_per_piece(self) -> int:
+        inputs, results = self.program.inputs, self.results
+        most, _ = memory.peak(self.program, [True] * len(inputs))
+        returned = sum(map(lazy.bytes_per_piece, jax.tree.leaves(results, is_leaf=lazy.is_lazy)))
+        return max(most, returned) + trees.size_in_bytes([atom.aval for atom in inputs])
+
+    def run(self, pieces: PyTree) -> PyTree:
+        """The results for `pieces`, which have a leading axis; so has all but what is shared."""
+
+        def one(leaves: list[jax.Array]) -> PyTree:
+            return jax.tree.unflatten(self.structure, jaxprs.evaluate(self.program, leaves))
+
+        leaves = jax.tree.leaves(pieces)
+        axes = lazy.piece_axes(self.results)
+        if len(leaves[0]) > 1:
+            return jax.vmap(one, out_axes=axes)(leaves)
+        # Even over one piece, vmap would turn each `cond` into both of its branches.
+        results = one([x[0] for x in leaves])
+        return jax.vmap(lambda: results, out_axes=axes, axis_size=1)()
+
+
+def make_plan(
+    fn: Callable[[PyTree], tuple[PyTree, PyTree]],
+    piece: PyTree,
+    *,
+    factored: bool = True,
+    objections: Sequence[Objection | None],
+) -> tuple[Plan, Plan]:
+    """Traces `fn(piece)`, which returns results that may stay lazy and results that may not.
+
+    The former are a tuple of trees, with one entry of `objections` for each.
+
+    Returns:
+        The plan that runs `fn` as it stands, and the one that factors what it can.
+    """
+    program, structure = jaxprs.trace(fn, piece)
+    no_reasons = jax.tree.unflatten(structure, [""] * structure.num_leaves)
+    plain = Plan(jaxprs.prune(program), structure, no_reasons, is_factored=False)
+    if not factored:
+        return plain, plain
+
+    parts = zip(structure.children()[0].children(), objections, strict=True)
+    leaf_objections = [objection for part, objection in parts for _ in range(part.num_leaves)]
+    may_stay_lazy = len(leaf_objections)
+    reasons: list[str] = []
+
+    def interpret(engine: Interpreter, piece: PyTree) -> PyTree:
+        def finish(position: int, value: Value) -> Any:
+            constant = isinstance(value, Dense) and not value.varies and jnp.ndim(value.array) > 1
+            if constant and position < may_stay_lazy:  # One copy then serves every piece.
+                value = lazy.of_shared(jnp.asarray(lazy.to_array(value)))
+            reason = value.why if isinstance(value, Dense) else "it is returned for each example"
+            if isinstance(value, Lazy) and position < may_stay_lazy:
+                objection = leaf_objections[position]
+                reason = objection(value) if objection else ""
+            reasons.append(reason)
+            if isinstance(value, Lazy) and not reason:
+                return value.replace(origins=frozenset())
+            return engine.as_array(value, program.outputs[position], reason)
+
+        reasons.clear()
+        values = engine.run(program, [Dense(x, varies=True) for x in jax.tree.leaves(piece)], ())
+        return jax.tree.unflatten(structure, [finish(*pair) for pair in enumerate(values)])
+
+    refusals: dict[Hashable, str] = {}
+    while True:
+        engine = Interpreter(refusals)
+        rewritten, lazy_structure = jaxprs.trace(functools.partial(interpret, engine), piece)
+        if len(engine.refusals) == len(refusals):
+            break
+        refusals = engine.refusals
+    why = jax.tree.unflatten(structure, reasons)
+    is_factored = bool(engine.started - refusals.keys())
+    return plain._replace(reasons=why), Plan(
+        jaxprs.prune(rewritten), lazy_structure, why, is_factored
+    )
