@@ -1,5 +1,79 @@
 """Sharpness-Aware Minimization and per-example gradients for JAX and Optax."""
 
-from optax_sam._diagnostics import Diagnosis, diagnose
+import importlib
+from typing import Any
 
-__all__ = ["Diagnosis", "diagnose"]
+from optax_sam import parts, sharpness
+from optax_sam._diagnostics import Diagnosis, diagnose
+from optax_sam._methods.named import (
+    asam,
+    fisher_sam,
+    friendly_sam,
+    gnp,
+    gsam,
+    late_sam,
+    look_sam,
+    momentum_sam,
+    multi_step_sam,
+    periodic_sam,
+    usam,
+    vasso,
+    wsam,
+)
+from optax_sam._methods.schedules import rho_from_learning_rate
+from optax_sam._per_example.gradients import per_example_grad, per_example_sam_grad
+from optax_sam._per_example.reductions import (
+    clipped_grad_sum,
+    per_example_grad_moments,
+    per_example_grad_norms,
+    per_example_gram,
+)
+from optax_sam._step.ascent import eps_hat
+from optax_sam._step.explain import Explanation, explain
+from optax_sam._step.options import Options
+from optax_sam._step.pure import sam_grad, sam_value_and_grad
+from optax_sam._step.record import SamInfo, get_info
+from optax_sam._step.transformation import sam
+
+__all__ = [
+    "Diagnosis",
+    "Explanation",
+    "Options",
+    "SamInfo",
+    "asam",
+    "clipped_grad_sum",
+    "diagnose",
+    "eps_hat",
+    "explain",
+    "fisher_sam",
+    "friendly_sam",
+    "get_info",
+    "gnp",
+    "gsam",
+    "late_sam",
+    "look_sam",
+    "momentum_sam",
+    "multi_step_sam",
+    "parts",
+    "per_example_grad",
+    "per_example_grad_moments",
+    "per_example_grad_norms",
+    "per_example_gram",
+    "per_example_sam_grad",
+    "periodic_sam",
+    "rho_from_learning_rate",
+    "sam",
+    "sam_grad",
+    "sam_value_and_grad",
+    "sharpness",
+    "usam",
+    "vasso",
+    "wsam",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the modules that need Flax or matplotlib when they are first used."""
+    if name in ("linen", "nnx", "plot"):
+        return importlib.import_module(f"optax_sam.{name}")
+    raise AttributeError(f"module 'optax_sam' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Everything that splits a batch: groups, microbatches, devices, and their random keys."""

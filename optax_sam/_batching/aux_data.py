@@ -1,0 +1,124 @@
+"""How the auxiliary outputs of pieces are put together."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_sam._base import checks, leaves, trees
+from optax_sam._base.trees import PyTree
+from optax_sam._batching.sweep import Outputs
+
+AuxReduce = PyTree
+_MODES = ("mean", "sum", "concat")
+_FIX = (
+    "Pass aux_reduce='sum' for counts, 'concat' for per-example values, or a tree such as "
+    "aux_reduce={'logits': 'concat', 'stats': 'mean'}."
+)
+# For state that every piece advances alike: floats are averaged, and counters count once.
+STATE = object()
+
+
+def _is_none(x: Any) -> bool:
+    return x is None
+
+
+def check(aux_reduce: AuxReduce) -> None:
+    for mode in jax.tree.leaves(aux_reduce):
+        if mode is not STATE and not (isinstance(mode, str) and mode in _MODES):
+            raise ValueError(f"aux_reduce must hold only {_MODES}, got {mode!r}. {_FIX}")
+
+
+def _modes(aux: PyTree, aux_reduce: AuxReduce) -> list[Any]:
+    modes: list[Any] = []
+
+    def spread(mode: Any, subtree: PyTree) -> None:
+        modes.extend([mode] * len(jax.tree.leaves(subtree)))
+
+    try:
+        jax.tree.map(spread, aux_reduce, aux, is_leaf=_is_none)
+    except ValueError as error:
+        raise ValueError(
+            f"aux_reduce={aux_reduce!r} is not a tree prefix of aux, which is "
+            f"{jax.tree.structure(aux)}. {_FIX}"
+        ) from error
+    return modes
+
+
+def is_floating(x: jax.Array) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.inexact))
+
+
+def validate(
+    aux: PyTree, aux_reduce: AuxReduce, size: int | None, resized: Callable[[], PyTree]
+) -> None:
+    """Refuses to average what should not be. `resized()` is aux for another number of examples."""
+    named = [
+        (f"aux{jax.tree_util.keystr(path)}", jnp.asarray(x))
+        for path, x in jax.tree.leaves_with_path(aux)
+    ]
+    modes = _modes(aux, aux_reduce)
+    others = None
+    for position, ((name, x), mode) in enumerate(zip(named, modes, strict=True)):
+        found = f"{name} is {checks.describe(x)}"
+        if mode == "concat" and (not x.ndim or size not in (None, len(x))):
+            raise ValueError(
+                f"{found}, but aux_reduce='concat' needs a leading axis with a row for each "
+                "example. Use 'mean' or 'sum' for this leaf."
+            )
+        if mode in _MODES:
+            continue
+        if mode is None and not is_floating(x):
+            raise TypeError(f"{found}, which cannot be averaged over pieces of the batch. {_FIX}")
+        if x.ndim and others is None:
+            try:
+                others = jax.tree.leaves(resized())
+            except (TypeError, ValueError):  # The loss takes one size only.
+                others = []
+        if x.ndim and (others[position].shape != x.shape if others else size in x.shape):
+            raise ValueError(f"{found}, whose shape follows the size of the piece. {_FIX}")
+
+
+def sort(aux: PyTree, aux_reduce: AuxReduce) -> Outputs:
+    """Files each leaf under its kind of reduction, as a tree with gaps where the others were."""
+    values, structure = jax.tree.flatten(aux)
+    filed: list[tuple[str, jax.Array]] = []
+    for x, mode in zip(map(jnp.asarray, values), _modes(aux, aux_reduce), strict=True):
+        if mode == "concat":
+            filed.append(("rows", x))
+        elif is_floating(x):
+            filed.append(("total" if mode == "sum" else "mean", x))
+        elif mode is STATE:
+            x = jax.random.key_data(x) if checks.is_key(x) else x
+            filed.append(("largest", x.astype(jnp.uint8) if x.dtype == bool else x))
+        elif mode == "sum":
+            filed.append(("count", x.astype(int) if x.dtype.itemsize < 4 else x))
+        else:
+            filed.append(("mean", trees.widen(x)))
+    kinds = ("mean", "total", "count", "largest", "rows")
+    return Outputs(
+        **{
+            kind: structure.unflatten([x if k == kind else None for k, x in filed])
+            for kind in kinds
+        }
+    )
+
+
+def unsort(outputs: Outputs) -> PyTree:
+    """The inverse of `sort`."""
+    aux = outputs.mean
+    for part in (outputs.total, outputs.count, outputs.largest, outputs.rows):
+        aux = leaves.merge(part, aux)
+    return aux
+
+
+def restore_state(reduced: PyTree, old: PyTree) -> PyTree:
+    """Undoes the casts by which `sort` made a state's keys and flags comparable."""
+
+    def restore(x: jax.Array, like: Any) -> jax.Array:
+        if checks.is_key(like) and not checks.is_key(x):
+            return jax.random.wrap_key_data(x, impl=jax.random.key_impl(like))
+        return x if checks.is_key(x) else jnp.asarray(x, jnp.result_type(like))
+
+    return jax.tree.map(restore, reduced, old)

@@ -1,0 +1,71 @@
+"""Meshes with Explicit axes, under which `vmap` and loops over a sharded batch do not type."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from optax_sam._base.trees import PyTree
+
+
+def _arrays(tree: PyTree) -> list[jax.Array]:
+    return [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
+
+
+def mesh_of(tree: PyTree) -> Any:
+    """The mesh with Explicit axes that is in force or that holds `tree`, if there is one."""
+    meshes = [jax.sharding.get_abstract_mesh()]
+    meshes += [jax.typeof(x).sharding.mesh for x in _arrays(tree)]
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def spec_of(x: Any) -> PartitionSpec:
+    return jax.typeof(x).sharding.spec
+
+
+def specs_of(tree: PyTree) -> PyTree:
+    return jax.tree.map(spec_of, tree)
+
+
+def place(x: jax.Array, spec: PartitionSpec, mesh: Any) -> jax.Array:
+    return jax.sharding.reshard(x, NamedSharding(mesh, spec))
+
+
+def unshard_rows(x: jax.Array) -> jax.Array:
+    mesh, spec = mesh_of(x), tuple(spec_of(x))
+    return x if mesh is None or not spec[0] else place(x, PartitionSpec(None, *spec[1:]), mesh)
+
+
+def with_auto_axes(
+    fn: Callable[..., PyTree], operands: tuple[Any, ...], out_specs: Callable[[], PyTree]
+) -> PyTree:
+    """`fn(*operands)`, with the layout of what lies in between left to the compiler.
+
+    `out_specs()` gives the results' partition specs, as a tree prefix.
+    """
+    mesh = mesh_of(operands)
+    if mesh is None:
+        return fn(*operands)
+    leaves, structure = jax.tree.flatten(operands)
+
+    def of_arrays(arrays: list[jax.Array]) -> PyTree:
+        fresh = iter(arrays)
+        merged = [next(fresh) if isinstance(x, jax.Array) else x for x in leaves]
+        return fn(*jax.tree.unflatten(structure, merged))
+
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), out_specs())
+    automatic = jax.sharding.auto_axes(of_arrays, axes=mesh.explicit_axes, out_sharding=shardings)
+    try:
+        return jax.jit(automatic)(_arrays(leaves))
+    except (ValueError, TypeError) as error:
+        # A mistake of the caller's is raised again by this second attempt.
+        result = jax.jit(of_arrays)(_arrays(leaves))
+        warnings.warn(
+            "The loss names Explicit mesh axes or closes over arrays placed on them, so the pieces "
+            "of the batch run one at a time, which is exact but slow. Pass such arrays as "
+            f"arguments, or use Auto axes. JAX said: {str(error)[:200]}",
+            stacklevel=2,
+        )
+        return result

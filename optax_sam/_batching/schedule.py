@@ -1,0 +1,46 @@
+"""Chooses how many pieces of a batch to compute side by side, and by which plan."""
+
+import math
+from typing import NamedTuple
+
+import jax
+
+from optax_sam import _factored as engine
+from optax_sam._base.trees import PyTree
+
+MIB = 2**20
+
+
+class Schedule(NamedTuple):
+    plan: engine.Plan
+    lanes: int  # Equal runs of the batch that advance together.
+    width: int  # The pieces that each lane takes in one step.
+
+
+def shards(data: PyTree) -> int:
+    """Over how many devices `jit` may have spread the batch."""
+    mesh = jax.typeof(jax.tree.leaves(data)[0]).sharding.mesh
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes)
+
+
+def budget(plan: engine.Plan) -> int:
+    """The bytes to spend on the pieces in flight on one device."""
+    if jax.default_backend() != "cpu":
+        return 2048 * MIB
+    return 64 * MIB if plan.is_factored else 16 * MIB
+
+
+def even_width(count: int, most: int) -> int:
+    """The width of at most `most` that covers `count` in the fewest steps, repeating least."""
+    steps = -(-count // max(most, 1))
+    return -(-count // steps)
+
+
+def choose(
+    plans: tuple[engine.Plan, engine.Plan], count: int, most_at_once: int | None, devices: int
+) -> Schedule:
+    plain, plan = plans
+    lanes = math.gcd(count, devices, most_at_once or 0)
+    most = most_at_once // lanes if most_at_once else budget(plan) // plan.bytes_per_piece
+    width = even_width(count // lanes, most)
+    return Schedule(plan if plan.is_factored or width > 1 else plain, lanes, width)

@@ -1,0 +1,1 @@
+"""The parts from which methods are made, and the named methods."""

@@ -1,0 +1,1 @@
+"""Per-example gradients, and reductions that never hold them all."""

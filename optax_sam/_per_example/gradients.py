@@ -1,0 +1,142 @@
+"""Functions that return a gradient for every example."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import PartitionSpec
+
+from optax_sam._base import leaves, trees
+from optax_sam._base.trees import PyTree, Scalar
+from optax_sam._batching.call import Batch, BatchArgnums, ExampleWeights
+from optax_sam._batching.devices import AxisName
+from optax_sam._batching.sweep import Outputs
+from optax_sam._per_example.examples import Examples, Settings, as_row, per_example_function
+from optax_sam._step import pure, step
+from optax_sam._step.options import Options
+
+
+def _stacked_specs(specs: PyTree, axis: Any) -> PyTree:
+    def mesh_axes(entries: Any) -> set[Any]:
+        return set(jax.tree.leaves(list(entries)))
+
+    def stack(spec: PartitionSpec) -> PartitionSpec:
+        return PartitionSpec(None if mesh_axes([axis]) & mesh_axes(spec) else axis, *spec)
+
+    return jax.tree.map(stack, specs)
+
+
+def _stacking(settings: Settings, gradient: Callable[[Examples, Batch], Any]) -> Callable[..., Any]:
+    def compute(examples: Examples) -> tuple[PyTree, PyTree]:
+        def of_example(piece: Batch) -> Outputs:
+            result = gradient(examples, piece)
+            grads = trees.cast_like(trees.conj(result.grads), examples.weights)
+            return Outputs(rows=as_row((grads, result.aux)))
+
+        grads, aux = examples.sweep(of_example).rows
+        size = examples.loss.call.batch.size
+        return leaves.fill_zeros(grads, examples.loss.params, (size,)), aux
+
+    return per_example_function(settings, compute, _stacked_specs, is_local=True)
+
+
+def per_example_grad(
+    loss_fn: Callable[..., Any],
+    *,
+    has_aux: bool = False,
+    batch_argnums: BatchArgnums = None,
+    microbatch_size: int | None = None,
+    example_weights: ExampleWeights = None,
+    keep_batch_dim: bool = True,
+    axis_name: AxisName = None,
+) -> Callable[..., Any]:
+    r"""Each example's gradient, \(g_i = \nabla L(w;\, \mathrm{batch}[i:i+1])\).
+
+    The result takes the memory of `B` copies of the parameters; the reductions do not.
+
+    Args:
+        loss_fn: The ordinary batch loss, of `(params, *args, **kwargs)`.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`. The function then returns
+            `(result, aux)`, with one more leading axis on each leaf of aux.
+        batch_argnums: The positions of the arguments that hold the batch. `None` means 1, with a
+            check that no other argument looks like part of the batch.
+        microbatch_size: Examples held in memory at once. By default it is chosen from the memory
+            that one example takes.
+        example_weights: A function from the batch to `(B,)` weights. An example of weight 0
+            gives zeros, even if its loss is NaN.
+        keep_batch_dim: Whether `loss_fn` gets batches of one. Pass `False` for a loss that is
+            written for a single example.
+        axis_name: The `pmap`, `shard_map` or `vmap` axes over which the batch is split. Results
+            with an example axis stay split in the same way.
+
+    Returns:
+        A function of `loss_fn`'s arguments that returns the parameter tree with a leading example
+        axis.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optax_sam
+        >>> def loss_fn(w, x):
+        ...     return jnp.mean((x @ w) ** 2) / 2
+        >>> x = jnp.array([[1.0, 0.0], [0.0, 3.0]])
+        >>> optax_sam.per_example_grad(loss_fn)(jnp.ones(2), x).tolist()
+        [[1.0, 0.0], [0.0, 9.0]]
+    """
+    batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
+    settings = Settings("per_example_grad", loss_fn, has_aux, *batching)
+    return _stacking(settings, Examples.differentiate)
+
+
+def per_example_sam_grad(
+    loss_fn: Callable[..., Any],
+    rho: Scalar = pure.DEFAULT_RHO,
+    *,
+    p: Scalar = 2,
+    mask: leaves.Mask = None,
+    second_order: bool = False,
+    method: optax.GradientTransformation | None = None,
+    has_aux: bool = False,
+    batch_argnums: BatchArgnums = None,
+    microbatch_size: int | None = None,
+    example_weights: ExampleWeights = None,
+    keep_batch_dim: bool = True,
+    axis_name: AxisName = None,
+) -> Callable[..., Any]:
+    r"""Each example's gradient at its own perturbed point, \(\nabla L_i(w + \hat\epsilon(g_i))\).
+
+    Their mean is `sam_grad` with `m=1`, which is far cheaper. `rho`, `p`, `mask`, `second_order`
+    and `method` are as for `sam_value_and_grad`, and the rest as for `per_example_grad`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optax_sam
+        >>> def loss_fn(w, x):
+        ...     return jnp.mean((x @ w) ** 2) / 2
+        >>> x = jnp.array([[1.0, 0.0], [0.0, 3.0]])
+        >>> optax_sam.per_example_sam_grad(loss_fn, 0.5)(jnp.ones(2), x).round(3).tolist()
+        [[1.5, 0.0], [0.0, 13.5]]
+
+    References:
+        Foret et al., [Sharpness-Aware Minimization for Efficiently Improving
+        Generalization](https://arxiv.org/abs/2010.01412), 2021.
+    """
+    batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
+    settings = Settings("per_example_sam_grad", loss_fn, has_aux, *batching)
+    options = Options(p=p, mask=mask, second_order=second_order)
+    if isinstance(p, int) and p == 2 and mask is None and second_order is False:
+        options = Options()
+    recipe = pure.stateless_method(rho, method, options)
+    if step.splits_batch(recipe):
+        raise ValueError(
+            "method has an option that splits the batch, but here each example is its own group. "
+            "Give microbatch_size, example_weights and axis_name to per_example_sam_grad itself."
+        )
+
+    def gradient(examples: Examples, piece: Batch) -> step.Outcome:
+        params = examples.loss.params
+        memory = pure.empty_memory(recipe, params)
+        recipe.warn_of_rounding(recipe.chosen(params))
+        return step.ascend(recipe, examples.objective(piece), examples.weights, recipe.rho, memory)
+
+    return _stacking(settings, gradient)

@@ -1,0 +1,216 @@
+"""Reductions of per-example gradients, in memory bounded by the microbatch."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from optax_sam._base import checks, leaves, trees
+from optax_sam._base.trees import PyTree, Scalar
+from optax_sam._batching import pairs
+from optax_sam._batching.call import Batch, BatchArgnums, ExampleWeights
+from optax_sam._batching.devices import AxisName
+from optax_sam._batching.sweep import Outputs
+from optax_sam._per_example.examples import Examples, Settings, as_row, per_example_function
+
+
+def _by_example(specs: PyTree, axis: Any) -> PartitionSpec:
+    return PartitionSpec(axis)
+
+
+def per_example_grad_norms(
+    loss_fn: Callable[..., Any],
+    *,
+    has_aux: bool = False,
+    batch_argnums: BatchArgnums = None,
+    microbatch_size: int | None = None,
+    example_weights: ExampleWeights = None,
+    keep_batch_dim: bool = True,
+    axis_name: AxisName = None,
+    factored: bool = True,
+) -> Callable[..., Any]:
+    r"""The norms \(\|g_i\|_2\) of the examples' gradients, over all leaves.
+
+    The arguments are those of `per_example_grad`. `factored` allows the factored engine, which
+    changes speed only.
+
+    Returns:
+        A function of `loss_fn`'s arguments that returns `(B,)` norms, in float32 at least.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optax_sam
+        >>> def loss_fn(w, x):
+        ...     return jnp.mean(x @ w)
+        >>> x = jnp.array([[3.0, 4.0], [0.0, 1.0]])
+        >>> print(optax_sam.per_example_grad_norms(loss_fn)(jnp.ones(2), x))
+        [5. 1.]
+
+    References:
+        Goodfellow, [Efficient Per-Example Gradient
+        Computations](https://arxiv.org/abs/1510.01799), 2015.
+    """
+    batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
+    settings = Settings("per_example_grad_norms", loss_fn, has_aux, *batching, factored)
+
+    def compute(examples: Examples) -> tuple[PyTree, PyTree]:
+        def of_example(piece: Batch) -> Outputs:
+            _, aux, grads = examples.differentiate(piece)
+            return Outputs(rows=as_row((trees.norm(grads), aux)))
+
+        return examples.sweep(of_example).rows
+
+    return per_example_function(settings, compute, _by_example, is_local=True)
+
+
+def clipped_grad_sum(
+    loss_fn: Callable[..., Any],
+    clip_norm: Scalar,
+    *,
+    has_aux: bool = False,
+    batch_argnums: BatchArgnums = None,
+    microbatch_size: int | None = None,
+    example_weights: ExampleWeights = None,
+    keep_batch_dim: bool = True,
+    axis_name: AxisName = None,
+    factored: bool = True,
+) -> Callable[..., Any]:
+    r"""The sum of clipped gradients, \(\sum_i g_i \min(1, C / \|g_i\|_2)\): the core of DP-SGD.
+
+    It adds no noise and accounts for no privacy. `clip_norm` is \(C\), which may be traced. Every
+    example of positive weight counts once, so that none moves the sum by more than \(C\). The
+    other arguments are those of `per_example_grad_norms`.
+
+    Returns:
+        A function of `loss_fn`'s arguments that returns a tree like the parameters.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optax_sam
+        >>> def loss_fn(w, x):
+        ...     return jnp.mean(x @ w)
+        >>> x = jnp.array([[4.0, 0.0], [0.0, 0.5]])
+        >>> print(optax_sam.clipped_grad_sum(loss_fn, 1.0)(jnp.ones(2), x))
+        [1.  0.5]
+
+    References:
+        Abadi et al., [Deep Learning with Differential
+        Privacy](https://arxiv.org/abs/1607.00133), 2016.
+    """
+    batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
+    settings = Settings("clipped_grad_sum", loss_fn, has_aux, *batching, factored)
+    checks.number(
+        "clip_norm", clip_norm, "clip_norm=1.0", high=math.inf, open_low=True, open_high=False
+    )
+
+    def compute(examples: Examples) -> tuple[PyTree, PyTree]:
+        def of_example(piece: Batch) -> Outputs:
+            _, aux, grads = examples.differentiate(piece)
+            norm = trees.norm(grads)
+            limit = jnp.asarray(clip_norm, norm.dtype)
+            clips = norm > limit
+            factor = jnp.where(clips, limit, 1) / jnp.where(clips, norm, 1)
+            factor = jnp.where(limit > 0, factor, jnp.nan)
+            return Outputs(total=trees.scale(factor, trees.conj(grads)), rows=as_row(aux))
+
+        results = examples.sweep(of_example)
+        total = trees.cast_like(results.total, examples.weights)
+        return leaves.fill_zeros(total, examples.loss.params), results.rows
+
+    return per_example_function(settings, compute, lambda specs, _: specs)
+
+
+def per_example_gram(
+    loss_fn: Callable[..., Any],
+    *,
+    has_aux: bool = False,
+    batch_argnums: BatchArgnums = None,
+    microbatch_size: int | None = None,
+    example_weights: ExampleWeights = None,
+    keep_batch_dim: bool = True,
+    axis_name: AxisName = None,
+    factored: bool = True,
+) -> Callable[..., Any]:
+    r"""The inner products \(K_{ij} = g_i \cdot g_j\): the empirical neural tangent kernel.
+
+    Two microbatches are held at once, and gradients are recomputed for each pair of them. A
+    complex parameter counts as two real ones. The arguments are those of
+    `per_example_grad_norms`.
+
+    Returns:
+        A function of `loss_fn`'s arguments that returns the `(B, B)` matrix. With `axis_name`,
+        each device gets the rows of its own examples, against every device's.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optax_sam
+        >>> def loss_fn(w, x):
+        ...     return jnp.mean(x @ w)
+        >>> x = jnp.array([[3.0, 4.0], [0.0, 1.0]])
+        >>> optax_sam.per_example_gram(loss_fn)(jnp.ones(2), x).tolist()
+        [[25.0, 4.0], [4.0, 1.0]]
+
+    References:
+        Jacot et al., [Neural Tangent Kernel: Convergence and Generalization in Neural
+        Networks](https://arxiv.org/abs/1806.07572), 2018.
+    """
+    batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
+    settings = Settings("per_example_gram", loss_fn, has_aux, *batching, factored)
+
+    def compute(examples: Examples) -> tuple[PyTree, PyTree]:
+        def of_example(piece: Batch) -> tuple[PyTree, PyTree]:
+            _, aux, grads = examples.differentiate(piece)
+            return grads, aux
+
+        batch, devices = examples.loss.call.batch, examples.loss.devices
+        return pairs.gram(of_example, batch, devices, microbatch_size, factored)
+
+    return per_example_function(settings, compute, _by_example)
+
+
+def per_example_grad_moments(
+    loss_fn: Callable[..., Any],
+    *,
+    has_aux: bool = False,
+    batch_argnums: BatchArgnums = None,
+    microbatch_size: int | None = None,
+    example_weights: ExampleWeights = None,
+    keep_batch_dim: bool = True,
+    axis_name: AxisName = None,
+    factored: bool = True,
+) -> Callable[..., Any]:
+    r"""The mean and the population variance of the examples' gradients, entry by entry.
+
+    \[ \bar g = \sum_i w_i\, g_i, \qquad \sigma^2 = \sum_i w_i\, |g_i - \bar g|^2 \]
+
+    The \(w_i\) are `example_weights`, scaled to sum to 1. The arguments are those of
+    `per_example_grad_norms`.
+
+    Returns:
+        A function of `loss_fn`'s arguments that returns `(mean, variance)`, trees like the
+        parameters. The variance is real, in float32 at least.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optax_sam
+        >>> def loss_fn(w, x):
+        ...     return jnp.mean(x @ w)
+        >>> x = jnp.array([[3.0, 4.0], [1.0, 0.0]])
+        >>> print(*optax_sam.per_example_grad_moments(loss_fn)(jnp.ones(2), x))
+        [2. 2.] [1. 4.]
+    """
+    batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
+    settings = Settings("per_example_grad_moments", loss_fn, has_aux, *batching, factored)
+
+    def compute(examples: Examples) -> tuple[PyTree, PyTree]:
+        def of_example(piece: Batch) -> Outputs:
+            _, aux, grads = examples.differentiate(piece)
+            return Outputs(moments=trees.conj(grads), rows=as_row(aux))
+
+        results = examples.sweep(of_example)
+        moments = tuple(leaves.fill_zeros(x, examples.loss.params) for x in results.moments)
+        return moments, results.rows
+
+    return per_example_function(settings, compute, lambda specs, _: (specs, specs))

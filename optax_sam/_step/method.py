@@ -1,0 +1,95 @@
+"""What a method of the SAM family is made of."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from optax_sam._base import checks, leaves
+from optax_sam._base.trees import PyTree
+from optax_sam._step import ascent
+from optax_sam._step.options import Options
+
+
+class Combination(NamedTuple):
+    """A way to combine the two gradients that remembers something from step to step.
+
+    Attributes:
+        init: Maps the parameters to the first state.
+        update: Maps `(first, second, state)` to `(gradient, state)`.
+        on_skipped: Maps `(first, state)` to the gradient of a step that skips the second pass.
+
+    Examples:
+        >>> import optax_sam
+        >>> from optax_sam import parts
+        >>> reuse_difference = parts.Combination(
+        ...     init=lambda params: parts.scale(0.0, params),
+        ...     update=lambda first, second, state: (second, parts.add(second, first, -1.0)),
+        ...     on_skipped=lambda first, state: parts.add(first, state),
+        ... )
+        >>> tx = parts.sharpness_aware(0.05, combine=reuse_difference, when=parts.every(5))
+    """
+
+    init: Callable[[PyTree], PyTree]
+    update: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]]
+    on_skipped: Callable[[PyTree, PyTree], PyTree]
+
+
+class Memory(NamedTuple):
+    """The state of a method's parts."""
+
+    perturbation_state: PyTree
+    combination_state: PyTree
+
+
+@dataclasses.dataclass(eq=False)
+class Method:
+    rho: Any
+    direction: optax.GradientTransformation
+    geometry: Callable[[Any], optax.GradientTransformation]
+    combination: Combination
+    when: Callable[[jax.Array], Any] | None
+    from_history: bool
+    options: Options
+    has_warned: bool = False
+
+    @functools.cached_property
+    def perturbation(self) -> optax.GradientTransformationExtraArgs:
+        """The transformation from the gradient to the perturbation at radius 1."""
+        links = {"direction": self.direction, "geometry(p)": self.geometry(self.options["p"])}
+        for name, link in links.items():
+            if not isinstance(link, optax.GradientTransformation):
+                raise TypeError(
+                    f"{name} must be an Optax transformation, got {checks.describe(link)}. Wrap a "
+                    "function of (direction, params) in optax.stateless."
+                )
+        return optax.chain(*links.values())
+
+    def with_p(self, p: float) -> "Method":
+        return dataclasses.replace(self, options={**self.options, "p": p})
+
+    def chosen(self, params: PyTree) -> PyTree:
+        return leaves.select(params, self.options["mask"])
+
+    def init(self, params: PyTree) -> Memory:
+        # `optax.tree.map_params` finds copies of the parameters by passing a tree without leaves.
+        chosen = self.chosen(params) if jax.tree.leaves(params) else params
+        return Memory(
+            self.perturbation.init(chosen), self.combination.init(leaves.trainable(params))
+        )
+
+    def warn_of_rounding(self, chosen: PyTree) -> None:
+        coarse = ascent.coarse_leaves(chosen)
+        if coarse and not self.has_warned:
+            self.has_warned = True
+            path, dtype = coarse[0]
+            warnings.warn(
+                f"params{path} is {dtype}, in which params + eps often rounds back to params, so "
+                "part of SAM's ascent is lost. Keep the parameters in float32, and compute in "
+                f"{dtype} inside the loss.",
+                stacklevel=2,
+            )

@@ -1,0 +1,105 @@
+"""The options that both doors and every method share, declared once."""
+
+import difflib
+import inspect
+import math
+import textwrap
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ParamSpec, TypedDict, TypeVar
+
+from optax_sam._base import checks, leaves
+from optax_sam._base.trees import Scalar
+from optax_sam._batching import call
+from optax_sam._batching.devices import AxisName
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `sam`, `sam_grad` and every named method.
+
+    Each annotation holds the option's type, its default and its meaning.
+    """
+
+    p: Annotated[Scalar, 2, "Norm of the ball, from 1 to infinity."]
+    mask: Annotated[
+        leaves.Mask,
+        None,
+        "The leaves to perturb: a tree or tree prefix of booleans, or a function of the "
+        "parameters that gives one. Every leaf still gets its gradient.",
+    ]
+    m: Annotated[
+        int | None,
+        None,
+        "Each contiguous group of `m` examples takes its own ascent. `None` is the whole batch.",
+    ]
+    microbatch_size: Annotated[int | None, None, "Examples held in memory at once."]
+    example_weights: Annotated[
+        call.ExampleWeights,
+        None,
+        "A function from the batch to `(B,)` weights, for a loss that is a weighted mean. A piece "
+        "of weight 0 drops out.",
+    ]
+    axis_name: Annotated[
+        AxisName,
+        None,
+        "The `pmap`, `shard_map` or `vmap` axes over which the batch is split. `()` says that the "
+        "devices hold independent models.",
+    ]
+    second_order: Annotated[bool, False, "Differentiate through the perturbation too."]
+    factored: Annotated[bool, True, "Allow the factored engine, which changes speed only."]
+
+
+_DECLARED = {
+    name: typing.get_args(hint)
+    for name, hint in typing.get_type_hints(Options, include_extras=True).items()
+}
+
+
+def complete(given: Mapping[str, Any]) -> Options:
+    """Checks the options given, and fills in the others."""
+    for name in given.keys() - _DECLARED.keys():
+        close = difflib.get_close_matches(name, _DECLARED, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(_DECLARED)}."
+        raise TypeError(f"There is no option {name} (given {checks.describe(given[name])}). {hint}")
+    options: Any = {name: given.get(name, default) for name, (_, default, _) in _DECLARED.items()}
+    check_p(options["p"])
+    leaves.check_mask(options["mask"])
+    for name in ("m", "microbatch_size"):
+        if options[name] is not None:
+            checks.static_count(name, options[name], f"{name}=8")
+    call.check_example_weights(options["example_weights"])
+    for name in ("second_order", "factored"):
+        checks.flag(name, options[name])
+    return options
+
+
+def check_p(p: Any) -> None:
+    checks.number("p", p, "p=2 or p=jnp.inf", low=1, high=math.inf, open_high=False)
+
+
+def check_rho(rho: Any) -> None:
+    checks.number("rho", rho, "rho=0.05")
+
+
+def takes_options(fn: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Spells out `**options` in a function's signature and docstring.
+
+    `help()` and `optax.inject_hyperparams` read the signature at run time.
+    """
+    signature = inspect.signature(fn)
+    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    shared = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+        for name, (_, default, _) in _DECLARED.items()
+    ]
+    lines = [
+        textwrap.fill(f"{name}: {meaning}", 92, initial_indent=" " * 4, subsequent_indent=" " * 8)
+        for name, (_, _, meaning) in _DECLARED.items()
+    ]
+    fn.__signature__ = signature.replace(parameters=own + shared)  # type: ignore[attr-defined]
+    doc = inspect.cleandoc(fn.__doc__ or "")
+    fn.__doc__ = doc.replace("    **options: See `Options`.", "\n".join(lines))
+    return fn

@@ -1,0 +1,139 @@
+"""The per-example functions for NNX models."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from optax_sam._base.trees import Scalar
+from optax_sam._batching import devices
+from optax_sam._per_example import gradients, reductions
+from optax_sam._step import pure
+from optax_sam.nnx._stateful import Snapshot
+
+
+def _for_models(
+    make: Callable[..., Any], loss_fn: Callable[..., Any], wrt: Any, *own: Any, **options: Any
+) -> Callable[..., Any]:
+    make(loss_fn, *own, **options)  # Checks the arguments now, not at the first call.
+    has_aux = options.pop("has_aux", False)
+
+    def per_example(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        snapshot = Snapshot(model, wrt, args, kwargs)
+        # Statistics of single examples mean nothing, so only the random streams advance.
+        pure_loss = snapshot.pure(loss_fn, has_aux, keep=nnx.RngCount)
+        result, (aux, changes) = make(pure_loss, *own, has_aux=True, **options)(
+            snapshot.params, *snapshot.args, model_state=snapshot.state, **snapshot.kwargs
+        )
+        mesh = devices.find(options.get("axis_name"), args, must_name=False)
+        snapshot.write_back(changes, lambda new, old: jnp.maximum(mesh.max(new.max(0)), old))
+        result = jax.tree.map(
+            lambda x: snapshot.as_variables(x) if isinstance(x, nnx.State) else x,
+            result,
+            is_leaf=lambda x: isinstance(x, nnx.State),
+        )
+        return (result, aux) if has_aux else result
+
+    return per_example
+
+
+def per_example_grad(
+    loss_fn: Callable[..., Any], *, wrt: Any = nnx.Param, **options: Any
+) -> Callable[..., Any]:
+    """`optax_sam.per_example_grad` for `loss_fn(model, *args)`, over the `wrt` variables.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax_sam
+        >>> from flax import nnx
+        >>> fn = optax_sam.nnx.per_example_grad(lambda model, x: model(x).mean())
+        >>> result = fn(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), jnp.ones((4, 3)))
+        >>> result["kernel"].shape
+        (4, 3, 2)
+    """
+    return _for_models(gradients.per_example_grad, loss_fn, wrt, **options)
+
+
+def per_example_sam_grad(
+    loss_fn: Callable[..., Any],
+    rho: Scalar = pure.DEFAULT_RHO,
+    *,
+    wrt: Any = nnx.Param,
+    **options: Any,
+) -> Callable[..., Any]:
+    """`optax_sam.per_example_sam_grad` for `loss_fn(model, *args)`, over the `wrt` variables.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax_sam
+        >>> from flax import nnx
+        >>> fn = optax_sam.nnx.per_example_sam_grad(lambda model, x: model(x).mean(), 0.05)
+        >>> result = fn(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), jnp.ones((4, 3)))
+        >>> result["kernel"].shape
+        (4, 3, 2)
+    """
+    return _for_models(gradients.per_example_sam_grad, loss_fn, wrt, rho, **options)
+
+
+def per_example_grad_norms(
+    loss_fn: Callable[..., Any], *, wrt: Any = nnx.Param, **options: Any
+) -> Callable[..., Any]:
+    """`optax_sam.per_example_grad_norms` for `loss_fn(model, *args)`, over the `wrt` variables.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax_sam
+        >>> from flax import nnx
+        >>> fn = optax_sam.nnx.per_example_grad_norms(lambda model, x: model(x).mean())
+        >>> result = fn(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), jnp.ones((4, 3)))
+        >>> result.shape
+        (4,)
+    """
+    return _for_models(reductions.per_example_grad_norms, loss_fn, wrt, **options)
+
+
+def clipped_grad_sum(
+    loss_fn: Callable[..., Any], clip_norm: Scalar, *, wrt: Any = nnx.Param, **options: Any
+) -> Callable[..., Any]:
+    """`optax_sam.clipped_grad_sum` for `loss_fn(model, *args)`, over the `wrt` variables.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax_sam
+        >>> from flax import nnx
+        >>> fn = optax_sam.nnx.clipped_grad_sum(lambda model, x: model(x).mean(), 1.0)
+        >>> result = fn(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), jnp.ones((4, 3)))
+        >>> result["kernel"].shape
+        (3, 2)
+    """
+    return _for_models(reductions.clipped_grad_sum, loss_fn, wrt, clip_norm, **options)
+
+
+def per_example_gram(
+    loss_fn: Callable[..., Any], *, wrt: Any = nnx.Param, **options: Any
+) -> Callable[..., Any]:
+    """`optax_sam.per_example_gram` for `loss_fn(model, *args)`, over the `wrt` variables.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax_sam
+        >>> from flax import nnx
+        >>> fn = optax_sam.nnx.per_example_gram(lambda model, x: model(x).mean())
+        >>> result = fn(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), jnp.ones((4, 3)))
+        >>> result.shape
+        (4, 4)
+    """
+    return _for_models(reductions.per_example_gram, loss_fn, wrt, **options)
+
+
+def per_example_grad_moments(
+    loss_fn: Callable[..., Any], *, wrt: Any = nnx.Param, **options: Any
+) -> Callable[..., Any]:
+    """`optax_sam.per_example_grad_moments` for `loss_fn(model, *args)`, over the `wrt` variables.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax_sam
+        >>> from flax import nnx
+        >>> fn = optax_sam.nnx.per_example_grad_moments(lambda model, x: model(x).mean())
+        >>> result = fn(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), jnp.ones((4, 3)))
+        >>> result[1]["kernel"].shape
+        (3, 2)
+    """
+    return _for_models(reductions.per_example_grad_moments, loss_fn, wrt, **options)

@@ -1,0 +1,176 @@
+"""SAM's two doors for NNX models."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from optax_sam._base import leaves, trees
+from optax_sam._base.trees import PyTree, Scalar
+from optax_sam._batching import aux_data
+from optax_sam._batching.call import BatchArgnums, NotPerExample
+from optax_sam._step import pure, step
+from optax_sam._step.options import Options, takes_options
+from optax_sam._step.transformation import ABSENT
+from optax_sam.nnx._stateful import Snapshot
+
+
+@takes_options
+def sam_value_and_grad(
+    loss_fn: Callable[..., Any],
+    rho: Scalar = pure.DEFAULT_RHO,
+    *,
+    wrt: Any = nnx.Param,
+    has_aux: bool = False,
+    batch_argnums: BatchArgnums = None,
+    aux_reduce: aux_data.AuxReduce = None,
+    method: optax.GradientTransformation | None = None,
+    **options: Unpack[Options],
+) -> Callable[..., tuple[Any, Any]]:
+    r"""Like `nnx.value_and_grad`, with SAM's gradient \(\nabla L(w + \hat\epsilon)\).
+
+    Both passes use one dropout mask. BatchNorm statistics and random streams advance once, as
+    in a plain pass at the unperturbed weights. `wrt` filters the variables that are perturbed and
+    differentiated; the other arguments are those of `optax_sam.sam_value_and_grad`.
+
+    Returns:
+        A function of `(model, *args, **kwargs)`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax
+        >>> from flax import nnx
+        >>> import optax_sam
+        >>> model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
+        >>> def loss_fn(model, x):
+        ...     return jnp.mean(model(x) ** 2)
+        >>> loss, grads = optax_sam.nnx.sam_value_and_grad(loss_fn, 0.05)(model, jnp.ones((4, 3)))
+        >>> _ = optimizer.update(model, grads)
+    """
+    pure.check_problem(step.Problem(loss_fn, has_aux, batch_argnums, aux_reduce))
+    recipe = pure.stateless_method(rho, method, options)
+
+    def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        snapshot = Snapshot(model, wrt, args, kwargs)
+        pure_loss = snapshot.pure(loss_fn, has_aux)
+
+        def with_marker(*args: Any, **kwargs: Any) -> Any:
+            loss, (aux, changes) = pure_loss(*args, **kwargs)
+            # Averaged like the statistics, the marker is 0 only if the whole batch is padding.
+            return loss, (aux, changes, jnp.ones(()))
+
+        problem = step.Problem(with_marker, True, batch_argnums, (aux_reduce, aux_data.STATE, None))
+        named = {**snapshot.kwargs, "model_state": snapshot.state}
+        loss, (aux, changes, marker), grads = pure.run(
+            recipe, problem, snapshot.params, snapshot.args, named
+        )
+
+        def settle(new: Any, old: Any) -> Any:
+            new = aux_data.restore_state(new, old)
+            padded = recipe.options["example_weights"] is not None and aux_data.is_floating(new)
+            return jnp.where(marker > 0, new, old) if padded else new
+
+        snapshot.write_back(changes, settle)
+        return ((loss, aux) if has_aux else loss), snapshot.as_variables(grads)
+
+    return value_and_grad
+
+
+@takes_options
+def sam_grad(
+    loss_fn: Callable[..., Any],
+    rho: Scalar = pure.DEFAULT_RHO,
+    *,
+    wrt: Any = nnx.Param,
+    has_aux: bool = False,
+    batch_argnums: BatchArgnums = None,
+    aux_reduce: aux_data.AuxReduce = None,
+    method: optax.GradientTransformation | None = None,
+    **options: Unpack[Options],
+) -> Callable[..., Any]:
+    r"""Like `nnx.grad`, with SAM's gradient \(\nabla L(w + \hat\epsilon)\).
+
+    The arguments are those of `optax_sam.nnx.sam_value_and_grad`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> import optax_sam
+        >>> model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
+        >>> grad_fn = optax_sam.nnx.sam_grad(lambda model, x: model(x).mean())
+        >>> print(grad_fn(model, jnp.ones((4, 3)))["bias"][...])
+        [1.]
+    """
+    own = {"has_aux": has_aux, "batch_argnums": batch_argnums, "aux_reduce": aux_reduce}
+    value_and_grad = sam_value_and_grad(loss_fn, rho, wrt=wrt, method=method, **own, **options)
+    return pure.without_value(value_and_grad, has_aux)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _ValueFn:
+    """The loss at other parameters. As a pytree, it shows SAM the model's keys to fold."""
+
+    pure_loss: Callable[..., Any] = dataclasses.field(metadata={"static": True})
+    state: NotPerExample
+    first: NotPerExample  # The argument that `batch` replaces.
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, params: PyTree, batch: Any = ABSENT) -> jax.Array:
+        first = self.first.value if batch is ABSENT else (batch,)
+        return self.pure_loss(params, *first, *self.args, model_state=self.state, **self.kwargs)[0]
+
+
+def value_and_grad_with_fn(
+    loss_fn: Callable[..., Any], *, wrt: Any = nnx.Param, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any, Callable[..., jax.Array]]]:
+    """Like `nnx.value_and_grad`, and also gives the `value_fn` that `sam` needs in a chain.
+
+    That function sees the model's state as it was before this pass, so the second pass has the
+    same dropout mask and changes nothing.
+
+    Args:
+        loss_fn: Maps `(model, batch, *args, **kwargs)` to a scalar.
+        wrt: The variables to differentiate, as given to the `nnx.Optimizer`.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`; the value is then that pair.
+
+    Returns:
+        A function of `loss_fn`'s arguments that returns `(value, grads, value_fn)`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax
+        >>> from flax import nnx
+        >>> import optax_sam
+        >>> model, x = nnx.Linear(3, 1, rngs=nnx.Rngs(0)), jnp.ones((4, 3))
+        >>> tx = optax.chain(optax_sam.sam(0.05), optax.adam(1e-3))
+        >>> optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        >>> def loss_fn(model, x):
+        ...     return jnp.mean(model(x) ** 2)
+        >>> loss, grads, value_fn = optax_sam.nnx.value_and_grad_with_fn(loss_fn)(model, x)
+        >>> _ = optimizer.update(model, grads, value_fn=value_fn, batch=x)
+    """
+    pure.check_problem(step.Problem(loss_fn, has_aux))
+
+    def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        snapshot = Snapshot(model, wrt, args, kwargs)
+        pure_loss, params, args = snapshot.pure(loss_fn, has_aux), snapshot.params, snapshot.args
+
+        def of_weights(weights: PyTree) -> Any:
+            merged = leaves.merge(weights, params)
+            return pure_loss(merged, *args, model_state=snapshot.state, **snapshot.kwargs)
+
+        differentiate = jax.value_and_grad(of_weights, has_aux=True)
+        (loss, (aux, changes)), grads = differentiate(leaves.require_trainable(params))
+        snapshot.write_back(changes)
+        # The optimizer takes conjugated gradients.
+        grads = snapshot.as_variables(leaves.fill_zeros(trees.conj(grads), params))
+        first = NotPerExample(args[:1])
+        value_fn = _ValueFn(pure_loss, snapshot.state, first, args[1:], snapshot.kwargs)
+        return ((loss, aux) if has_aux else loss), grads, value_fn
+
+    return value_and_grad
