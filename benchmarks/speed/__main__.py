@@ -1,0 +1,28 @@
+"""Runs the speed benchmarks on JAX's default device, and prints Markdown tables."""
+
+import argparse
+
+import jax
+
+from speed import per_example, steps
+from speed.timing import MODELS
+
+SECTIONS = {
+    "step": steps.sam_step,
+    "cheap": steps.cheap_methods,
+    "engine": per_example.engine,
+    "groups": per_example.groups,
+    "peers": per_example.peers,
+    "scaling": per_example.scaling,
+    "gpt2": per_example.gpt2,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+parser.add_argument("--models", nargs="+", choices=MODELS, help="in place of each section's own")
+parser.add_argument("--seconds", type=float, default=4.0, help="scales how long each race runs")
+arguments = parser.parse_args()
+
+print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}. A missed goal is shown beside its figure.")
+for section in arguments.sections:
+    SECTIONS[section](arguments.models, arguments.seconds)

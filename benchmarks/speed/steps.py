@@ -1,0 +1,89 @@
+"""Whole training steps: SAM against its two-gradient limit, and the cheap methods against Adam."""
+
+import jax
+import optax
+
+import optax_sam
+from speed import timing
+from speed.timing import MODELS, WORKLOADS, against, ratio
+
+
+def _adam(params, batch, gradient, steps=1):
+    tx = optax.adam(1e-3)
+
+    def update(params, state, batch):
+        loss, grads = gradient(params, batch)
+        return *tx.update(grads, state, params), loss
+
+    return timing.training(tx, update, params, batch, steps)
+
+
+def _ours(method, loss_fn, params, batch, *, own_gradient, steps=1):
+    tx = optax.chain(method, optax.adam(1e-3))
+
+    def update(params, state, batch):
+        loss, grads = jax.value_and_grad(loss_fn)(params, batch) if own_gradient else (None, None)
+        updates, state = tx.update(grads, state, params, value_fn=loss_fn, batch=batch)
+        return updates, state, loss if own_gradient else optax_sam.get_info(state).loss
+
+    return timing.training(tx, update, params, batch, steps)
+
+
+def _by_hand(loss_fn, params, batch):
+    def gradient(params, batch):
+        loss, grads = jax.value_and_grad(loss_fn)(params, batch)
+        ascended = optax.tree.add_scale(params, 0.05 / optax.tree.norm(grads), grads)
+        return loss, jax.grad(loss_fn)(ascended, batch)
+
+    return _adam(params, batch, gradient)
+
+
+def _contrib(loss_fn, params, batch):
+    adversary = optax.chain(optax.contrib.normalize(), optax.sgd(0.05))
+    tx = optax.contrib.sam(optax.adam(1e-3), adversary, sync_period=2, opaque_mode=True)
+
+    def update(params, state, batch):
+        loss, grads = jax.value_and_grad(loss_fn)(params, batch)
+        grad_fn = jax.grad(lambda params, _: loss_fn(params, batch))
+        return *tx.update(grads, state, params, grad_fn=grad_fn), loss
+
+    return timing.training(tx, update, params, batch)
+
+
+def sam_step(models, seconds):
+    row = timing.table(
+        "A `chain(sam, adam)` step",
+        *("Model", "Ours (ms)", "By hand (ms)", "`optax.contrib.sam` (ms)", "Ours / faster"),
+        "Extra temporary memory (parameter copies)",
+    )
+    for name in models or WORKLOADS:
+        problem = MODELS[name]()
+        ours = _ours(optax_sam.sam(0.05), *problem, own_gradient=True)
+        peers = _by_hand(*problem), _contrib(*problem)
+        timing.race([ours, *peers], 2 * seconds)
+        copy = sum(x.nbytes for x in jax.tree.leaves(problem[1])) / 2**20
+        extra = (ours.mib - min(peer.mib for peer in peers)) / copy
+        times = [f"{candidate.ms:.1f}" for candidate in (ours, *peers)]
+        row(name, *times, against(ratio(ours, *peers), 1.05), against(extra, 1))
+
+
+def cheap_methods(models, seconds):
+    never = 2**30
+    methods = {
+        "`momentum_sam`": (optax_sam.momentum_sam(0.3, decay=0.9), 1.15),
+        "`look_sam(every=5)`": (optax_sam.look_sam(0.05, alpha=0.7, every=5), 1.35),
+        "`periodic_sam`, skipping": (optax_sam.periodic_sam(0.05, every=never), 1.05),
+        "`late_sam`, skipping": (optax_sam.late_sam(0.05, start=never), 1.05),
+    }
+    row = timing.table("Cheap methods / Adam, logging the loss", "Model", "Adam (ms)", *methods)
+    for name in models or WORKLOADS:
+        loss_fn, params, batch = MODELS[name]()
+        adam = _adam(params, batch, jax.value_and_grad(loss_fn), steps=5)
+        ours = [
+            _ours(method, loss_fn, params, batch, own_gradient=False, steps=5)
+            for method, _ in methods.values()
+        ]
+        timing.race([adam, *ours], 3 * seconds)
+        goals = [goal for _, goal in methods.values()]
+        ratios = [against(ratio(c, adam), goal) for c, goal in zip(ours, goals, strict=True)]
+        row(name, f"{adam.ms / 5:.1f}", *ratios)
