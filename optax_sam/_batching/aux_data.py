@@ -1,14 +1,14 @@
 """How the auxiliary outputs of pieces are put together."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from optax_sam._base import checks, leaves, trees
 from optax_sam._base.trees import PyTree
-from optax_sam._batching.sweep import Outputs
+from optax_sam._batching.outputs import Outputs
 
 AuxReduce = PyTree
 _MODES = ("mean", "sum", "concat")
@@ -17,7 +17,14 @@ _FIX = (
     "aux_reduce={'logits': 'concat', 'stats': 'mean'}."
 )
 # For state that every piece advances alike: floats are averaged, and counters count once.
-STATE = object()
+STATE: Any = object()
+
+
+class WithState(NamedTuple):
+    """The user's aux, beside what the pass changed in a model. Messages use the field names."""
+
+    aux: PyTree
+    model_state: PyTree
 
 
 def _is_none(x: Any) -> bool:
@@ -39,6 +46,8 @@ def _modes(aux: PyTree, aux_reduce: AuxReduce) -> list[Any]:
     try:
         jax.tree.map(spread, aux_reduce, aux, is_leaf=_is_none)
     except ValueError as error:
+        if isinstance(aux, WithState):
+            aux, aux_reduce = aux.aux, aux_reduce.aux
         raise ValueError(
             f"aux_reduce={aux_reduce!r} is not a tree prefix of aux, which is "
             f"{jax.tree.structure(aux)}. {_FIX}"
@@ -54,8 +63,9 @@ def validate(
     aux: PyTree, aux_reduce: AuxReduce, size: int | None, resized: Callable[[], PyTree]
 ) -> None:
     """Refuses to average what should not be. `resized()` is aux for another number of examples."""
+    root = "" if isinstance(aux, WithState) else "aux"
     named = [
-        (f"aux{jax.tree_util.keystr(path)}", jnp.asarray(x))
+        ((root + jax.tree_util.keystr(path)).lstrip("."), jnp.asarray(x))
         for path, x in jax.tree.leaves_with_path(aux)
     ]
     modes = _modes(aux, aux_reduce)
@@ -74,7 +84,7 @@ def validate(
         if x.ndim and others is None:
             try:
                 others = jax.tree.leaves(resized())
-            except (TypeError, ValueError):  # The loss takes one size only.
+            except Exception:  # The loss takes one size only, and may say so in any way.
                 others = []
         if x.ndim and (others[position].shape != x.shape if others else size in x.shape):
             raise ValueError(f"{found}, whose shape follows the size of the piece. {_FIX}")
@@ -103,6 +113,17 @@ def sort(aux: PyTree, aux_reduce: AuxReduce) -> Outputs:
             for kind in kinds
         }
     )
+
+
+def drop_unless(keep: jax.Array, aux: PyTree, aux_reduce: AuxReduce) -> PyTree:
+    """What a batch that is not cut leaves of aux: as for pieces, zeros if it has no weight."""
+    values, structure = jax.tree.flatten(aux)
+
+    def drop(x: jax.Array, mode: Any) -> jax.Array:
+        counter = mode is STATE and not is_floating(x)
+        return x if counter else jnp.where(keep, x, jnp.zeros_like(x))
+
+    return structure.unflatten(map(drop, map(jnp.asarray, values), _modes(aux, aux_reduce)))
 
 
 def unsort(outputs: Outputs) -> PyTree:

@@ -81,5 +81,7 @@ def find(axis_name: AxisName, arguments: PyTree, *, must_name: bool = True) -> D
                 "not, leave axis_name out."
             ) from None
     checked = varying.axes_of([jax.lax.axis_index(name) for name in in_scope])
-    wanted = varying.axes_of(arguments).union(names) if names else checked
+    # Independent models may take their data from closures, whose axes cannot be seen here.
+    independent = axis_name is not None and not names
+    wanted = checked if independent else varying.axes_of(arguments).union(names)
     return Devices(names, checked & wanted)

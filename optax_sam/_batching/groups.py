@@ -10,7 +10,7 @@ import numpy as np
 from optax_sam._batching import sweep
 from optax_sam._batching.call import Batch
 from optax_sam._batching.devices import Devices
-from optax_sam._batching.sweep import Outputs
+from optax_sam._batching.outputs import Outputs
 
 
 def over_groups(

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import checks, leaves, trees
+from optax_sam._base import checks, leaves, trees, varying
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import aux_data, sweep
 from optax_sam._batching.call import Batch, Call
 from optax_sam._batching.devices import Devices
-from optax_sam._batching.sweep import Outputs
+from optax_sam._batching.outputs import Outputs
 
 
 class Pass(NamedTuple):
@@ -38,8 +38,18 @@ class Loss:
         args, kwargs = self.call.arguments(piece)
         output = self.fn(leaves.merge(weights, self.params), *args, **kwargs)
         loss, aux = checks.loss_and_aux(self.name, output, self.has_aux)
+        self._reject_hidden_axes(loss, weights)
         # If the loss has averaged itself over the devices, this undoes that in the gradient.
         return self.devices.local(jnp.asarray(loss)), aux
+
+    def _reject_hidden_axes(self, loss: Any, weights: PyTree) -> None:
+        hidden = varying.axes_of(loss) - varying.axes_of(weights)
+        if hidden:
+            raise ValueError(
+                f"{self.name} varies over the mesh axes {tuple(sorted(hidden, key=str))} through "
+                "a closure, so its gradient would be summed over them. Pass that data as an "
+                "argument or, if the batch is split over them too, add them to axis_name."
+            )
 
     def differentiate(self, weights: PyTree, piece: Batch, *, keep_aux: bool = True) -> Pass:
         """This device's loss and gradient on one piece."""
@@ -88,6 +98,9 @@ class Objective:
         if not (self.microbatch_size or self.devices.names):
             loss, aux, grads = self.loss.differentiate(weights, self.batch, keep_aux=keep_aux)
             loss, grads = self._average(lambda _: Outputs(mean=(loss, grads))).mean
+            if keep_aux and self.batch.weights is not None:
+                has_weight = self.batch.weights.sum() != 0
+                aux = aux_data.drop_unless(has_weight, aux, self.loss.aux_reduce)
             return Pass(loss, aux, grads)
 
         def of_piece(piece: Batch) -> Outputs:
@@ -98,6 +111,22 @@ class Objective:
         results = self._average(of_piece)
         aux, loss, grads = results.mean
         return Pass(loss, aux_data.unsort(results._replace(mean=aux)), grads)
+
+    def gradient(self, weights: PyTree) -> PyTree:
+        """The gradient, for a caller who will pull a cotangent back through it.
+
+        Left to JAX, that would keep every microbatch's activations, let padding's NaN back in,
+        and without `check_vma` give each device the Hessian of its own examples.
+        """
+
+        def plain(weights: PyTree) -> PyTree:
+            return self.evaluate(weights).grads
+
+        if not (self.microbatch_size or self.devices.names) and self.batch.weights is None:
+            return plain(weights)
+        by_pieces = jax.custom_vjp(plain)
+        by_pieces.defvjp(lambda w: (plain(w), w), lambda w, ct: (self.pull_back(w, ct),))
+        return by_pieces(weights)
 
     def pull_back(self, weights: PyTree, cotangent: PyTree) -> PyTree:
         """The Hessian applied to `cotangent`, piece by piece so that memory stays bounded."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from optax_sam import _factored as engine
 from optax_sam._base import trees, varying
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import explicit, schedule, sweep
+from optax_sam._batching import explicit, schedule, windows
 from optax_sam._batching.call import Batch
 from optax_sam._batching.devices import Devices
 
@@ -42,27 +42,29 @@ def gram(
     the zero vector. Returns the `(local, global)` matrix, and aux with an example axis.
     """
 
-    def of_piece(piece: tuple[PyTree, jax.Array]) -> tuple[Any, Any]:
-        vector, aux = fn(Batch(piece[0], None, batch.keys).fold_keys(piece[1]))
+    def of_piece(piece: tuple[PyTree, list[jax.Array]]) -> tuple[Any, Any]:
+        vector, aux = fn(Batch(piece[0], None, piece[1]))
         return (vector,), aux
 
-    def run(data: PyTree, indices: jax.Array) -> tuple[PyTree, PyTree]:
-        (vectors,), aux = plan.run(
-            devices.local((jax.tree.map(lambda x: x[:, None], data), indices))
-        )
+    def run(data: PyTree, keys: list[jax.Array]) -> tuple[PyTree, PyTree]:
+        (vectors,), aux = plan.run(devices.local((jax.tree.map(lambda x: x[:, None], data), keys)))
         return vectors, aux
+
+    def keys_of(indices: jax.Array) -> list[jax.Array]:
+        return jax.vmap(lambda index: batch.fold_keys(index).keys)(indices)
 
     indices = jnp.arange(batch.size, dtype=jnp.int32) + devices.index * batch.size
     chosen = None if references is None else references.chosen
-    # Whatever is per example travels as data, so that it is sliced and gathered alike.
-    rows = Batch(devices.local((batch.data, indices, chosen)), batch.weights, [])
+    # Whatever is per example travels as data, so that it is sliced and gathered alike. That
+    # goes for keys too, since another device may have been given other ones.
+    rows = Batch(devices.local((batch.data, keys_of(indices), chosen)), batch.weights, [])
     rows = rows.map_examples(explicit.unshard_rows)
     columns = rows.map_examples(devices.gather)
     alone = explicit.mesh_of(batch) is not None
-    first = sweep.take(rows, 0, 1).data
+    first = windows.take(rows, 0, 1).data
     _, plan = engine.make_plan(
         of_piece,
-        (first[0], first[1][0]),
+        (first[0], [keys[0] for keys in first[1]]),
         factored=factored and not alone,
         objections=[engine.gram_pays],
     )
@@ -76,11 +78,11 @@ def gram(
     )
     if references is not None:
         count = len(jax.tree.leaves(references.data)[0])
-        offsets, _ = run(references.data, jnp.zeros(count, jnp.int32))
+        offsets, _ = run(references.data, keys_of(jnp.zeros(count, jnp.int32)))
 
     def block(source: Batch, start: Any, size: int) -> tuple[PyTree, PyTree]:
-        (data, indices, chosen), weights, _ = sweep.take(source, start, size)
-        vectors, aux = run(data, indices)
+        (data, keys, chosen), weights, _ = windows.take(source, start, size)
+        vectors, aux = run(data, keys)
         if references is not None:
             vectors = engine.subtract_rows(vectors, offsets, chosen)
         return (

@@ -13,7 +13,7 @@ from optax_sam._base.trees import PyTree
 from optax_sam._batching import call, devices, explicit, sweep
 from optax_sam._batching.call import Batch
 from optax_sam._batching.objective import Loss, Objective, Pass
-from optax_sam._batching.sweep import Outputs
+from optax_sam._batching.outputs import Outputs
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from optax_sam._base import leaves, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._batching.call import Batch, BatchArgnums, ExampleWeights
 from optax_sam._batching.devices import AxisName
-from optax_sam._batching.sweep import Outputs
+from optax_sam._batching.outputs import Outputs
 from optax_sam._per_example.examples import Examples, Settings, as_row, per_example_function
 from optax_sam._step import pure, step
 from optax_sam._step.options import Options
@@ -114,8 +114,9 @@ def per_example_sam_grad(
         >>> def loss_fn(w, x):
         ...     return jnp.mean((x @ w) ** 2) / 2
         >>> x = jnp.array([[1.0, 0.0], [0.0, 3.0]])
-        >>> optax_sam.per_example_sam_grad(loss_fn, 0.5)(jnp.ones(2), x).round(3).tolist()
-        [[1.5, 0.0], [0.0, 13.5]]
+        >>> grads = optax_sam.per_example_sam_grad(loss_fn, 0.5)(jnp.ones(2), x)
+        >>> print(f"{grads[0, 0]:.2f} {grads[1, 1]:.2f}")
+        1.50 13.50
 
     References:
         Foret et al., [Sharpness-Aware Minimization for Efficiently Improving
@@ -123,9 +124,14 @@ def per_example_sam_grad(
     """
     batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
     settings = Settings("per_example_sam_grad", loss_fn, has_aux, *batching)
-    options = Options(p=p, mask=mask, second_order=second_order)
-    if isinstance(p, int) and p == 2 and mask is None and second_order is False:
-        options = Options()
+    # Only what differs from its default is passed on, since `method` admits no options beside it.
+    options = Options()
+    if not (isinstance(p, (int, float)) and p == 2):
+        options["p"] = p
+    if mask is not None:
+        options["mask"] = mask
+    if second_order is not False:
+        options["second_order"] = second_order
     recipe = pure.stateless_method(rho, method, options)
     if step.splits_batch(recipe):
         raise ValueError(

@@ -12,7 +12,7 @@ from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._batching import pairs
 from optax_sam._batching.call import Batch, BatchArgnums, ExampleWeights
 from optax_sam._batching.devices import AxisName
-from optax_sam._batching.sweep import Outputs
+from optax_sam._batching.outputs import Outputs
 from optax_sam._per_example.examples import Examples, Settings, as_row, per_example_function
 
 

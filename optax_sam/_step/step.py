@@ -13,7 +13,7 @@ from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._batching import aux_data, devices, explicit, groups
 from optax_sam._batching.call import Batch, BatchArgnums, Call
 from optax_sam._batching.objective import Loss, Objective, Pass
-from optax_sam._batching.sweep import Outputs
+from optax_sam._batching.outputs import Outputs
 from optax_sam._step import ascent
 from optax_sam._step.method import Memory, Method
 
@@ -49,11 +49,13 @@ def ascend(
 ) -> Outcome:
     """One ascent, and the gradient from there, for a whole batch or for one group."""
     chosen = method.chosen(objective.loss.params)
+    second_order = method.options["second_order"]
 
     def perturb(grads: PyTree, weights: PyTree) -> tuple[PyTree, PyTree]:
         def grad_fn(eps: PyTree) -> PyTree:
-            moved = objective.evaluate(ascent.displace(weights, eps))
-            return trees.widen(leaves.restrict(moved.grads, chosen))
+            moved = ascent.displace(weights, eps)
+            grads = objective.gradient(moved) if second_order else objective.evaluate(moved).grads
+            return trees.widen(leaves.restrict(grads, chosen))
 
         direction, at = (trees.widen(leaves.restrict(x, chosen)) for x in (grads, weights))
         unit, state = method.perturbation.update(
@@ -71,13 +73,13 @@ def ascend(
         )
 
     first = first or objective.evaluate(weights, keep_aux=True)
-    if method.options["second_order"]:
+    if second_order:
         eps, pull_back, state = jax.vjp(perturb, first.grads, weights, has_aux=True)
     else:
         eps, state = perturb(first.grads, weights)
     second = objective.evaluate(ascent.displace(weights, eps))
     grads = trees.widen(second.grads)
-    if method.options["second_order"]:
+    if second_order:
         via_grads, via_weights = pull_back(trees.conj(leaves.restrict(grads, chosen)))
         correction = trees.add(objective.pull_back(weights, via_grads), via_weights)
         grads = trees.add(grads, trees.conj(correction))
@@ -105,10 +107,11 @@ def group_function(
 ) -> Callable[[Batch], Outputs]:
     """The step of one group, with its results sorted for averaging."""
     weights, rho, memory = loss.devices.local((weights, jnp.asarray(rho), memory))
+    modes = Outcome(grads="mean", memory=aux_data.STATE, aux=loss.aux_reduce)
 
     def of_group(group: Batch) -> Outputs:
         outcome = ascend(method, group_objective(method, loss, group), weights, rho, memory)
-        return aux_data.sort(outcome, Outcome("mean", aux_data.STATE, loss.aux_reduce))  # type: ignore[arg-type]
+        return aux_data.sort(outcome, modes)
 
     return of_group
 

@@ -61,11 +61,12 @@ def sam_value_and_grad(
         def with_marker(*args: Any, **kwargs: Any) -> Any:
             loss, (aux, changes) = pure_loss(*args, **kwargs)
             # Averaged like the statistics, the marker is 0 only if the whole batch is padding.
-            return loss, (aux, changes, jnp.ones(()))
+            return loss, aux_data.WithState(aux, (changes, jnp.ones(())))
 
-        problem = step.Problem(with_marker, True, batch_argnums, (aux_reduce, aux_data.STATE, None))
+        modes = aux_data.WithState(aux_reduce, aux_data.STATE)
+        problem = step.Problem(with_marker, True, batch_argnums, modes)
         named = {**snapshot.kwargs, "model_state": snapshot.state}
-        loss, (aux, changes, marker), grads = pure.run(
+        loss, (aux, (changes, marker)), grads = pure.run(
             recipe, problem, snapshot.params, snapshot.args, named
         )
 

@@ -1,0 +1,127 @@
+"""The ways in which the results of a batch's pieces add up.
+
+Partial results are Outputs in float32 at least, whose means are already multiplied by their
+pieces' shares of the whole batch's weight. `reduce` makes them, `merge` joins them, and `finish`
+turns them into the whole batch's results.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_sam import _factored as engine
+from optax_sam._base import trees, varying
+from optax_sam._base.trees import PyTree
+from optax_sam._batching import explicit
+from optax_sam._batching.devices import Devices
+
+
+class Outputs(NamedTuple):
+    """One piece's results, or the whole batch's, sorted by how pieces are put together.
+
+    A piece of weight 0 adds nothing, and its rows are zero.
+    """
+
+    mean: PyTree = None  # Weighted mean.
+    total: PyTree = None  # Unweighted sum.
+    moments: PyTree = None  # Becomes the weighted `(mean, variance)`.
+    count: PyTree = None  # Unweighted sum of integers.
+    largest: PyTree = None  # Entrywise maximum of integers.
+    rows: PyTree = None  # Concatenation along the example axis.
+
+
+class _Spread(NamedTuple):
+    share: jax.Array  # Of the whole batch's weight.
+    mean: PyTree
+    variance: PyTree
+
+
+def drop(results: Outputs, keep: jax.Array) -> Outputs:
+    """Zeroes the pieces not kept, among results with a leading piece axis."""
+    dropped = engine.drop_pieces(results._replace(largest=None), keep)
+    return dropped._replace(largest=results.largest)
+
+
+def reduce(results: Outputs, shares: jax.Array) -> Outputs:
+    """The partial results of pieces that were computed side by side."""
+    counted = shares != 0
+    spread = None
+    if results.moments is not None:
+        share = shares.sum()
+        within = shares / jnp.where(share == 0, 1, share)
+        spread = _Spread(share, *engine.moments(results.moments, within))
+    return Outputs(
+        mean=engine.weighted_sum(results.mean, shares),
+        total=engine.weighted_sum(results.total, counted),
+        moments=spread,
+        count=jax.tree.map(
+            lambda x: x.sum(0, dtype=x.dtype), engine.drop_pieces(results.count, counted)
+        ),
+        largest=jax.tree.map(lambda x: x.max(0), results.largest),
+        rows=jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:]), results.rows),
+    )
+
+
+def neutral(types: Outputs) -> Outputs:
+    """The partial results of no pieces at all."""
+
+    def full(like: Any, value: Any = 0) -> jax.Array:
+        x = jnp.full(like.shape, value, like.dtype) if value else jnp.zeros(like.shape, like.dtype)
+        if like.sharding is not None and any(like.sharding.spec):
+            x = explicit.place(x, like.sharding.spec, like.sharding.mesh)
+        return varying.over(varying.of_type(like), x)
+
+    lowest = jax.tree.map(lambda x: full(x, jnp.iinfo(x.dtype).min), types.largest)
+    return jax.tree.map(full, types)._replace(largest=lowest)
+
+
+def _merge_spreads(first: _Spread, second: _Spread) -> _Spread:
+    """The pooled moments of two sets, from their means' difference, which does not cancel."""
+    share = first.share + second.share
+    part = second.share / jnp.where(share == 0, 1, share)
+    step = trees.add(second.mean, first.mean, -1.0)
+    variance = trees.add(trees.scale(1 - part, first.variance), second.variance, part)
+    variance = trees.add(variance, jax.tree.map(trees.abs_squared, step), part * (1 - part))
+    return _Spread(share, trees.add(first.mean, step, part), variance)
+
+
+def _add(x: jax.Array, y: jax.Array) -> jax.Array:
+    if x.shape != y.shape:  # A last piece of one example would otherwise be broadcast.
+        raise ValueError(
+            f"A leaf of aux has the shape {x.shape} for a full piece of the batch and {y.shape} "
+            "for the last, so it cannot be averaged or summed. Give it aux_reduce='concat', or "
+            "reduce it over the examples inside the loss."
+        )
+    return x + y
+
+
+def merge(first: Outputs, second: Outputs) -> Outputs:
+    """Joins the partial results of two sets of pieces, rows aside."""
+    sums = ("mean", "total", "count")
+    return Outputs(
+        **{n: jax.tree.map(_add, getattr(first, n), getattr(second, n)) for n in sums},
+        moments=first.moments and _merge_spreads(first.moments, second.moments),
+        largest=jax.tree.map(jnp.maximum, first.largest, second.largest),
+    )
+
+
+def finish(partial: Outputs, types: Outputs, devices: Devices) -> Outputs:
+    """Adds up the devices, and gives the results the dtypes that one piece's have."""
+
+    def cast(tree: PyTree, like: PyTree) -> PyTree:
+        return jax.tree.map(lambda t, x: x.astype(t.dtype), like, tree, is_leaf=engine.is_lazy)
+
+    mean, total, count = devices.sum((partial.mean, partial.total, partial.count))
+    moments = None
+    if partial.moments is not None:
+        share, centre, variance = partial.moments
+        pooled = devices.sum(trees.scale(share, centre))
+        if devices.names:
+            offset = jax.tree.map(trees.abs_squared, trees.add(centre, pooled, -1.0))
+            variance = trees.add(variance, offset)
+        moments = cast(pooled, types.moments), devices.sum(trees.scale(share, variance))
+    largest = devices.max(partial.largest)
+    return Outputs(
+        cast(mean, types.mean), cast(total, types.total), moments, count, largest, partial.rows
+    )

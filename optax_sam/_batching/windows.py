@@ -1,0 +1,77 @@
+"""Cuts a batch for a loop, such that a batch sharded under `jit` keeps every device busy."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_sam._batching import explicit
+from optax_sam._batching.call import Batch
+
+
+def take(batch: Batch, start: Any, size: int) -> Batch:
+    """`size` examples in a row, sharded as the batch is where that is possible."""
+
+    def cut(x: jax.Array) -> jax.Array:
+        if isinstance(start, int):  # The compiler gathers the operand of a dynamic slice.
+            return jax.lax.slice_in_dim(x, start, start + size)
+        return jax.lax.dynamic_slice_in_dim(x, start, size)
+
+    def of_leaf(x: jax.Array) -> jax.Array:
+        mesh, spec = explicit.mesh_of(x), explicit.spec_of(x)
+        if mesh is None or not spec[0]:
+            return cut(x)
+        piece = cut(explicit.unshard_rows(x))
+        names = spec[0] if isinstance(spec[0], tuple) else (spec[0],)
+        divides = size % math.prod(mesh.shape[name] for name in names) == 0
+        return explicit.place(piece, spec, mesh) if divides else piece
+
+    return batch if size == batch.size else batch.map_examples(of_leaf)
+
+
+def _by_device(x: jax.Array, lanes: int, parts: int, size: int) -> jax.Array:
+    """The examples as `(lanes, parts, pieces, size // parts, ...)`, with each piece in `parts`.
+
+    The first two axes take over the batch's sharding, so a slice along the third is local.
+    """
+    depth = len(x) // (lanes * size)
+
+    def deal(x: jax.Array) -> jax.Array:
+        cut = x.reshape(lanes, depth, parts, size // parts, *x.shape[1:])
+        return cut.swapaxes(1, 2).reshape(x.shape)
+
+    if parts > 1:
+        # Which Auto axes split the batch is unknown while tracing, so no constraint can name
+        # them. An entrywise choice between two arrays makes the compiler shard them alike.
+        places = jnp.arange(len(x))
+        stays = (deal(places) == places).reshape(-1, *[1] * (x.ndim - 1))
+        x = jnp.where(stays, x, deal(x))
+    return x.reshape(lanes, parts, depth, size // parts, *x.shape[1:])
+
+
+def reader(batch: Batch, size: int, lanes: int, width: int, shards: int) -> Callable[[Any], Batch]:
+    """The function from a place in the lanes to the next `width` pieces of each.
+
+    A lane is a run of pieces that a sharded batch keeps on one device. Where there are fewer
+    lanes than `shards`, each piece is spread over the devices left. Windows have the shape
+    `(lanes * width, size, ...)`.
+    """
+    count = lanes * width
+    parts = math.gcd(size, shards // lanes)
+
+    def as_pieces(x: jax.Array) -> jax.Array:
+        # Under Explicit axes, only the former keeps a sharded piece's sharding.
+        return x[None] if count == 1 else x.reshape(count, size, *x.shape[1:])
+
+    if lanes * parts == 1 or count * size == batch.size or explicit.mesh_of(batch) is not None:
+        return lambda start: take(batch, start * size, count * size).map_examples(as_pieces)
+
+    dealt = batch.map_examples(lambda x: _by_device(x, lanes, parts, size))
+
+    def cut(x: jax.Array, start: Any) -> jax.Array:
+        window = jax.lax.dynamic_slice_in_dim(x, start, width, 2)
+        return window.swapaxes(1, 2).reshape(count, size, *x.shape[4:])
+
+    return lambda start: dealt.map_examples(lambda x: cut(x, start))
