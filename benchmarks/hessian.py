@@ -1,6 +1,6 @@
 """Hessian-vector products and memory of the sharpness measurements. Nothing here is timed.
 
-python benchmarks/hessian.py products [workload ...] [--seeds 3]
+python benchmarks/hessian.py products [workload ...] [--seeds 0 1 2]
 python benchmarks/hessian.py memory [workload ...]
 """
 
@@ -20,7 +20,7 @@ POWER_LIMIT = 300
 
 
 def hessian_product(loss_fn, params, batch, vector):
-    return jax.jvp(lambda p: jax.grad(loss_fn)(p, batch), (params,), (vector,))[1]
+    return jax.vjp(lambda p: jax.grad(loss_fn)(p, batch), params)[1](vector)[0]
 
 
 def power_iteration_products(step, vector, truth):
@@ -55,7 +55,7 @@ def count_products(name, seeds):
         return abs(result.values[0] - truth) <= ACCURACY * abs(truth)
 
     power, reached, certified = [], [], []
-    for key in map(jax.random.key, range(seeds)):
+    for key in map(jax.random.key, seeds):
         result = top(params, batch, key, ACCURACY, 300)
         assert result.converged and accurate(result)
         certified.append(int(result.products))
@@ -118,7 +118,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("table", choices=["products", "memory"])
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     arguments = parser.parse_args()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
     if arguments.table == "products":

@@ -294,8 +294,9 @@ def _note_missing(ax: Axes, missing: np.ndarray, what: str, label: str | None = 
         if earlier.get_gid() == _NOTE:
             earlier.set_text(f"{earlier.get_text()}\n{note}")
             return
-    text = Text(0.02, 0.98, note, va="top", color="tab:red", fontsize="small", gid=_NOTE)
-    text.set(transform=ax.transAxes, zorder=6, backgroundcolor=ax.get_facecolor())
+    text = Text(0.02, 0.03, note, va="bottom", color="tab:red", fontsize="small", gid=_NOTE)
+    text.set(transform=ax.transAxes, zorder=6)
+    text.set_bbox({"facecolor": ax.get_facecolor(), "edgecolor": "none", "alpha": 0.6})
     ax.add_artist(text)
 
 

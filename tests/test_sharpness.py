@@ -110,8 +110,8 @@ def test_noisy_products_do_not_pass_for_converged():
 
 
 def test_half_the_products_of_power_iteration():
-    hessian = with_spectrum(1.0, rest=(0, 0.95))
-    vector, power_products = np.random.default_rng(1).normal(size=SIZE), 1
+    hessian = with_spectrum(1.0, rest=(0, 0.95), size=17)
+    vector, power_products = np.random.default_rng(1).normal(size=17), 1
     while vector @ hessian @ vector < (1 - 1e-3) * (vector @ vector):
         vector, power_products = hessian @ vector, power_products + 1
     top = top_of(hessian, 1, power_products // 2)

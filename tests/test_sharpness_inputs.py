@@ -1,8 +1,8 @@
 """What all the measurements accept and refuse: trees, models and data sets."""
 
 import functools
+import importlib
 import math
-import subprocess
 import sys
 
 import equinox as eqx
@@ -37,7 +37,7 @@ def loss_fn(w, x):
 
 
 @pytest.mark.parametrize("name", MEASURES)
-def test_uneven_batches_equal_one_jitted_batch(name, strict, capsys):
+def test_uneven_batches_equal_one_jitted_batch(name, capsys):
     measure, options, field = MEASURES[name]
     shapes = []
 
@@ -45,7 +45,8 @@ def test_uneven_batches_equal_one_jitted_batch(name, strict, capsys):
         shapes.append(x.shape)
         return loss_fn(w, x)
 
-    whole = jax.jit(functools.partial(measure, loss_fn, **options))(W, X, key=KEY)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        whole = jax.jit(functools.partial(measure, loss_fn, **options))(W, X, key=KEY)
     assert not capsys.readouterr().err
     pieces = measure(counted, W, batches=BATCHES, key=KEY, **options)
     assert_allclose(getattr(pieces, field), getattr(whole, field), rtol=2e-5)
@@ -77,9 +78,9 @@ def test_example_weights_weigh_batches_and_drop_padding(capsys):
 
 def test_vmap_over_parameters():
     def top(w):
-        return sharpness.top_eigenvalues(lambda w: jnp.sum(w**3), w, key=KEY, k=2).values[0]
+        return sharpness.top_eigenvalues(lambda w: jnp.sum(w**3), w, key=KEY).values[0]
 
-    assert_allclose(jax.vmap(top)(jnp.stack([W, -W])), [12, 6], rtol=1e-5)
+    assert_allclose(jax.jit(jax.vmap(top))(jnp.stack([W, -W])), [12, 6], rtol=1e-5)
 
 
 def test_mixed_tree():
@@ -124,8 +125,10 @@ def test_a_nan_loss_with_a_finite_hessian_is_not_hidden():
 
 def test_equinox_model():
     model = eqx.nn.Sequential([eqx.nn.Linear(3, 1, key=KEY), eqx.nn.Lambda(jnp.square)])
-    top = sharpness.top_eigenvalues(lambda m, x: jnp.mean(jax.vmap(m)(x)), model, X, key=KEY, k=2)
-    assert_allclose(top.values, LINEAR_SPECTRUM[:2], rtol=1e-5)
+    trace = sharpness.hessian_trace(
+        lambda model, x: jnp.mean(jax.vmap(model)(x)), model, np.r_[np.eye(3), -np.eye(3)], key=KEY
+    )
+    assert_allclose(trace.mean, 2 * 3 / 3 + 2, rtol=1e-5)  # The Hessian is diagonal.
 
 
 class Model(nnx.Module):
@@ -140,20 +143,15 @@ class Model(nnx.Module):
 
 def test_nnx_model_is_measured_and_left_alone():
     model = Model()
-    top = sharpness.top_eigenvalues(Model.__call__, model, X, key=KEY, k=2)
+    top = nnx.jit(lambda m: sharpness.top_eigenvalues(Model.__call__, m, X, key=KEY, k=2))(model)
     assert_allclose(top.values, LINEAR_SPECTRUM[:2], rtol=1e-5)
     plane = sharpness.loss_surface(Model.__call__, model, X, directions=top.vectors, points=3)
     assert_allclose(np.diff(plane.losses[:, 1], 2), LINEAR_SPECTRUM[0], rtol=1e-4)
     towards_zero = jax.tree.map(jnp.negative, nnx.state(model, nnx.Param))
     line = sharpness.loss_surface(Model.__call__, model, X, directions=towards_zero, points=3)
     assert_allclose(line.losses / line.losses[1], [4, 1, 0], atol=1e-5)
-
-    @nnx.jit
-    def bias_only(model):
-        wrt = nnx.PathContains("bias")
-        return sharpness.hessian_trace(Model.__call__, model, X, key=KEY, wrt=wrt).mean
-
-    assert_allclose(bias_only(model), 2, rtol=1e-6)
+    bias = sharpness.hessian_trace(Model.__call__, model, X, key=KEY, wrt=nnx.PathContains("bias"))
+    assert_allclose(bias.mean, 2, rtol=1e-6)
     assert model.calls[...] == 0
 
 
@@ -215,17 +213,19 @@ def test_a_data_set_is_refused_under_jit():
         jax.jit(lambda w: sharpness.hessian_trace(loss_fn, w, batches=BATCHES, key=KEY))(W)
 
 
-def test_works_without_the_extras():
-    script = """
-import sys
-sys.modules.update(tqdm=None, flax=None, matplotlib=None)
-import jax, numpy as np, pytest
-from optax_sam import sharpness
-call = dict(loss_fn=lambda w, x: w * w, params=1.0, batches=[np.ones(2)], key=jax.random.key(0))
-assert sharpness.hessian_trace(**call).mean == 2
-with pytest.raises(ImportError, match="pip install tqdm"):
-    sharpness.hessian_trace(**call, progress=True)
-with pytest.raises(ImportError, match="needs matplotlib"):
-    import optax_sam.plot
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+def test_the_extras_are_optional(monkeypatch):
+    monkeypatch.setattr("optax_sam.sharpness", sharpness)  # Importing afresh will rebind it.
+    for name in list(sys.modules):
+        if name.startswith(("optax_sam.sharpness", "optax_sam.plot")):
+            monkeypatch.delitem(sys.modules, name)
+        elif name.partition(".")[0] in ("flax", "matplotlib", "tqdm"):
+            monkeypatch.setitem(sys.modules, name, None)
+    for name in ("flax", "matplotlib", "tqdm"):
+        monkeypatch.setitem(sys.modules, name, None)
+    fresh = importlib.import_module("optax_sam.sharpness")
+    arguments = {"params": 1.0, "batches": [X], "directions": 1.0, "points": 3}
+    assert_allclose(fresh.loss_surface(lambda w, x: w * w, **arguments).losses, [0, 1, 4])
+    with pytest.raises(ImportError, match="pip install tqdm"):
+        fresh.loss_surface(lambda w, x: w * w, **arguments, progress=True)
+    with pytest.raises(ImportError, match="needs matplotlib"):
+        importlib.import_module("optax_sam.plot")

@@ -56,8 +56,8 @@ def top_eigenvalues(
     \[ \nabla^2 L(w)\, v_i = \lambda_i v_i, \qquad \lambda_1 \ge \dots \ge \lambda_k \]
 
     Largest means most positive, and a repeated eigenvalue is listed as often as it occurs. The
-    method is block Lanczos with thick restarts, which holds at most
-    `4 * basis_size / 3 + 3 * k + 8` copies of the parameters, however long it runs, beside the
+    method is block Lanczos with thick restarts, which holds about
+    `4 * basis_size / 3 + 3 * k + 10` copies of the parameters, however long it runs, beside the
     memory of one Hessian-vector product.
 
     Args:
