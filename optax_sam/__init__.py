@@ -21,6 +21,7 @@ from optax_sam._methods.named import (
     wsam,
 )
 from optax_sam._methods.schedules import rho_from_learning_rate
+from optax_sam._minsr import SolverInfo, centered_jacobian, gauss_newton, get_solver_info, minsr
 from optax_sam._per_example.gradients import per_example_grad, per_example_sam_grad
 from optax_sam._per_example.reductions import (
     clipped_grad_sum,
@@ -40,18 +41,23 @@ __all__ = [
     "Explanation",
     "Options",
     "SamInfo",
+    "SolverInfo",
     "asam",
+    "centered_jacobian",
     "clipped_grad_sum",
     "diagnose",
     "eps_hat",
     "explain",
     "fisher_sam",
     "friendly_sam",
+    "gauss_newton",
     "get_info",
+    "get_solver_info",
     "gnp",
     "gsam",
     "late_sam",
     "look_sam",
+    "minsr",
     "momentum_sam",
     "multi_step_sam",
     "parts",

@@ -1,0 +1,89 @@
+"""The centred Jacobian, written out for those who want it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from optax_sam._base import leaves, trees
+from optax_sam._base.trees import PyTree
+from optax_sam._batching import devices, explicit
+from optax_sam._batching.devices import AxisName
+from optax_sam._minsr import inputs, jacobian, weighting
+
+
+def centered_jacobian(
+    log_psi: Callable[[Any, Any], Any],
+    *,
+    microbatch_size: int | None = None,
+    axis_name: AxisName = None,
+) -> Callable[..., tuple[PyTree, PyTree]]:
+    r"""Each sample's derivatives of the log amplitude and of the phase, less their means.
+
+    \[
+    A_n = \nabla \mathrm{Re} \log\psi(s_n) - \sum_m w_m \nabla \mathrm{Re} \log\psi(s_m), \qquad
+    \Phi_n = \nabla \mathrm{Im} \log\psi(s_n) - \sum_m w_m \nabla \mathrm{Im} \log\psi(s_m)
+    \]
+
+    Scaled by \(\sqrt{w_n}\) and stacked, they are the \(X\) of `minsr`, which never stores it. For
+    a complex parameter \(x + iy\), \(\nabla\) is \(\partial_x + i\,\partial_y\). The phase of a real
+    `log_psi` has zero derivatives, and so has a sample of weight 0.
+
+    Args:
+        log_psi: Maps the parameters and **one** sample to a real or complex scalar.
+        microbatch_size: The samples differentiated at once. By default, memory decides.
+        axis_name: As for `minsr`. Each device gets its own samples' rows, centred over all.
+
+    Returns:
+        A function of `(params, samples, weights=None)` that returns `(amplitude, phase)`: trees
+        like the parameters, with a leading sample axis.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, optax_sam
+        >>> def log_psi(params, x):
+        ...     return params["a"] * x + 1j * params["b"] * x**2
+        >>> jacobian = jax.jit(optax_sam.centered_jacobian(log_psi))
+        >>> amplitude, phase = jacobian({"a": 1.0, "b": 1.0}, jnp.array([1.0, 3.0]))
+        >>> print(amplitude["a"], phase["b"])
+        [-1.  1.] [-4.  4.]
+
+    References:
+        Sorella, [Green Function Monte Carlo with Stochastic
+        Reconfiguration](https://arxiv.org/abs/cond-mat/9803107), 1998.
+    """
+    model = inputs.wave_function(log_psi)
+    batching = inputs.Batching(microbatch_size, axis_name, factored=False)
+
+    def compute(params: PyTree, samples: PyTree, weights: Any) -> tuple[PyTree, PyTree]:
+        mesh = devices.find(axis_name, (params, samples, weights))
+        trainable, count = leaves.trainable(params), len(jax.tree.leaves(samples)[0])
+        shares = weighting.shares(weights, count, mesh, trees.real_dtype(trainable))
+        own_shares = shares.reshape(mesh.count, count)[mesh.index]
+        rows = jacobian.of_model(model, params, samples, weights, mesh, batching)
+        stored = trees.widen(rows.stored())
+        centered = jax.tree.map(lambda x: weighting.center(x, own_shares, mesh.sum), stored)
+
+        def part(output: int) -> PyTree:
+            def column(x: jax.Array) -> jax.Array:
+                return x[:, output] if output < rows.outputs else jnp.zeros_like(x[:, 0])
+
+            columns = trees.cast_like(jax.tree.map(column, centered), trainable)
+            return leaves.fill_zeros(columns, params, (count,))
+
+        return part(0), part(1)
+
+    def amplitude_and_phase(
+        params: PyTree, samples: PyTree, weights: Any = None
+    ) -> tuple[PyTree, PyTree]:
+        inputs.trainable(params)
+        count = inputs.sample_count("samples", samples)
+        inputs.check_weights(weights, count, is_whole=not axis_name)
+
+        def out_specs() -> PartitionSpec:
+            return PartitionSpec(explicit.spec_of(jax.tree.leaves(samples)[0])[0])
+
+        return explicit.with_auto_axes(compute, (params, samples, weights), out_specs)
+
+    return amplitude_and_phase

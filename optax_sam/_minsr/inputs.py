@@ -1,0 +1,168 @@
+"""Checks the user's arguments, and turns their model into a function to real numbers."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_sam._base import checks, leaves, nnx_models, trees
+from optax_sam._base.trees import PyTree
+from optax_sam._batching.devices import AxisName
+
+# From the parameters and one sample to a vector of real numbers.
+Model = Callable[[PyTree, PyTree], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Batching:
+    microbatch_size: int | None
+    axis_name: AxisName
+    factored: bool
+
+    def __post_init__(self) -> None:
+        checks.flag("factored", self.factored)
+        if isinstance(self.microbatch_size, jax.Array):
+            raise TypeError(
+                "microbatch_size decides array shapes, so it must be a Python int, got the JAX "
+                f"value {checks.describe(self.microbatch_size)}. Try microbatch_size=32; under "
+                "optax.inject_hyperparams, add 'microbatch_size' to static_args."
+            )
+        if self.microbatch_size is not None:
+            checks.static_count("microbatch_size", self.microbatch_size, "microbatch_size=32")
+
+
+def _real(value: Any) -> Any:
+    """Undoes `optax.inject_hyperparams`, which makes numbers complex if the parameters are."""
+    if not (isinstance(value, jax.Array) and jnp.iscomplexobj(value)):
+        return value
+    return jnp.where(value.imag == 0, value.real, jnp.nan)
+
+
+def damping(value: Any) -> Any:
+    value = _real(value)
+    checks.number(
+        "damping", value, "damping=1e-3; without it the kernel is singular", open_low=True
+    )
+    return value
+
+
+def momentum(value: Any) -> Any:
+    value = _real(value)
+    checks.number("momentum", value, "momentum=0.9, or 0.0 for none", high=1.0)
+    return value
+
+
+def trainable(params: PyTree) -> PyTree:
+    """The leaves to differentiate, of parameters that must be whole and plain."""
+
+    def is_special(x: Any) -> bool:
+        return isinstance(x, optax.MaskedNode) or nnx_models.is_model(x)
+
+    for node in filter(is_special, jax.tree.leaves(params, is_leaf=is_special)):
+        if nnx_models.is_model(node):
+            raise TypeError(
+                f"params holds the NNX model {type(node).__name__}. Pass its parameters alone, "
+                "from graph, params, rest = nnx.split(model, nnx.Param, ...), and call nnx.merge "
+                "in your function."
+            )
+        raise ValueError(
+            "params has leaves hidden by optax.masked or optax.partition, but the model needs them "
+            "all. To freeze a leaf, apply jax.lax.stop_gradient to it in your function."
+        )
+    return leaves.require_trainable(params)
+
+
+def sample_count(name: str, samples: PyTree) -> int:
+    named = jax.tree.leaves_with_path(samples)
+    sizes = {len(x) if checks.is_array(x) and x.ndim else 0 for _, x in named}
+    if len(sizes) != 1 or 0 in sizes:
+        found = ", ".join(
+            f"{name}{jax.tree_util.keystr(path)} is {checks.describe(x)}" for path, x in named[:6]
+        )
+        raise ValueError(
+            f"Every leaf of {name} must be an array with the same leading size of at least 1, but "
+            f"{found or 'it has no leaves'}. Stack them along axis 0, and bind what they share "
+            "to your function with functools.partial."
+        )
+    return sizes.pop()
+
+
+def one_per_sample(name: str, values: Any, count: int) -> None:
+    if not checks.is_array(values) or values.shape != (count,):
+        raise ValueError(
+            f"{name} must be an array of shape ({count},), one number for each sample, got "
+            f"{checks.describe(values)}. Flatten chains into the leading axis of both, as in "
+            f"{name}.reshape(-1)."
+        )
+
+
+def check_weights(weights: Any, count: int, *, is_whole: bool) -> None:
+    """One device's weights may all be zero, but the whole batch's may not."""
+    if weights is None:
+        return
+    one_per_sample("weights", weights, count)
+    if jnp.iscomplexobj(weights):
+        raise TypeError(
+            f"weights must be real, got {checks.describe(weights)}. Try weights=abs(psi) ** 2."
+        )
+    if checks.is_traced(weights):
+        return
+    known = np.asarray(weights, float)
+    if not np.all(np.isfinite(known) & (known >= 0)) or (is_whole and not known.any()):
+        raise ValueError(
+            "weights must be finite, not negative and not all zero, got values from "
+            f"{known.min():g} to {known.max():g}. Use 0 for padding, or None for equal weights."
+        )
+
+
+def _is_inexact(x: Any) -> bool:
+    return checks.is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _real_entries(tree: PyTree) -> jax.Array:
+    parts = [
+        part.ravel().astype(trees.real_dtype(tree))
+        for x in jax.tree.leaves(tree)
+        for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))
+    ]
+    return jnp.concatenate(parts)
+
+
+def wave_function(log_psi: Callable[..., Any]) -> Model:
+    """The log amplitude, followed by the phase if `log_psi` is complex."""
+    checks.function(
+        "log_psi", log_psi, "log_psi=lambda params, sample: model.apply(params, sample)"
+    )
+
+    def model(params: PyTree, sample: PyTree) -> jax.Array:
+        value = log_psi(params, sample)
+        if not _is_inexact(value) or value.ndim:
+            raise TypeError(
+                "log_psi must return one real or complex floating scalar for one sample, got "
+                f"{checks.describe(value)}. Squeeze a last axis of size 1, and join two outputs "
+                "as log_amplitude + 1j * phase."
+            )
+        return _real_entries(value)
+
+    return model
+
+
+def residuals(residual_fn: Callable[..., Any]) -> Model:
+    """Every entry of an example's residual; a complex one counts as two."""
+    checks.function("residual_fn", residual_fn, "residual_fn=lambda w, xy: xy[0] @ w - xy[1]")
+
+    def model(params: PyTree, example: PyTree) -> jax.Array:
+        value = residual_fn(params, example)
+        arrays = jax.tree.leaves(value)
+        if not all(map(_is_inexact, arrays)) or not any(x.size for x in arrays):
+            raise TypeError(
+                "residual_fn must return a floating array, or a tree of them, with at least one "
+                f"entry, got {checks.describe(value)}. Return prediction - target for one example."
+            )
+        return _real_entries(value)
+
+    return model

@@ -1,0 +1,86 @@
+"""The optimizer state, and the solver's status that it holds."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_sam._base import trees
+from optax_sam._base.trees import PyTree
+from optax_sam._minsr.step import Outcome
+from optax_sam._step.record import find_one
+
+
+class SolverInfo(NamedTuple):
+    """How the updates of `minsr` or `gauss_newton` went.
+
+    Attributes:
+        failed: Whether the last update was NaN, because an input or a derivative was not finite,
+            or a traced damping, momentum or weight was out of range.
+        used_pseudo_inverse: Whether the last damping was lost in the kernel's rounding error, so
+            that the step left out the directions that the precision cannot resolve.
+        failures: The number of updates that have failed.
+    """
+
+    failed: jax.Array
+    used_pseudo_inverse: jax.Array
+    failures: jax.Array
+
+
+class SolverState(NamedTuple):
+    """The state of `minsr` and `gauss_newton`. Checkpoints hold it, so its layout is fixed."""
+
+    solver_step: jax.Array
+    solver_failed: jax.Array
+    solver_used_pseudo_inverse: jax.Array
+    solver_failures: jax.Array
+    solver_previous: PyTree  # The last step that did not fail, or None without momentum.
+
+
+def first_state(trainable: PyTree, has_momentum: bool) -> SolverState:
+    previous = jax.tree.map(lambda x: jnp.zeros_like(x, trees.wide_dtype(x.dtype)), trainable)
+    # One array to a field, since a buffer cannot be donated twice.
+    counts_and_flags = (jnp.zeros((), dtype) for dtype in (jnp.int32, bool, bool, jnp.int32))
+    step, failed, used_pseudo_inverse, failures = counts_and_flags
+    return SolverState(
+        step, failed, used_pseudo_inverse, failures, previous if has_momentum else None
+    )
+
+
+def next_state(state: SolverState, outcome: Outcome) -> SolverState:
+    previous, failures = state.solver_previous, state.solver_failures
+    if previous is not None:
+        previous = trees.where(outcome.failed, previous, outcome.direction)
+    return SolverState(
+        optax.safe_increment(state.solver_step),
+        outcome.failed,
+        outcome.used_pseudo_inverse,
+        jnp.where(outcome.failed, optax.safe_increment(failures), failures),
+        previous,
+    )
+
+
+def get_solver_info(opt_state: PyTree) -> SolverInfo:
+    r"""The status of `minsr` or `gauss_newton`, found in the state of any chain.
+
+    It tells how the system \((XX^T + \lambda I)\,a = r\) was solved, and works under `jit`.
+
+    Args:
+        opt_state: An optimizer's state, or anything that holds it, such as a `TrainState`.
+
+    Returns:
+        The record, with `.failed`, `.used_pseudo_inverse` and `.failures`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, optax_sam
+        >>> tx = optax_sam.gauss_newton(lambda w, y: w - y, 1e-3)
+        >>> w = jnp.array(0.0)
+        >>> _, state = jax.jit(tx.update)(None, tx.init(w), w, batch=jnp.array([1.0, jnp.nan]))
+        >>> info = optax_sam.get_solver_info(state)
+        >>> print(info.failed, info.failures)
+        True 1
+    """
+    state = find_one(opt_state, SolverState, "minsr and gauss_newton")
+    fields = state.solver_failed, state.solver_used_pseudo_inverse, state.solver_failures
+    return SolverInfo(*jax.tree.leaves(fields))  # NNX wraps each array of a state in a variable.
