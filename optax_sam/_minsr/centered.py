@@ -28,8 +28,8 @@ def centered_jacobian(
     \]
 
     Scaled by \(\sqrt{w_n}\) and stacked, they are the \(X\) of `minsr`, which never stores it. For
-    a complex parameter \(x + iy\), \(\nabla\) is \(\partial_x + i\,\partial_y\). The phase of a real
-    `log_psi` has zero derivatives, and so has a sample of weight 0.
+    a complex parameter \(x + iy\), \(\nabla\) is \(\partial_x + i\,\partial_y\). The phase part is
+    zero for a real `log_psi`, and both parts are zero for a sample of weight 0.
 
     Args:
         log_psi: Maps the parameters and **one** sample to a real or complex scalar.
