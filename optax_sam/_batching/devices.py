@@ -81,6 +81,12 @@ def find(axis_name: AxisName, arguments: PyTree, *, must_name: bool = True) -> D
                 "not, leave axis_name out."
             ) from None
     checked = varying.axes_of([jax.lax.axis_index(name) for name in in_scope])
+    if checked and not set(names) <= set(in_scope):
+        raise ValueError(
+            f"axis_name={axis_name!r} names a vmap axis inside shard_map, over which JAX can sum "
+            "only without its type checks. Give shard_map check_vma=False, or replace the vmap by "
+            "m or microbatch_size."
+        )
     # Independent models may take their data from closures, whose axes cannot be seen here.
     independent = axis_name is not None and not names
     wanted = checked if independent else varying.axes_of(arguments).union(names)

@@ -38,6 +38,11 @@ def unshard_rows(x: jax.Array) -> jax.Array:
     return x if mesh is None or not spec[0] else place(x, PartitionSpec(None, *spec[1:]), mesh)
 
 
+def unshard(x: jax.Array) -> jax.Array:
+    mesh = mesh_of(x)
+    return x if mesh is None else place(x, PartitionSpec(), mesh)
+
+
 def with_auto_axes(
     fn: Callable[..., PyTree], operands: tuple[Any, ...], out_specs: Callable[[], PyTree]
 ) -> PyTree:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from optax_sam import _factored as engine
 from optax_sam._base import trees, varying
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import explicit, schedule, windows
+from optax_sam._batching import explicit, schedule, sharded_convolutions, windows
 from optax_sam._batching.call import Batch
 from optax_sam._batching.devices import Devices
 
@@ -68,6 +68,7 @@ def gram(
         factored=factored and not alone,
         objections=[engine.gram_pays],
     )
+    plan = sharded_convolutions.make_safe(plan)
     types = jax.tree.leaves(plan.results[0], is_leaf=engine.is_lazy)
     dtype = trees.real_dtype([jnp.zeros((), x.dtype) for x in types])
     if most_at_once is None:
@@ -85,9 +86,12 @@ def gram(
         vectors, aux = run(data, keys)
         if references is not None:
             vectors = engine.subtract_rows(vectors, offsets, chosen)
-        return (
-            (vectors, aux) if weights is None else engine.drop_pieces((vectors, aux), weights != 0)
-        )
+        # Even without weights, this gives a vector that all examples share an example axis.
+        keep = jnp.ones(size, bool) if weights is None else weights != 0
+        vectors, aux = engine.drop_pieces((vectors, aux), keep)
+        if alone:  # A product over an Explicit axis does not type.
+            vectors = jax.tree.map(explicit.unshard, vectors)
+        return vectors, aux
 
     if width == height == columns.size:
         vectors, aux = block(rows, 0, height)

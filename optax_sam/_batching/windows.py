@@ -47,7 +47,8 @@ def _by_device(x: jax.Array, lanes: int, parts: int, size: int) -> jax.Array:
         # them. An entrywise choice between two arrays makes the compiler shard them alike.
         places = jnp.arange(len(x))
         stays = (deal(places) == places).reshape(-1, *[1] * (x.ndim - 1))
-        x = jnp.where(stays, x, deal(x))
+        # A transposition is cheaper than indexing, but if it is uneven its own sharding wins.
+        x = jnp.where(stays, x, x[deal(places)] if depth % parts else deal(x))
     return x.reshape(lanes, parts, depth, size // parts, *x.shape[1:])
 
 

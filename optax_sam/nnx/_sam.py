@@ -19,6 +19,15 @@ from optax_sam._step.transformation import ABSENT
 from optax_sam.nnx._stateful import Snapshot
 
 
+def _reject_metrics(changes: Any) -> None:
+    if any(isinstance(x, nnx.metrics.MetricState) for _, x in nnx.to_flat_state(changes)):
+        raise TypeError(
+            "loss_fn updates an nnx.metrics object, which would count one piece of the batch "
+            "only. Return its values as aux, with has_aux=True and aux_reduce='concat', and "
+            "update it outside the loss."
+        )
+
+
 @takes_options
 def sam_value_and_grad(
     loss_fn: Callable[..., Any],
@@ -53,6 +62,7 @@ def sam_value_and_grad(
     """
     pure.check_problem(step.Problem(loss_fn, has_aux, batch_argnums, aux_reduce))
     recipe = pure.stateless_method(rho, method, options)
+    in_pieces = any(recipe.options.get(name) for name in ("m", "microbatch_size", "axis_name"))
 
     def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         snapshot = Snapshot(model, wrt, args, kwargs)
@@ -60,6 +70,8 @@ def sam_value_and_grad(
 
         def with_marker(*args: Any, **kwargs: Any) -> Any:
             loss, (aux, changes) = pure_loss(*args, **kwargs)
+            if in_pieces:
+                _reject_metrics(changes)
             # Averaged like the statistics, the marker is 0 only if the whole batch is padding.
             return loss, aux_data.WithState(aux, (changes, jnp.ones(())))
 
