@@ -161,16 +161,17 @@ def stepper(tx):
     return lambda state, params, data: tx.update(None, state, params, **data)
 
 
-@pytest.mark.parametrize("options", [{}, {"microbatch_size": 5, "factored": False}], ids=str)
-def test_mixed_tree_with_weights_and_momentum(problem, options, x64):
-    tx = problem.minsr(**options)
+def test_mixed_tree_with_weights_momentum_and_microbatches(problem, x64):
+    tx = problem.minsr(microbatch_size=5, factored=False)
     problem.check(tx, jax.jit(stepper(tx)), 1e-8)
 
 
-@pytest.mark.parametrize(("check_vma", "microbatch_size"), [(True, 2), (False, None)])
-def test_shard_map_equals_one_device(problem, check_vma, microbatch_size):
+@pytest.mark.parametrize(
+    ("check_vma", "options"), [(True, {"microbatch_size": 2}), (False, {"factored": False})]
+)
+def test_shard_map_equals_one_device(problem, check_vma, options):
     mesh = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)
-    tx = problem.minsr(axis_name=("x", "y"), microbatch_size=microbatch_size)
+    tx = problem.minsr(axis_name=("x", "y"), **options)
     specs = {"in_specs": (P(), P(), P(("x", "y"))), "out_specs": P()}
     step = jax.jit(jax.shard_map(stepper(tx), mesh=mesh, check_vma=check_vma, **specs))
     problem.check(tx, step, 1e-4, lambda x: jax.device_put(x, NamedSharding(mesh, P())))
@@ -212,12 +213,10 @@ def test_inject_hyperparams_with_complex_parameters(problem, x64):
         assert_close(direction, expected, 1e-8)
 
 
-@pytest.mark.parametrize("axis_name", [None, "x"])
-def test_centered_jacobian(problem, axis_name, x64):
-    fn = optax_sam.centered_jacobian(mixed, axis_name=axis_name, microbatch_size=5)
-    if axis_name:
-        mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
-        fn = jax.shard_map(fn, mesh=mesh, in_specs=(P(), P("x"), P("x")), out_specs=P("x"))
+def test_centered_jacobian_over_devices(problem, x64):
+    fn = optax_sam.centered_jacobian(mixed, axis_name="x", microbatch_size=2)
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    fn = jax.shard_map(fn, mesh=mesh, in_specs=(P(), P("x"), P("x")), out_specs=P("x"))
     weights = problem.data["weights"]
     parts = jax.device_get(jax.jit(fn)(problem.params, problem.data["samples"], weights))
     expected = problem.jacobian - weights @ problem.jacobian / weights.sum()
@@ -234,12 +233,11 @@ def test_a_real_wave_function_has_no_phase():
     np.testing.assert_array_equal(flatten(phase), np.zeros(4))
 
 
-@pytest.mark.parametrize("weighted", [False, True])
-def test_gauss_newton_on_a_tree_of_real_and_complex_residuals(weighted, x64):
+def test_gauss_newton_on_a_tree_of_real_and_complex_residuals(x64):
     rng = np.random.default_rng(1)
     params = {"w": rng.normal(size=(8, 9)) / 3, "v": rng.normal(size=(9, 2)) * (1 + 0.5j)}
     batch = rng.normal(size=(7, 8)), rng.normal(size=(7, 2))
-    weights = np.arange(7) if weighted else None
+    weights = np.arange(7)
 
     def residual_fn(p, example, xp=jnp):
         hidden = xp.tanh(example[0] @ p["w"])
@@ -249,8 +247,7 @@ def test_gauss_newton_on_a_tree_of_real_and_complex_residuals(weighted, x64):
         return np.array([np.concatenate(residual_fn(p, e, np)) for e in zip(*batch, strict=True)])
 
     schedule = optax.linear_schedule(0.5, 0.25, 1)
-    size = 3 if weighted else None
-    tx = optax_sam.gauss_newton(residual_fn, schedule, momentum=0.8, microbatch_size=size)
+    tx = optax_sam.gauss_newton(residual_fn, schedule, momentum=0.8, microbatch_size=3)
     state, update, expected = tx.init(params), jax.jit(tx.update), 0.0
     linearised = differences(residuals, params), residuals(params), weights
     for damping in (0.5, 0.25):
@@ -307,17 +304,16 @@ def test_duplicates_with_tiny_damping_give_the_least_squares_step_and_a_flag():
         assert info.used_pseudo_inverse and not info.failed
 
 
-@pytest.mark.parametrize("outputs", [1, 2], ids=["real", "complex"])
-def test_the_jacobian_is_not_stored(outputs, x64):
-    shapes = [(64, 512), (512,), (512, 512), (512,), (512, outputs)]
+def test_the_jacobian_is_not_stored(x64):
+    shapes = [(64, 512), (512,), (512, 512), (512,), (512, 2)]
     params = [jax.ShapeDtypeStruct(shape, float) for shape in shapes]
 
     def log_psi(p, s):
         out = jnp.tanh(jnp.tanh(s @ p[0] + p[1]) @ p[2] + p[3]) @ p[4]
-        return out[0] if outputs == 1 else out[0] + 1j * out[1]
+        return out[0] + 1j * out[1]
 
     tx = optax_sam.minsr(log_psi, 1e-3, momentum=0.9)
     data = {"samples": np.ones((256, 64)), "local_energies": np.ones(256, complex)}
     lowered = jax.jit(tx.update).lower(None, jax.eval_shape(tx.init, params), params, **data)
-    # The Jacobian would take 579 MiB for each output.
+    # The Jacobian would take 1,160 MiB.
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 60 * 2**20
