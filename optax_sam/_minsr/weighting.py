@@ -14,7 +14,8 @@ def shares(weights: Any, count: int, devices: Devices, dtype: Any) -> jax.Array:
     if weights is None:
         return jnp.full(count * devices.count, 1 / (count * devices.count), dtype)
     weights = devices.gather(jnp.asarray(weights, trees.real_dtype((weights, dtype.type(0)))))
-    weights = jnp.where(weights < 0, jnp.nan, weights) / trees.unit_scale(weights)
+    # XLA would merge two divisions in a row into one, whose divisor can overflow.
+    weights = jnp.where(weights < 0, jnp.nan, weights) * (1 / trees.unit_scale(weights))
     return (weights / weights.sum()).astype(dtype)
 
 
