@@ -19,9 +19,11 @@ class Candidate:
     run: Callable[[], object]
     mib: float  # Compiled temporary memory.
     compile_seconds: float
+    prepare: Callable[[], object] = lambda: None
     times: list[float] = dataclasses.field(default_factory=list)
 
     def time(self):
+        self.prepare()
         start = time.perf_counter()
         jax.block_until_ready(self.run())
         return time.perf_counter() - start
@@ -62,7 +64,11 @@ def training(tx, update, params, batch, steps=1):
             *carried[:], loss = jax.block_until_ready(compiled(*carried, batch))
         return loss
 
-    return Candidate(run, mib, seconds)
+    def move():
+        # Where the donated buffers happen to lie changes a step's time by several percent.
+        carried[:] = jax.block_until_ready(jax.tree.map(jnp.copy, carried))
+
+    return Candidate(run, mib, seconds, move)
 
 
 def race(candidates, seconds):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core
 
 Equation = core.JaxprEqn
@@ -81,14 +82,26 @@ def bind(equation: Equation, operands: Sequence[Any], **overrides: Any) -> list[
     return list(result) if equation.primitive.multiple_results else [result]
 
 
-def evaluate(traced: Program, operands: Sequence[Any]) -> list[Any]:
+def bind_checkpoint(equation: Equation, fn: Callable[[Any], Any], operands: Any) -> Any:
+    """`fn(operands)` in place of a `checkpoint`'s body, with the same saving of memory."""
+    if equation.params["differentiated"] and np.any(equation.params["prevent_cse"]):
+        # Without the barrier, XLA would keep the first evaluation and not recompute.
+        operands = jax.lax.optimization_barrier(operands)
+    return jax.checkpoint(fn, policy=equation.params["policy"])(operands)
+
+
+def evaluate(
+    traced: Program,
+    operands: Sequence[Any],
+    run: Callable[[Equation, Sequence[Any]], list[Any]] = bind,
+) -> list[Any]:
     values = {**traced.constants, **dict(zip(traced.inputs, operands, strict=True))}
 
     def read(atom: Atom) -> Any:
         return atom.val if is_literal(atom) else values[atom]
 
     for equation in traced.equations:
-        results = bind(equation, [read(atom) for atom in equation.invars])
+        results = run(equation, [read(atom) for atom in equation.invars])
         values.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in traced.outputs]
 

@@ -14,6 +14,8 @@ import numpy as np
 PyTree = Any
 Scalar = float | jax.Array
 
+_LARGE = 2**14
+
 
 def wide_dtype(dtype: Any) -> np.dtype:
     """`dtype`, or float32 where that has more bits or `dtype` is not floating."""
@@ -104,12 +106,28 @@ def unit_scale(x: jax.Array) -> jax.Array:
     return as_divisor(largest(x))
 
 
-@jax.jit
-def overflow_free_leaf_norm(x: jax.Array) -> jax.Array:
-    """One array's Euclidean norm. The factored engine knows this call by its name."""
+def rescaled_norm(x: jax.Array) -> jax.Array:
+    """One array's Euclidean norm, in two passes and without a branch."""
     x = widen(x)
     size = unit_scale(x)
     return size * safe_sqrt(jnp.sum(abs_squared(x * (1 / size).astype(x.dtype))))
+
+
+def _norm_rescaled_if_needed(x: jax.Array) -> jax.Array:
+    squared = jnp.sum(abs_squared(widen(x)))
+    # Above this bound, all the squares that underflowed would not have changed the sum.
+    info = jnp.finfo(squared.dtype)
+    exact = (squared > x.size * info.tiny / info.eps) & (squared < jnp.inf)
+    return jax.lax.cond(exact, lambda: safe_sqrt(squared), lambda: rescaled_norm(x))
+
+
+@jax.jit
+def overflow_free_leaf_norm(x: jax.Array) -> jax.Array:
+    """One array's Euclidean norm. The factored engine knows this call by its name."""
+    # On a CPU, a pass over a large array costs more than a branch. Elsewhere, branches stall.
+    if x.size >= _LARGE and jax.default_backend() == "cpu":
+        return _norm_rescaled_if_needed(x)
+    return rescaled_norm(x)
 
 
 def norm(tree: PyTree) -> jax.Array:
@@ -175,7 +193,8 @@ def reject(tree: PyTree, direction: PyTree) -> PyTree:
 
 
 def all_finite(tree: PyTree) -> jax.Array:
-    checks = [jnp.isfinite(overflow_free_leaf_norm(x)) for x in jax.tree.leaves(tree)]
+    """Whether every leaf's sum is finite: the cheapest pass that shows any NaN or infinity."""
+    checks = [jnp.isfinite(jnp.sum(widen(x))) for x in jax.tree.leaves(tree)]
     return functools.reduce(jnp.logical_and, checks, jnp.array(True))
 
 

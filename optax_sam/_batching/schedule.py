@@ -26,8 +26,10 @@ def shards(data: PyTree) -> int:
 def budget(plan: engine.Plan) -> int:
     """The bytes to spend on the pieces in flight on one device."""
     if jax.default_backend() != "cpu":
-        return 2048 * MIB
-    return 64 * MIB if plan.is_factored else 16 * MIB
+        return max(2048 * MIB, 2 * plan.dense_bytes)
+    # A CPU is fastest on what fits its cache. But each step also makes a pass over the sums,
+    # which a large model must spread over enough examples.
+    return max(32 * MIB, 2 * plan.dense_bytes) if plan.is_factored else 16 * MIB
 
 
 def even_width(count: int, most: int) -> int:
@@ -43,4 +45,7 @@ def choose(
     lanes = math.gcd(count, devices, most_at_once or 0)
     most = most_at_once // lanes if most_at_once else budget(plan) // plan.bytes_per_piece
     width = even_width(count // lanes, most)
-    return Schedule(plan if plan.is_factored or width > 1 else plain, lanes, width)
+    # A batch that is one piece has no copies of the parameters to save.
+    if count == 1 or not (plan.is_factored or lanes * width > 1):
+        plan = plain
+    return Schedule(plan._replace(runs_in_loop=lanes * width < count), lanes, width)

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from optax_sam._base import jaxprs, varying
 from optax_sam._factored import lazy, low_rank
@@ -48,11 +47,7 @@ def checkpoint(engine: Evaluator, site: Site, operands: list[Value]) -> list[Val
         )
         return _arrays(results)
 
-    arrays = _arrays(operands)
-    if site.params["differentiated"] and np.any(site.params["prevent_cse"]):
-        # Without the barrier, XLA would keep the first evaluation and not recompute.
-        arrays = jax.lax.optimization_barrier(arrays)
-    outputs = jax.checkpoint(body, policy=site.params["policy"])(arrays)
+    outputs = jaxprs.bind_checkpoint(site.equation, body, _arrays(operands))
     return _refilled(results, outputs)
 
 

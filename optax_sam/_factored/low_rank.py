@@ -204,3 +204,7 @@ def unstack(term: LowRank, length: int) -> LowRank:
 def sum_leading(term: LowRank) -> LowRank:
     """From factors with one more leading axis, the sum over that axis: a higher rank."""
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(x.shape[1], -1, x.shape[-1]), term)
+
+
+def sum_entries(term: LowRank) -> jax.Array:
+    return jnp.sum(term.factor("left").sum(-1) * term.factor("right").sum(-1))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import jaxprs, trees
+from optax_sam._base import cpu_convolutions, jaxprs, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._factored import lazy, memory
 from optax_sam._factored.interpreter import Interpreter
@@ -22,8 +22,10 @@ class Plan(NamedTuple):
 
     program: jaxprs.Program
     structure: Any
+    dense_bytes: int  # The memory of one piece's results, were they all dense.
     reasons: PyTree  # For each dense result, why it is so, where the engine knows.
     is_factored: bool
+    runs_in_loop: bool = True
 
     @property
     def results(self) -> PyTree:
@@ -40,8 +42,10 @@ class Plan(NamedTuple):
     def run(self, pieces: PyTree) -> PyTree:
         """The results for `pieces`, which have a leading axis; so has all but what is shared."""
 
+        evaluate = cpu_convolutions.evaluate if self.runs_in_loop else jaxprs.evaluate
+
         def one(leaves: list[jax.Array]) -> PyTree:
-            return jax.tree.unflatten(self.structure, jaxprs.evaluate(self.program, leaves))
+            return jax.tree.unflatten(self.structure, evaluate(self.program, leaves))
 
         leaves = jax.tree.leaves(pieces)
         axes = lazy.piece_axes(self.results)
@@ -68,7 +72,8 @@ def make_plan(
     """
     program, structure = jaxprs.trace(fn, piece)
     no_reasons = jax.tree.unflatten(structure, [""] * structure.num_leaves)
-    plain = Plan(jaxprs.prune(program), structure, no_reasons, is_factored=False)
+    size = trees.size_in_bytes([atom.aval for atom in program.outputs])
+    plain = Plan(jaxprs.prune(program), structure, size, no_reasons, is_factored=False)
     if not factored:
         return plain, plain
 
@@ -105,5 +110,5 @@ def make_plan(
     why = jax.tree.unflatten(structure, reasons)
     is_factored = bool(engine.started - refusals.keys())
     return plain._replace(reasons=why), Plan(
-        jaxprs.prune(rewritten), lazy_structure, why, is_factored
+        jaxprs.prune(rewritten), lazy_structure, size, why, is_factored
     )

@@ -133,7 +133,9 @@ def subtract_rows(tree: PyTree, references: PyTree, chosen: jax.Array) -> PyTree
         )
         pairs = zip(value.terms, reference.terms, strict=True)
         terms = tuple(term for pair in pairs for term in _difference(*pair))
-        return value.replace(shared=shared, terms=terms) if terms else value
+        if not (shared or terms):  # Every piece is the same, and so is its reference.
+            shared = (value.shared[0]._replace(coefficient=jnp.zeros(len(chosen), value.dtype)),)
+        return value.replace(shared=shared, terms=terms)
 
     return jax.tree.map(subtract, tree, references, is_leaf=is_lazy)
 

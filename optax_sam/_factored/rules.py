@@ -155,6 +155,8 @@ def _sum(site: Site, value: Value) -> Value | jax.Array:
             raise Unfactorable("it is scaled entry by entry")
         return products.sum_of_product(*value).reshape(site.shape)
     assert isinstance(value, Lazy)
+    if not site.shape:
+        return products.apply_to_parts(value, site.run, low_rank.sum_entries, site.dtype)
     order = axes + [axis for axis in range(len(value.shape)) if axis not in axes]
     length = math.prod(value.shape[axis] for axis in axes)
 

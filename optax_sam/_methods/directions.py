@@ -17,7 +17,7 @@ class AverageState(NamedTuple):
 
 
 class VelocityState(NamedTuple):
-    sam_velocity: PyTree
+    sam_velocity: PyTree  # This is -v, the way the parameters move, so no step has to negate it.
 
 
 def wide_zeros(params: PyTree) -> PyTree:
@@ -90,6 +90,6 @@ def momentum(decay: Scalar) -> optax.GradientTransformation:
 
     def update(grads: PyTree, state: VelocityState, params: PyTree = None) -> tuple[PyTree, PyTree]:
         old = state.sam_velocity
-        return jax.tree.map(jnp.negative, old), VelocityState(trees.add(grads, old, decay))
+        return old, VelocityState(trees.add(trees.scale(decay, old), grads, -1.0))
 
     return optax.GradientTransformation(lambda params: VelocityState(wide_zeros(params)), update)

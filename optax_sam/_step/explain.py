@@ -163,8 +163,9 @@ def explain(
         _leaf_plan(path, leaf, [x[i] for x in passes], [x[i] for x in reasons])
         for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(weights))
     )
-    if not factored:
-        rows = tuple(row._replace(reason="factored=False") for row in rows)
+    if not factored or batch.size < 2 * size:
+        reason = "the batch is a single group" if factored else "factored=False"
+        rows = tuple(row._replace(reason=reason) for row in rows)
     report = Explanation(rows, -(-batch.size // size), width, width * plan.bytes_per_piece)
     print(report)
     return report

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import checks, leaves, trees
+from optax_sam._base import checks, cpu_convolutions, leaves, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import devices
 from optax_sam._step import ascent, record, step
@@ -142,8 +142,11 @@ def build(method: Method) -> Transformation:
         if method.when is None:
             grads, state = take(skip=False)
         else:
-            pays = method.when(state.sam_step)
-            grads, state = jax.lax.cond(pays, lambda: take(skip=False), lambda: take(skip=True))
+            grads, state = jax.lax.cond(
+                method.when(state.sam_step),
+                lambda: cpu_convolutions.call(lambda: take(skip=False)),
+                lambda: cpu_convolutions.call(lambda: take(skip=True)),
+            )
         return leaves.fill_zeros(grads, params), state
 
     transformation = Transformation(init, update)

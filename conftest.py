@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Four virtual devices, and quick compilation, which is where these tests spend their time.
 os.environ["XLA_FLAGS"] = (
@@ -25,3 +26,10 @@ def strict():
     """Makes implicit broadcasting and dtype promotion errors."""
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    if "matplotlib.pyplot" in sys.modules:
+        sys.modules["matplotlib.pyplot"].close("all")
