@@ -64,7 +64,8 @@ class TrainState(train_state.TrainState):
             extras["batch"] = batch
         tx = optax.with_extra_args_support(self.tx)
         overwrites = isinstance(self.params, Mapping) and _OVERWRITTEN in self.params
-        params, scales = self.params, {}
+        params: Any = self.params
+        scales = {}
         if overwrites:
             if grads is None:
                 raise ValueError(

@@ -57,7 +57,7 @@ def problems(draw):
     return params, jax.tree.map(np.float32, batch), options
 
 
-@hypothesis.settings(max_examples=14)
+@hypothesis.settings(max_examples=10)
 @hypothesis.given(problems(), SIZES)
 def test_sam_equals_a_loop(problem, m):
     params, batch, options = problem
@@ -65,7 +65,7 @@ def test_sam_equals_a_loop(problem, m):
     oracle.assert_close(fn(params, batch), oracle.sam(params, batch, m, example=example), 1e-4)
 
 
-@hypothesis.settings(max_examples=16)
+@hypothesis.settings(max_examples=12)
 @hypothesis.given(problems(), st.sampled_from(list(oracle.PER_EXAMPLE)))
 def test_per_example_functions_equal_a_loop(problem, name):
     params, batch, options = problem

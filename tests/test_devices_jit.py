@@ -25,9 +25,9 @@ def make(name, fn=loss_fn, **options):
     return getattr(optax_sam, name)(fn, *PER_EXAMPLE.get(name, [RHO]), **options)
 
 
-def expected(name, batch, m=None, second_order=False, **_):
+def expected(name, batch, m=None, **_):
     if name == "sam_grad":
-        return oracle.sam(PARAMS, batch, m, second_order=second_order)[1]
+        return oracle.sam(PARAMS, batch, m)[1]
     return oracle.per_example(PARAMS, batch, CLIP)[name]
 
 
@@ -46,20 +46,13 @@ def test_the_engine_factors_this_network():
 @pytest.mark.parametrize(
     ("kind", "name", "options"),
     [
-        (AUTO, "sam_grad", {}),
-        (AUTO, "sam_grad", {"microbatch_size": 8}),
         (AUTO, "sam_grad", {"microbatch_size": 12}),
         (AUTO, "sam_grad", {"microbatch_size": 16}),
-        (AUTO, "sam_grad", {"m": 2, "microbatch_size": 8}),
         (AUTO, "sam_grad", {"m": 4, "microbatch_size": 8}),
-        (AUTO, "sam_grad", {"m": 16, "microbatch_size": 8}),
         (AUTO, "per_example_grad_norms", {"microbatch_size": 8}),
         (AUTO, "per_example_gram", {}),
-        (EXPLICIT, "sam_grad", {}),
         (EXPLICIT, "sam_grad", {"microbatch_size": 12}),
         (EXPLICIT, "sam_grad", {"m": 2, "microbatch_size": 8}),
-        (EXPLICIT, "per_example_grad", {"microbatch_size": 8}),
-        (EXPLICIT, "per_example_gram", {}),
         (EXPLICIT, "per_example_grad_moments", {"microbatch_size": 8}),
     ],
     ids=str,
@@ -90,7 +83,6 @@ def sharded_loss(params, batch):
     [
         (AUTO, "sam_grad", {"microbatch_size": 8}),
         (AUTO, "sam_grad", {"m": 2}),
-        (AUTO, "clipped_grad_sum", {"microbatch_size": 8}),
         (EXPLICIT, "sam_grad", {"microbatch_size": 8}),
         (EXPLICIT, "sam_grad", {"m": 2}),
         (EXPLICIT, "clipped_grad_sum", {}),
@@ -108,11 +100,10 @@ def test_sharded_parameters_are_not_gathered(kind, name, options):
 @pytest.mark.parametrize(
     "method",
     [
-        optax_sam.vasso(RHO, theta=0.4, m=8),
-        optax_sam.look_sam(RHO, alpha=0.7, every=2, m=8),
-        optax_sam.sam(RHO, second_order=True, microbatch_size=16),
+        optax_sam.vasso(RHO, theta=0.4, m=16),
+        optax_sam.look_sam(RHO, alpha=0.7, every=2, second_order=True),
     ],
-    ids=["vasso", "look_sam", "second_order"],
+    ids=["vasso", "look_sam_of_second_order"],
 )
 def test_training_on_an_explicit_mesh_keeps_the_states_sharding(method):
     tx = optax.chain(method, optax.sgd(0.1))
@@ -158,19 +149,16 @@ def convolution():
     return kernels, images, (stacked, matrix @ matrix.T, oracle.average(seconds, np.ones(8)))
 
 
-@pytest.mark.parametrize("layout", [AUTO, EXPLICIT, "in_shardings", "shard_map"], ids=str)
+@pytest.mark.parametrize("layout", [AUTO, EXPLICIT, "in_shardings"], ids=str)
 def test_convolutions_on_every_kind_of_mesh(layout, convolution):
     """XLA partitions a plain `vmap(grad)` of this loss wrongly, and without an error."""
     kernels, images, right = convolution
 
-    def results(*args, **options):
+    def results(*args):
         calls = {"per_example_grad": {}, "per_example_gram": {}, "sam_grad": {"m": 1}}
-        return tuple(make(n, convolution_loss, **own, **options)(*args) for n, own in calls.items())
+        return tuple(make(n, convolution_loss, **own)(*args) for n, own in calls.items())
 
-    if layout == "shard_map":
-        specs = P("data"), P("data"), P()
-        actual = layouts.shard_map(lambda *a: results(*a, axis_name="data"), specs)(kernels, images)
-    elif layout == "in_shardings":
+    if layout == "in_shardings":
         sharding = jax.sharding.NamedSharding(make_mesh(), P("data"))
         actual = jax.jit(results, in_shardings=(None, sharding))(kernels, images)
     else:

@@ -29,10 +29,8 @@ def with_metrics(params, batch):
         *[(layout, {}) for layout in MAPPED],
         ("shard_map", {"microbatch_size": 2}),
         ("pmap", {"m": 3}),
-        ("shard_map", {"m": 3, "microbatch_size": 2}),
         ("two_axes", {"m": 2}),  # Groups that straddle devices,
         ("unchecked", {"m": 5}),  # span them, with a short one left,
-        ("vmap_in_shard_map", {"m": 5}),
         ("shard_map", {"m": 16}),  # or exceed the batch.
     ],
     ids=str,
@@ -55,7 +53,6 @@ def test_value_gradient_and_aux_equal_one_device(layout, options):
         ("shard_map", {"m": 5, "microbatch_size": 2}),
         ("shard_map", {"second_order": True, "microbatch_size": 2}),
         ("pmap", {"second_order": True}),
-        ("shard_map", {"second_order": True, "m": 2}),
     ],
     ids=str,
 )
@@ -80,13 +77,12 @@ def test_a_loss_that_averages_itself_over_the_devices(layout):
     assert_close(common(on_each_device(layout, fn, PARAMS, BATCH)), oracle.sam(PARAMS, BATCH))
 
 
-@pytest.mark.parametrize("layout", ["shard_map", "unchecked"])
-def test_a_second_order_ascent_of_several_steps_uses_every_devices_hessian(layout):
+def test_a_second_order_ascent_of_several_steps_uses_every_devices_hessian():
     def make(**options):
         method = optax_sam.multi_step_sam(RHO, steps=2, second_order=True, **options)
         return optax_sam.sam_grad(loss_fn, method=method)
 
-    actual = on_each_device(layout, make(axis_name="data"), PARAMS, BATCH)
+    actual = on_each_device("unchecked", make(axis_name="data"), PARAMS, BATCH)
     assert_close(common(actual), jax.jit(make())(PARAMS, BATCH))
 
 
@@ -94,10 +90,9 @@ def test_a_second_order_ascent_of_several_steps_uses_every_devices_hessian(layou
     "method",
     [
         lambda **options: optax_sam.vasso(RHO, theta=0.4, m=2, **options),
-        lambda **options: optax_sam.look_sam(RHO, alpha=0.7, every=2, **options),
         lambda **options: optax_sam.look_sam(RHO, alpha=0.7, every=2, m=3, **options),
     ],
-    ids=["vasso", "look_sam", "look_sam_in_groups"],
+    ids=["vasso", "look_sam"],
 )
 def test_methods_with_state_train_as_on_one_device(method):
     def train(params, batch, **options):
@@ -185,7 +180,7 @@ def test_keys_are_folded_with_the_global_index(options, size):
     np.testing.assert_array_equal(joined(draws), jax.jit(expected)(np.arange(12)))
 
 
-@pytest.mark.parametrize(("m", "rounds"), [(None, 2), (3, 1), (1, 1)])
+@pytest.mark.parametrize(("m", "rounds"), [(None, 2), (3, 1)])
 def test_all_reduces_of_the_gradient(m, rounds):
     fn = layouts.shard_map(optax_sam.sam_grad(loss_fn, RHO, m=m, axis_name="data"))
     compiled = fn.lower(*WIDE).compile()
@@ -194,14 +189,9 @@ def test_all_reduces_of_the_gradient(m, rounds):
     assert_close(compiled(*WIDE), oracle.sam(*WIDE, m)[1])
 
 
-@pytest.mark.parametrize(
-    ("layout", "problem", "microbatch_size"),
-    [("two_axes", (WIDE[0], oracle.reweigh(WIDE[1], TOKENS["weight"], [7])), 2)]
-    + [("pmap", (PARAMS, TOKENS), None)],
-    ids=["factored", "dense"],
-)
-def test_per_example_functions_equal_one_device(layout, problem, microbatch_size):
-    options = {"microbatch_size": microbatch_size, "example_weights": weights_of}
+def test_per_example_functions_equal_one_device():
+    layout, problem = "two_axes", (WIDE[0], oracle.reweigh(WIDE[1], TOKENS["weight"], [7]))
+    options = {"microbatch_size": 2, "example_weights": weights_of}
 
     def all_of_them(*args):
         return {

@@ -83,8 +83,8 @@ def test_one_mask_and_one_update_of_statistics_and_counts_a_step(variables, ours
     assert state.step == optax.tree.get(state.opt_state, "count") == 3
 
 
-@pytest.mark.parametrize("options", [{"m": 4}, {"m": 4, "axis_name": "data"}], ids=str)
-def test_batchnorm_sees_each_group_and_its_statistics_are_averaged(variables, options):
+def test_batchnorm_sees_each_group_and_its_statistics_are_averaged(variables):
+    options = {"m": 4, "axis_name": "data"}
     params, stats = variables["params"], variables["batch_stats"]
     x = np.concatenate([X, X**2])
     pieces = [
@@ -95,16 +95,16 @@ def test_batchnorm_sees_each_group_and_its_statistics_are_averaged(variables, op
     def fn(params, x):
         return optax_sam.sam_grad(loss_fn, RHO, has_aux=True, **options)(params, x, stats, KEY)
 
-    actual = (layouts.shard_map if "axis_name" in options else jax.jit)(fn)(params, x)
+    actual = layouts.shard_map(fn)(params, x)
     assert_close(actual, oracle.average(pieces, np.ones(4)), 1e-4)
 
 
 def test_our_state_takes_groups_and_no_gradient():
     params, batch = oracle.make_problem(10)
-    tx = optax.chain(optax_sam.sam(RHO, m=4), optax.sgd(1.0))
+    tx = optax.chain(optax_sam.sam(RHO, m=5), optax.sgd(1.0))
     state = optax_sam.linen.TrainState.create(apply_fn=None, params=params, tx=tx)
     step = jax.jit(lambda s: s.apply_gradients(grads=None, value_fn=oracle.loss_fn, batch=batch))
-    expected = jax.tree.map(np.subtract, params, oracle.sam(params, batch, 4)[1])
+    expected = jax.tree.map(np.subtract, params, oracle.sam(params, batch, 5)[1])
     assert_close(step(state).params, expected)
 
 

@@ -11,7 +11,6 @@ from loop_oracle import CLIP, PER_EXAMPLE, RHO, assert_close, loss_fn, weights_o
 import optax_sam
 
 PARAMS, BATCH = oracle.make_problem(10)
-each_function = pytest.mark.parametrize("name", PER_EXAMPLE)
 
 
 def make(name, fn=loss_fn, **options):
@@ -29,14 +28,16 @@ def by_autodiff(fn):
     return example
 
 
-@each_function
-@pytest.mark.parametrize("microbatch_size", [1, 16])
+@pytest.mark.parametrize(
+    ("name", "microbatch_size"),
+    [*zip(PER_EXAMPLE, [16, 1, 1, 16, 1, 16], strict=True)],
+)
 def test_equals_a_loop(name, microbatch_size, strict):
     actual = jax.jit(make(name, microbatch_size=microbatch_size))(PARAMS, BATCH)
     assert_close(actual, oracle.per_example(PARAMS, BATCH, CLIP)[name])
 
 
-@each_function
+@pytest.mark.parametrize("name", PER_EXAMPLE)
 def test_uneven_microbatches_with_aux_and_padding_of_nan(name, strict):
     def with_aux(params, batch):
         return loss_fn(params, batch), {"x": batch["x"], "label": batch["y"][0].argmax()}

@@ -109,7 +109,7 @@ def sort(aux: PyTree, aux_reduce: AuxReduce) -> Outputs:
     kinds = ("mean", "total", "count", "largest", "rows")
     return Outputs(
         **{
-            kind: structure.unflatten([x if k == kind else None for k, x in filed])
+            kind: jax.tree.unflatten(structure, [x if k == kind else None for k, x in filed])
             for kind in kinds
         }
     )
@@ -123,7 +123,9 @@ def drop_unless(keep: jax.Array, aux: PyTree, aux_reduce: AuxReduce) -> PyTree:
         counter = mode is STATE and not is_floating(x)
         return x if counter else jnp.where(keep, x, jnp.zeros_like(x))
 
-    return structure.unflatten(map(drop, map(jnp.asarray, values), _modes(aux, aux_reduce)))
+    return jax.tree.unflatten(
+        structure, map(drop, map(jnp.asarray, values), _modes(aux, aux_reduce))
+    )
 
 
 def unsort(outputs: Outputs) -> PyTree:

@@ -18,7 +18,7 @@ class Devices(NamedTuple):
     local_axes: frozenset[Hashable] = frozenset()
 
     @property
-    def count(self) -> int:
+    def count(self) -> int:  # type: ignore[override]
         return math.prod(jax.lax.axis_size(name) for name in self.names)
 
     @property
