@@ -62,7 +62,7 @@ def test_nan_in_an_example_with_weight_is_not_hidden():
     assert np.isnan(loss) and np.isnan(grads["w"]).all()
 
 
-@pytest.mark.parametrize("m", [None, 5])
+@pytest.mark.parametrize("m", [None, 2])
 def test_second_order_over_pieces_is_the_derivative_of_the_perturbed_loss(m):
     options = {"m": m} if m else {"microbatch_size": 2}
     options |= {"example_weights": weights_of, "second_order": True}

@@ -57,7 +57,8 @@ class Snapshot:
 
         self.args, self.kwargs = jax.tree.map(set_aside, (args, kwargs), is_leaf=_is_node)
         trained = {(0, *path) for path, _ in nnx.to_flat_state(self._variables)}
-        self._graph, _, rest, *_ = nnx.split(self._nodes, lambda path, _: path in trained, ...)
+        parts: Any = nnx.split(self._nodes, lambda path, _: path in trained, ...)
+        self._graph, _, rest = parts
         self.state = NotPerExample(nnx.as_pure(rest))
         self.params = nnx.as_pure(self._variables)
 
