@@ -70,7 +70,9 @@ def test_rho_zero_is_exactly_the_base_optimizer():
 
 
 def test_a_schedule_is_followed_under_scan_and_counts_match(x64):
-    tx = optax.chain(sam(optax.linear_schedule(0.5, 0.0, 5)), optax.adam(optax.constant_schedule(0)))
+    tx = optax.chain(
+        sam(optax.linear_schedule(0.5, 0.0, 5)), optax.adam(optax.constant_schedule(0))
+    )
     params, batches = reference_params(), reference_batches()
 
     def step(state, batch):
@@ -94,7 +96,10 @@ def test_value_fn_gets_only_the_extras_that_it_names():
 
     w, tx = jnp.array([4.0]), sam(0.5)
     extras = {"scale": 2.0, "shift": 1.0, "value": 7.0, "w": "for another link"}
-    for fn in (value_fn, jax.jit(lambda w, batch, scale, shift: value_fn(w, batch, scale, shift=shift)[0])):
+    for fn in (
+        value_fn,
+        jax.jit(lambda w, batch, scale, shift: value_fn(w, batch, scale, shift=shift)[0]),
+    ):
         updates, state = tx.update(None, tx.init(w), w, value_fn=fn, batch=1.0, **extras)
         assert (updates, get_info(state).loss) == (5.0, 4.0)
     bound = functools.partial(value_fn, batch=1.0, scale=1.0)
@@ -121,7 +126,10 @@ def test_a_bad_pass_makes_apply_if_finite_skip(failing_pass, bad):
         return jax.nn.relu(w["a"]) * jnp.where(w["a"] > 1.01, cliff, 1.0) + w["b"]
 
     w = {"a": jnp.array(1.0), "b": jnp.array(1.0)}
-    grads = {"a": bad if failing_pass == "first" else 1.0, "b": bad if "leaf" in failing_pass else 1.0}
+    grads = {
+        "a": bad if failing_pass == "first" else 1.0,
+        "b": bad if "leaf" in failing_pass else 1.0,
+    }
     tx = optax.chain(sam(mask={"a": True, "b": False}), optax.apply_if_finite(optax.adam(0.1), 5))
     updates, state = tx.update(grads, tx.init(w), w, value_fn=value_fn)
     np.testing.assert_array_equal(flat(updates), 0)
@@ -201,7 +209,9 @@ def test_an_ensemble_trains_under_vmap(x64):
     moved, state = jax.jit(jax.vmap(training_step(tx), (0, 0, None)))(
         params, jax.vmap(tx.init)(params), batch
     )
-    expected = jax.tree.map(lambda *x: np.stack(x), *(numpy_sam_grad(p, batch, 0.3) for p in members))
+    expected = jax.tree.map(
+        lambda *x: np.stack(x), *(numpy_sam_grad(p, batch, 0.3) for p in members)
+    )
     assert_close(optax.tree.sub(moved, params), expected, 1e-12)
     np.testing.assert_allclose(get_info(state).rho, [0.3, 0.3])
 
@@ -227,7 +237,10 @@ def update(tx, grads=W, params=W, **extras):
         (lambda: sam(combine=None), "There is no option combine"),
         (lambda: update(sam(), params=None), r"params is None.* tx.update\(grads, state, params,"),
         (lambda: sam().update(W, sam().init(W), W), "value_fn must be a function, got None"),
-        (lambda: update(sam(), value_fn=lambda w, x: 0.0), r"cannot be called as value_fn\(params\)"),
+        (
+            lambda: update(sam(), value_fn=lambda w, x: 0.0),
+            r"cannot be called as value_fn\(params\)",
+        ),
         (lambda: update(sam(), value_fn=lambda w: w["a"]), "value_fn must return a real floating"),
         (lambda: update(sam(), grads={"a": W["a"]}), "grads must have the structure"),
         (lambda: update(sam(), grads={**W, "b": W["a"]}), "grads must have the structure"),

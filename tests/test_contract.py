@@ -80,7 +80,9 @@ def trained(name, steps):
 
 def test_every_method_is_listed():
     functions = inspect.getmembers(named, inspect.isfunction)
-    assert {name for name, fn in functions if fn.__module__ == named.__name__} == {*METHODS} - {"sam"}
+    assert {name for name, fn in functions if fn.__module__ == named.__name__} == {*METHODS} - {
+        "sam"
+    }
 
 
 @every_method
@@ -101,7 +103,14 @@ def test_dtypes_and_state_never_change(name, dtype, x64, strict):
 def test_one_trace_and_distinct_field_names(name):
     _, state = trained(name, 4)
     assert trainer(name)[1]._cache_size() == 1
-    taken = ["count", "info", "trace", "mu", "nu", *inspect.signature(getattr(optax_sam, name)).parameters]
+    taken = [
+        "count",
+        "info",
+        "trace",
+        "mu",
+        "nu",
+        *inspect.signature(getattr(optax_sam, name)).parameters,
+    ]
     assert [field for field in taken if optax.tree.get_all_with_path(state, field)] == []
 
 
@@ -152,7 +161,9 @@ def test_a_masked_leaf_is_a_constant_that_still_gets_its_gradient(name):
     seen = []
 
     def watched(point, batch):
-        jax.debug.callback(lambda p: seen.append({k for k in p if np.any(p[k] != params[k])}), point)
+        jax.debug.callback(
+            lambda p: seen.append({k for k in p if np.any(p[k] != params[k])}), point
+        )
         return value_fn(point, batch)
 
     update, state = jax.jit(functools.partial(tx.update, value_fn=watched)), tx.init(params)
@@ -167,8 +178,12 @@ def test_a_masked_leaf_is_a_constant_that_still_gets_its_gradient(name):
 def test_devices_and_microbatches_equal_one_device(name):
     mesh = jax.make_mesh((2,), ("data",), axis_types=(AxisType.Auto,))
     tx = optax.chain(make(name, axis_name="data", microbatch_size=2), optax.sgd(0.1))
-    step = jax.shard_map(training_step(tx), mesh=mesh, in_specs=(P(), P(), P("data")), out_specs=P())
-    start = jax.device_put((reference_params(), tx.init(reference_params())), NamedSharding(mesh, P()))
+    step = jax.shard_map(
+        training_step(tx), mesh=mesh, in_specs=(P(), P(), P("data")), out_specs=P()
+    )
+    start = jax.device_put(
+        (reference_params(), tx.init(reference_params())), NamedSharding(mesh, P())
+    )
     params, state = train(jax.jit(step), start, reference_batches()[:4])
     expected, expected_state = trained(name, 4)
     assert_close((params, state[0].sam_memory), (expected, expected_state[0].sam_memory), 2e-6)

@@ -43,7 +43,9 @@ def test_reference_trajectory(case, x64):
 def results(tx, steps, loss_fn=classifier_loss):
     """The transformation's outputs at fixed parameters, and its last state."""
     params = reference_params()
-    update = jax.jit(lambda state, batch: tx.update(None, state, params, value_fn=loss_fn, batch=batch))
+    update = jax.jit(
+        lambda state, batch: tx.update(None, state, params, value_fn=loss_fn, batch=batch)
+    )
     state, outputs = tx.init(params), []
     for batch in reference_batches()[:steps]:
         grads, state = update(state, batch)
@@ -143,7 +145,9 @@ def test_a_part_with_a_random_key_keeps_it_through_groups():
         return optax.tree.random_like(draw, direction), key
 
     noise = optax.GradientTransformation(lambda _: jax.random.key(0), update)
-    whole, grouped = (results(parts.sharpness_aware(0.5, direction=noise, m=m), 2) for m in (None, 4))
+    whole, grouped = (
+        results(parts.sharpness_aware(0.5, direction=noise, m=m), 2) for m in (None, 4)
+    )
     assert_close(grouped[0], whole[0], 1e-5)  # Every group takes the same ascent.
 
 
@@ -160,6 +164,7 @@ def test_a_part_with_a_random_key_keeps_it_through_groups():
         (lambda: optax_sam.asam(eta=-1), "eta must lie in"),
         (lambda: optax_sam.look_sam(0.1, alpha=0.7, every=2.5), "every must be an integer"),
         (lambda: optax_sam.late_sam(0.1, start=-1), "start must lie in"),
+        (lambda: parts.sharpness_aware(from_history=True), "needs a direction that remembers"),
         (lambda: parts.sharpness_aware(direction=jnp.sign), "direction must be an Optax"),
         (lambda: parts.sharpness_aware(geometry=parts.ball()), "geometry must be a function"),
     ],

@@ -23,6 +23,6 @@ parser.add_argument("--models", nargs="+", choices=MODELS, help="in place of eac
 parser.add_argument("--seconds", type=float, default=4.0, help="scales how long each race runs")
 arguments = parser.parse_args()
 
-print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}. A missed goal is shown beside its figure.")
+print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}. Missed goals are in brackets.")
 for section in arguments.sections:
     SECTIONS[section](arguments.models, arguments.seconds)

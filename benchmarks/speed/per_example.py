@@ -110,7 +110,7 @@ def peers(models, seconds):
             best = {"ours": ours}
             for rival, settings in rivals.items():
                 tried = {k: timing.function(fn, params, batch) for k, fn in settings.items()}
-                best[rival] = tried[timing.fastest(tried)] if len(tried) > 1 else [*tried.values()][0]
+                best[rival] = tried[timing.fastest(tried)]
             timing.race(best.values(), seconds / 2)
             measured.setdefault(task, {})[name] = {rival: c.ms for rival, c in best.items()}
             cells = {rival: f"{c.ms:.1f} ({c.mib:.0f})" for rival, c in best.items()}
@@ -149,7 +149,9 @@ def scaling(models, seconds):
 def gpt2(models, seconds):
     loss_fn, params, batch = MODELS["gpt2"]()
     millions = sum(x.size for x in jax.tree.leaves(params)) / 1e6
-    row = timing.table(f"GPT-2's shape: {millions:.0f} million parameters", "Task", "Seconds", "MiB")
+    row = timing.table(
+        f"GPT-2's shape: {millions:.0f} million parameters", "Task", "Seconds", "MiB"
+    )
     sam = baselines.sam_grad(loss_fn)
     others = {"gradient": jax.grad(loss_fn), "SAM": sam, "`m=1` by `scan`": baselines.scan_sum(sam)}
     tasks = {task: timing.function(fn, params, batch) for task, fn in others.items()}

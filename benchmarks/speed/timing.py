@@ -86,6 +86,8 @@ def race(candidates, seconds):
 
 def fastest(candidates):
     """The name of the fastest of some settings, by a brief trial. Hopeless ones run only once."""
+    if len(candidates) == 1:
+        return next(iter(candidates))
     trials = {name: candidate.time() for name, candidate in candidates.items()}
     close = [name for name, seconds in trials.items() if seconds < 3 * min(trials.values())]
     return min(close, key=lambda name: min(candidates[name].time() for _ in range(2)))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.extend import core
 
 Equation = core.JaxprEqn
@@ -82,14 +81,6 @@ def bind(equation: Equation, operands: Sequence[Any], **overrides: Any) -> list[
     return list(result) if equation.primitive.multiple_results else [result]
 
 
-def bind_checkpoint(equation: Equation, fn: Callable[[Any], Any], operands: Any) -> Any:
-    """`fn(operands)` in place of a `checkpoint`'s body, with the same saving of memory."""
-    if equation.params["differentiated"] and np.any(equation.params["prevent_cse"]):
-        # Without the barrier, XLA would keep the first evaluation and not recompute.
-        operands = jax.lax.optimization_barrier(operands)
-    return jax.checkpoint(fn, policy=equation.params["policy"])(operands)
-
-
 def evaluate(
     traced: Program,
     operands: Sequence[Any],
@@ -104,6 +95,24 @@ def evaluate(
         results = run(equation, [read(atom) for atom in equation.invars])
         values.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in traced.outputs]
+
+
+def retrace_inner(
+    equation: Equation, run: Callable[[Equation, Sequence[Any]], list[Any]]
+) -> dict[str, Any]:
+    """The equation's parameters, with each inner program traced again through `run`."""
+
+    def retrace(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(retrace, value))
+        if not isinstance(value, (core.Jaxpr, core.ClosedJaxpr)):
+            return value
+        inner = program(value)
+        types = [atom.aval for atom in inner.inputs]
+        closed = jax.make_jaxpr(lambda *operands: evaluate(inner, operands, run))(*types)
+        return closed if isinstance(value, core.ClosedJaxpr) else closed.jaxpr
+
+    return {name: retrace(value) for name, value in equation.params.items()}
 
 
 def prune(traced: Program) -> Program:
@@ -136,7 +145,7 @@ def captured_values(traced: Program) -> Iterator[Any]:
     """Everything that the traced function took from closures, as constants or as literals."""
     for inner in walk(traced):
         yield from inner.constants.values()
-        operands = [atom for equation in inner.equations for atom in equation.invars]
+        operands: list[Atom] = [atom for equation in inner.equations for atom in equation.invars]
         yield from (atom.val for atom in [*operands, *inner.outputs] if is_literal(atom))
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from optax_sam import _factored as engine
 from optax_sam._base import trees, varying
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import explicit, schedule, sharded_convolutions, windows
+from optax_sam._batching import explicit, schedule, windows
 from optax_sam._batching.call import Batch
 from optax_sam._batching.devices import Devices
 
@@ -68,7 +68,6 @@ def gram(
         factored=factored and not alone,
         objections=[engine.gram_pays],
     )
-    plan = sharded_convolutions.make_safe(plan)
     types = jax.tree.leaves(plan.results[0], is_leaf=engine.is_lazy)
     dtype = trees.real_dtype([jnp.zeros((), x.dtype) for x in types])
     if most_at_once is None:

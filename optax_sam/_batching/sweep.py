@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from optax_sam import _factored as engine
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import explicit, outputs, schedule, sharded_convolutions, windows
+from optax_sam._batching import explicit, outputs, schedule, windows
 from optax_sam._batching.call import Batch
 from optax_sam._batching.devices import Devices
 from optax_sam._batching.outputs import Outputs
@@ -67,8 +67,6 @@ def _equal_pieces(
     plans = plan_pieces(fn, batch, size, first_index, factored=factored and not alone)
     shards = schedule.shards(batch.data)
     plan, lanes, width = schedule.choose(plans, count, most_at_once, shards)
-    if lanes * width > 1:
-        plan = sharded_convolutions.make_safe(plan)
     depth = count // lanes
     window = windows.reader(batch._replace(keys=[]), size, lanes, width, shards)
 

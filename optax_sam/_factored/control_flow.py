@@ -6,11 +6,12 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_sam._base import jaxprs, varying
 from optax_sam._factored import lazy, low_rank
 from optax_sam._factored.layout import Unfactorable
-from optax_sam._factored.lazy import Dense, Lazy, Product, Value
+from optax_sam._factored.lazy import Dense, Lazy, Product, Shared, Value
 from optax_sam._factored.rules import Site
 
 
@@ -47,7 +48,11 @@ def checkpoint(engine: Evaluator, site: Site, operands: list[Value]) -> list[Val
         )
         return _arrays(results)
 
-    outputs = jaxprs.bind_checkpoint(site.equation, body, _arrays(operands))
+    arrays = _arrays(operands)
+    if site.params["differentiated"] and np.any(site.params["prevent_cse"]):
+        # Without the barrier, XLA would keep the first evaluation and not recompute.
+        arrays = jax.lax.optimization_barrier(arrays)
+    outputs = jax.checkpoint(body, policy=site.params["policy"])(arrays)
     return _refilled(results, outputs)
 
 
@@ -55,13 +60,11 @@ def custom_derivative(engine: Evaluator, site: Site, operands: list[Value]) -> l
     """Steps into the call. An outer derivative still gets the user's rule, on dense operands."""
     equation = site.equation
 
-    @jax.custom_jvp
-    def call(arrays: list[Any]) -> list[Any]:
+    def step_in(arrays: list[Any]) -> list[Any]:
         results = engine.run(jaxprs.body(equation), _refilled(operands, arrays), site.origin)
         reason = "a function with a custom derivative returns it"
-        return [
-            engine.as_array(*pair, reason) for pair in zip(results, equation.outvars, strict=True)
-        ]
+        pairs = zip(results, equation.outvars, strict=True)
+        return [engine.as_array(value, atom, reason) for value, atom in pairs]
 
     def as_written(arrays: list[Any]) -> list[Any]:
         dense = [
@@ -70,8 +73,13 @@ def custom_derivative(engine: Evaluator, site: Site, operands: list[Value]) -> l
         ]
         return jaxprs.bind(equation, dense)
 
-    call.defjvp(lambda primals, tangents: jax.jvp(as_written, primals, tangents))
-    return call(_arrays(operands))
+    if equation.primitive.name == "custom_jvp_call":
+        forward = jax.custom_jvp(step_in)
+        forward.defjvp(lambda primals, tangents: jax.jvp(as_written, primals, tangents))
+        return forward(_arrays(operands))
+    reverse = jax.custom_vjp(step_in)
+    reverse.defvjp(lambda arrays: jax.vjp(as_written, arrays), lambda pull, ct: pull(ct))
+    return reverse(_arrays(operands))
 
 
 def _accumulators(body: jaxprs.Program, constants: int, carried: int) -> list[int]:
@@ -108,7 +116,7 @@ def _unstack(engine: Evaluator, value: Value, atom: jaxprs.Atom) -> Value:
     except Unfactorable as refusal:
         return Dense(engine.as_array(value, atom, str(refusal)), varies=True)
     repeated = tuple(
-        part if part.coefficient is None else part._replace(coefficient=jnp.full(length, part[1]))
+        part if part.coefficient is None else Shared(part.array, jnp.full(length, part.coefficient))
         for part in value.shared
     )
     return value.replace(shared=repeated)

@@ -17,7 +17,7 @@ from optax_sam._factored import control_flow, convolutions, lazy, products, rule
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Product, Value
 
-_NORM = trees.overflow_free_leaf_norm.__name__
+_NORM = trees.overflow_free_leaf_norm.__name__  # type: ignore[attr-defined]
 # An array filled with one number is still so after these.
 _KEEP_FILL = frozenset(
     {"broadcast_in_dim", "convert_element_type", "pvary", "reshape", "transpose", "copy"}

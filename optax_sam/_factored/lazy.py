@@ -136,10 +136,10 @@ def scale(value: Lazy, factor: jax.Array, varies: bool) -> Lazy:
 def add(first: Lazy, second: Lazy) -> Lazy:
     parts = first.shared + second.shared
     fixed = [part.array for part in parts if part.coefficient is None]
-    shared = (Shared(sum(fixed[1:], fixed[0])),) if fixed else ()
-    shared += tuple(part for part in parts if part.coefficient is not None)
+    shared = [Shared(sum(fixed[1:], fixed[0]))] if fixed else []
+    shared += [part for part in parts if part.coefficient is not None]
     origins = first.origins | second.origins
-    return first.replace(shared=shared, terms=first.terms + second.terms, origins=origins)
+    return first.replace(shared=tuple(shared), terms=first.terms + second.terms, origins=origins)
 
 
 def entries(value: Lazy) -> int:

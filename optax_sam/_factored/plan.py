@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import cpu_convolutions, jaxprs, trees
+from optax_sam._base import channels_last, jaxprs, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._factored import lazy, memory
 from optax_sam._factored.interpreter import Interpreter
@@ -42,14 +42,17 @@ class Plan(NamedTuple):
     def run(self, pieces: PyTree) -> PyTree:
         """The results for `pieces`, which have a leading axis; so has all but what is shared."""
 
-        evaluate = cpu_convolutions.evaluate if self.runs_in_loop else jaxprs.evaluate
+        leaves = jax.tree.leaves(pieces)
+        many = len(leaves[0]) > 1
 
         def one(leaves: list[jax.Array]) -> PyTree:
-            return jax.tree.unflatten(self.structure, evaluate(self.program, leaves))
+            results = channels_last.evaluate(
+                self.program, leaves, in_loop=self.runs_in_loop, in_vmap=many
+            )
+            return jax.tree.unflatten(self.structure, results)
 
-        leaves = jax.tree.leaves(pieces)
         axes = lazy.piece_axes(self.results)
-        if len(leaves[0]) > 1:
+        if many:
             return jax.vmap(one, out_axes=axes)(leaves)
         # Even over one piece, vmap would turn each `cond` into both of its branches.
         results = one([x[0] for x in leaves])

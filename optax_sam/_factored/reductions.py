@@ -1,5 +1,6 @@
 """Reductions over the leading piece axis of results, dense or lazy, in wide precision."""
 
+import functools
 import math
 from typing import Any
 
@@ -102,11 +103,12 @@ def gram(rows: PyTree, columns: PyTree, dtype: Any) -> jax.Array:
             row = jax.vmap(products.sum_of_product, (None, lazy.piece_axes(second)))
             return jax.vmap(row, (lazy.piece_axes(first), None))(first, second).real.astype(dtype)
         axes = list(range(1, first.ndim))
-        block = jnp.tensordot(*trees.widen((first, second)), (axes, axes), precision=HIGHEST)
+        first, second = trees.widen((first, second))
+        block = jnp.tensordot(first, second, (axes, axes), precision=HIGHEST)
         return block.real.astype(dtype)
 
     blocks = jax.tree.leaves(jax.tree.map(of_leaf, rows, columns, is_leaf=is_lazy))
-    return sum(blocks[1:], blocks[0])
+    return functools.reduce(jnp.add, blocks)
 
 
 def _difference(term: LowRank, other: LowRank) -> list[LowRank]:
@@ -194,4 +196,4 @@ def moments(tree: PyTree, shares: jax.Array) -> tuple[PyTree, PyTree]:
 
     values, structure = jax.tree.flatten(tree, is_leaf=is_lazy)
     means, variances = zip(*map(of_leaf, values), strict=True)
-    return structure.unflatten(means), structure.unflatten(variances)
+    return jax.tree.unflatten(structure, means), jax.tree.unflatten(structure, variances)

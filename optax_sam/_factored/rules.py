@@ -51,7 +51,9 @@ class Site(NamedTuple):
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 # The rules that may turn dense operands into a lazy result.
-STARTERS = frozenset({"dot_general", "conv_general_dilated", "scatter-add", "scatter_add", "mul"})
+STARTERS = frozenset(
+    {"dot_general", "conv_general_dilated", "scatter-add", "scatter_add", "pad", "mul", "div"}
+)
 # The rules that understand a `Product`.
 PRODUCT_RULES = frozenset({"reduce_sum", "mul"})
 
@@ -101,23 +103,30 @@ def _negate(site: Site, value: Lazy) -> Lazy:
     return lazy.scale(value, jnp.asarray(-1, value.dtype), varies=False)
 
 
+def _scaled(site: Site, value: Value, factor: jax.Array, varies: bool) -> Value:
+    if isinstance(value, Product):
+        return value._replace(first=lazy.scale(value.first, factor, varies))
+    if isinstance(value, Dense):  # A shared matrix, which pieces need not each have a copy of.
+        site.require_start()
+        value = _as_operand(site, value).replace(origins=frozenset([site.origin]))
+    return lazy.scale(_as_operand(site, value), factor, varies)
+
+
+def _can_be_scaled(site: Site, value: Value, by: Value) -> bool:
+    if _scalar(by) is None:
+        return False
+    if not isinstance(value, Dense):
+        return True
+    # A broadcast number is cheap as it is, but zeros may be an unused weight's gradient.
+    is_matrix = jnp.ndim(value.array) > 1 and (value.fill is None or value.is_zero)
+    return is_matrix and not value.varies and jnp.shape(value.array) == site.shape
+
+
 @rule("mul")
 def _multiply(site: Site, first: Value, second: Value) -> Value:
-    for value, other in ((first, second), (second, first)):
-        if isinstance(value, Dense):
-            shared_matrix = not value.varies and jnp.ndim(value.array) > 1 and value.fill is None
-            if not (shared_matrix and isinstance(other, Dense) and other.varies):
-                continue
-        factor = _scalar(other)
-        if factor is None or not isinstance(other, Dense):
-            continue
-        if isinstance(value, Product):
-            return value._replace(first=lazy.scale(value.first, factor, other.varies))
-        if isinstance(value, Dense):
-            site.require_start()
-            value = lazy.of_shared(value.array).replace(origins=frozenset([site.origin]))
-        if value.shape == site.shape and value.dtype == site.dtype:
-            return lazy.scale(value, factor, other.varies)
+    for value, factor in ((first, second), (second, first)):
+        if isinstance(factor, Dense) and _can_be_scaled(site, value, factor):
+            return _scaled(site, value, jnp.asarray(_scalar(factor)), factor.varies)
     if isinstance(first, Dense) and isinstance(second, Dense):
         raise Unfactorable("")
     return Product(_as_operand(site, first), _as_operand(site, second))
@@ -132,11 +141,11 @@ def _as_operand(site: Site, value: Value) -> Lazy:
 
 
 @rule("div")
-def _divide(site: Site, value: Value, divisor: Value) -> Lazy:
-    scalar = _scalar(divisor)
-    if scalar is None or not (isinstance(value, Lazy) and isinstance(divisor, Dense)):
-        raise Unfactorable("it is scaled entry by entry")
-    return lazy.scale(_as_operand(site, value), 1 / trees.widen(scalar), divisor.varies)
+def _divide(site: Site, value: Value, divisor: Value) -> Value:
+    if isinstance(divisor, Dense) and _can_be_scaled(site, value, divisor):
+        return _scaled(site, value, 1 / trees.widen(_scalar(divisor)), divisor.varies)
+    dense = isinstance(value, Dense) and isinstance(divisor, Dense)
+    raise Unfactorable("" if dense else "it is scaled entry by entry")
 
 
 @rule("square", "integer_pow")
@@ -264,12 +273,16 @@ def _pad_axis(value: Lazy, axis: int, widths: tuple[int, int, int], size: int) -
 
 
 @rule("slice")
-def _slice(site: Site, value: Lazy) -> Lazy:
+def _slice(site: Site, value: Lazy) -> Lazy | jax.Array:
+    is_small = 2 * math.prod(site.shape) <= math.prod(value.shape)
     steps = site.params["strides"] or [1] * len(value.shape)
     bounds = zip(site.params["start_indices"], site.params["limit_indices"], steps, strict=True)
     for axis, (start, stop, step) in enumerate(bounds):
         value = _slice_axis(value, axis, start, stop, step)
-    return value
+    # A few rows, as of position embeddings, are as cheap dense, and the rest can stay factored.
+    return (
+        lazy.to_array(value) if is_small and lazy.entries(value) >= math.prod(site.shape) else value
+    )
 
 
 @rule("split")
@@ -290,9 +303,16 @@ def _reverse(site: Site, value: Lazy) -> Lazy:
 
 @rule("pad")
 def _pad(site: Site, value: Value, fill: Value) -> Lazy:
-    if not (isinstance(value, Lazy) and isinstance(fill, Dense) and fill.is_zero):
+    if not (isinstance(fill, Dense) and fill.is_zero):
         raise site.needs_dense()
-    for axis, widths in enumerate(site.params["padding_config"]):
+    config = site.params["padding_config"]
+    if isinstance(value, Dense):  # The gradient of `table[:n]`, as for position embeddings.
+        if len(config) < 2 or min(config[0]) < 0 or any(map(any, config[1:])):
+            raise Unfactorable("")
+        low, _, gap = config[0]
+        return _rows(site, low + (gap + 1) * jnp.arange(len(value.array)), value.array)
+    assert isinstance(value, Lazy)
+    for axis, widths in enumerate(config):
         value = _pad_axis(value, axis, widths, site.shape[axis])
     return lazy.worthwhile(value)
 
@@ -348,6 +368,8 @@ def multiply_matrices(
 
 @rule("dot_general")
 def _dot(site: Site, lhs: Value, rhs: Value) -> Value | jax.Array:
+    if any(not jaxprs.shape(atom) for atom in site.equation.invars):  # As in the gradient of vdot.
+        return _multiply(site, lhs, rhs)
     return multiply_matrices(site, lhs, rhs, site.params["dimension_numbers"], site.run)
 
 
@@ -400,14 +422,16 @@ def _scatter_add(site: Site, table: Value, indices: Value, updates: Value) -> La
         site.params["dimension_numbers"], index_rank, len(site.shape)
     ):
         raise Unfactorable("it is indexed other than by whole rows")
+    rows = _rows(site, _lookup_rows(site, indices.array, site.shape[0]), updates.array)
+    return lazy.worthwhile(lazy.add(_as_lazy(site, table, site.shape), rows))
+
+
+def _rows(site: Site, indices: jax.Array, rows: jax.Array) -> Lazy:
+    """A table of zeros, but for `rows` at `indices`."""
     site.require_start()
-    if not jnp.size(updates.array) * math.prod(site.shape):
+    if not jnp.size(rows) * math.prod(site.shape):
         raise Unfactorable("it is empty")
     height, width = site.shape[0], math.prod(site.shape[1:])
-    term = LowRank(
-        _lookup_rows(site, indices.array, height).reshape(1, -1, 1),
-        jnp.reshape(updates.array, (1, -1, width)),
-        layouts.coalesce(layouts.row_major([("left", height), ("right", width)])),
-    )
-    rows = Lazy((), (term,), site.shape, site.dtype, frozenset([site.origin]))
-    return lazy.worthwhile(lazy.add(_as_lazy(site, table, site.shape), rows))
+    layout = layouts.coalesce(layouts.row_major([("left", height), ("right", width)]))
+    term = LowRank(indices.reshape(1, -1, 1), jnp.reshape(rows, (1, -1, width)), layout)
+    return lazy.worthwhile(Lazy((), (term,), site.shape, site.dtype, frozenset([site.origin])))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import checks, cpu_convolutions, leaves, trees
+from optax_sam._base import channels_last, checks, leaves, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import devices
 from optax_sam._step import ascent, record, step
@@ -144,8 +144,8 @@ def build(method: Method) -> Transformation:
         else:
             grads, state = jax.lax.cond(
                 method.when(state.sam_step),
-                lambda: cpu_convolutions.call(lambda: take(skip=False)),
-                lambda: cpu_convolutions.call(lambda: take(skip=True)),
+                lambda: channels_last.call(lambda: take(skip=False)),
+                lambda: channels_last.call(lambda: take(skip=True)),
             )
         return leaves.fill_zeros(grads, params), state
 
@@ -234,6 +234,11 @@ def sharpness_aware(
     if when is not None:
         checks.function("when", when, "when=parts.every(5)")
     if from_history:
+        if direction is None:
+            raise ValueError(
+                "from_history=True needs a direction that remembers earlier steps, got None. Try "
+                "direction=parts.momentum(0.9)."
+            )
         _check_history(settings, combine=combine, when=when)
     direction = optax.identity() if direction is None else direction
     method = Method(

@@ -1,0 +1,64 @@
+"""Rewrites a program's convolutions to channels-last, which avoids two faults of XLA's.
+
+On the CPU only that layout is fast. XLA transposes others, such as that of a kernel's gradient, at
+the top level of a program but not inside `scan` or `cond`, where they run tens of times slower.
+
+And `vmap` turns a kernel's gradient into a grouped convolution with a group for each piece. If its
+operand and its result order their axes differently, XLA's partitioner mistakes which axis of the
+result is sharded, and returns wrong numbers without an error.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from optax_sam._base import jaxprs
+
+_CONVOLUTION = "conv_general_dilated"
+
+
+def _convolve(equation: jaxprs.Equation, image: jax.Array, kernel: jax.Array) -> jax.Array:
+    (batch, feature, *spatial), (out, inner, *taps), result = equation.params["dimension_numbers"]
+    last = len(spatial) + 1
+    pixels = (0, last, *range(1, last))
+    numbers = jax.lax.ConvDimensionNumbers(pixels, (last, last - 1, *range(last - 1)), pixels)
+    operands = [
+        jax.lax.transpose(image, (batch, *spatial, feature)),
+        jax.lax.transpose(kernel, (*taps, inner, out)),
+    ]
+    (output,) = jaxprs.bind(equation, operands, dimension_numbers=numbers)
+    return jax.lax.transpose(output, [pixels[i] for i in np.argsort(result)])
+
+
+def _has_convolution(program: jaxprs.Program) -> bool:
+    equations = (equation for inner in jaxprs.walk(program) for equation in inner.equations)
+    return any(equation.primitive.name == _CONVOLUTION for equation in equations)
+
+
+def _bind(equation: jaxprs.Equation, operands: Sequence[Any]) -> list[Any]:
+    sharding = equation.params.get("out_sharding")
+    # A result that the user has placed on Explicit axes must keep its order of axes.
+    if equation.primitive.name == _CONVOLUTION and (sharding is None or not any(sharding.spec)):
+        return [_convolve(equation, *operands)]
+    if any(map(_has_convolution, jaxprs.inner_programs(equation))):
+        return jaxprs.bind(equation, operands, **jaxprs.retrace_inner(equation, _bind))
+    return jaxprs.bind(equation, operands)
+
+
+def evaluate(
+    program: jaxprs.Program, operands: Sequence[Any], *, in_loop: bool, in_vmap: bool = False
+) -> list[Any]:
+    """As `jaxprs.evaluate`, rewriting where one of the faults could strike."""
+    # A sharding that `jit` was given as `in_shardings` does not show while tracing.
+    mesh = jax.sharding.get_abstract_mesh()
+    may_be_sharded = bool(mesh.auto_axes) or (mesh.empty and jax.device_count() > 1)
+    rewrites = (in_loop and jax.default_backend() == "cpu") or (in_vmap and may_be_sharded)
+    return jaxprs.evaluate(program, operands, _bind if rewrites else jaxprs.bind)
+
+
+def call(fn: Callable[[], Any]) -> Any:
+    """`fn()`, for the inside of a loop or a branch."""
+    program, structure = jaxprs.trace(fn)
+    return jax.tree.unflatten(structure, evaluate(program, [], in_loop=True))
