@@ -1,0 +1,46 @@
+# Each target sets up a virtual environment of its own under .venv/ the first time it runs.
+# `make test PYTHON=python3.13` chooses the interpreter; ARGS goes to the program that is run.
+PYTHON ?= python3
+VENV := .venv/$(shell $(PYTHON) -c 'import sys; print("py%d.%d" % sys.version_info[:2])')
+
+.PHONY: demo test lint docs bench bench-hessian bench-minsr bench-methods check-wheel
+.PRECIOUS: $(VENV)-%/ready
+
+demo: $(VENV)-examples/ready
+	$(<D)/bin/python examples/demo.py $(ARGS)
+
+test: $(VENV)-dev/ready
+	$(<D)/bin/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)-dev/ready
+	$(<D)/bin/ruff check .
+	$(<D)/bin/ruff format --check .
+	$(<D)/bin/mypy
+
+docs: $(VENV)-docs/ready
+	$(<D)/bin/mkdocs build --strict
+
+bench: $(VENV)-bench/ready
+	PYTHONPATH=benchmarks $(<D)/bin/python -m speed $(ARGS)
+
+bench-hessian: $(VENV)-examples/ready
+	$(<D)/bin/python benchmarks/hessian.py $(ARGS)
+
+bench-minsr: $(VENV)-bench/ready
+	$(<D)/bin/python benchmarks/minsr.py $(ARGS)
+
+bench-methods: $(VENV)-examples/ready
+	$(<D)/bin/python -m benchmarks.fashion $(ARGS)
+
+# Installs a wheel without extras, and takes a step with it outside the checkout.
+check-wheel:
+	rm -rf dist $(VENV)-wheel
+	$(PYTHON) -m venv $(VENV)-wheel
+	$(VENV)-wheel/bin/pip wheel -q --no-deps -w dist .
+	$(VENV)-wheel/bin/pip install -q dist/*.whl
+	cd / && "$(CURDIR)/$(VENV)-wheel/bin/python" -I "$(CURDIR)/examples/bare_array.py"
+
+$(VENV)-%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e ".[$*]"
+	touch $@

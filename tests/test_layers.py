@@ -1,0 +1,50 @@
+"""Imports run one way, and the core needs no extra."""
+
+import ast
+import pathlib
+import subprocess
+import sys
+
+import optax_sam
+
+PACKAGE = pathlib.Path(optax_sam.__file__).parent
+# Each part may import only those before it.
+ORDER = [
+    "_base",
+    "_factored",
+    "_batching",
+    "_step",
+    "_per_example",
+    "_methods",
+    "parts",
+    "_minsr",
+    "_diagnostics",
+    "sharpness",
+    "linen",
+    "nnx",
+    "plot",
+]
+
+
+def imported_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_run_downwards_and_use_no_private_api():
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for name in imported_names(path):
+            package, *rest = name.split(".")
+            if package == "optax_sam":
+                assert ORDER.index(rest[0]) <= ORDER.index(own), f"{path} imports {name}"
+            else:
+                assert "_src" not in rest, f"{path} imports {name}"
+
+
+def test_the_core_imports_no_extra():
+    code = "import sys, optax_sam; print(*{'flax', 'matplotlib', 'tqdm', 'chex'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
