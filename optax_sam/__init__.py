@@ -30,11 +30,11 @@ from optax_sam._per_example.reductions import (
     per_example_gram,
 )
 from optax_sam._step.ascent import eps_hat
+from optax_sam._step.assembly import sam
 from optax_sam._step.explain import Explanation, explain
 from optax_sam._step.options import Options
 from optax_sam._step.pure import sam_grad, sam_value_and_grad
 from optax_sam._step.record import SamInfo, get_info
-from optax_sam._step.transformation import sam
 
 __all__ = [
     "Diagnosis",

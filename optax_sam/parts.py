@@ -12,8 +12,8 @@ from optax_sam._methods.combinations import interpolate, reuse_orthogonal, surro
 from optax_sam._methods.directions import momentum, moving_average, subtract_average
 from optax_sam._methods.geometries import projected_ascent, scaled_ball, unnormalized
 from optax_sam._methods.schedules import every, from_step
+from optax_sam._step.assembly import ball, sharpness_aware
 from optax_sam._step.method import Combination
-from optax_sam._step.transformation import ball, sharpness_aware
 
 __all__ = [
     "Combination",

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_sam._base import jaxprs, trees, varying
-from optax_sam._factored import control_flow, convolutions, lazy, products, rules
+from optax_sam._factored import control_flow, lazy, products, rules
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Product, Value
 
@@ -22,7 +22,6 @@ _NORM = trees.overflow_free_leaf_norm.__name__  # type: ignore[attr-defined]
 _KEEP_FILL = frozenset(
     {"broadcast_in_dim", "convert_element_type", "pvary", "reshape", "transpose", "copy"}
 )
-_RULES = {**rules.RULES, "conv_general_dilated": convolutions.convolve}
 
 
 class Interpreter:
@@ -118,8 +117,8 @@ class Interpreter:
             return control_flow.scan(self, site, operands)
         if name in jaxprs.CUSTOM_DERIVATIVES and any_lazy:
             return control_flow.custom_derivative(self, site, operands)
-        if name in _RULES and (any_lazy or name in rules.STARTERS):
-            results = _RULES[name](site, *operands)
+        if name in rules.RULES and (any_lazy or name in rules.STARTERS):
+            results = rules.RULES[name](site, *operands)
             return results if equation.primitive.multiple_results else [results]
         return None
 

@@ -13,8 +13,8 @@ import optax
 from optax_sam._base import checks
 from optax_sam._base.trees import Scalar
 from optax_sam._methods import combinations, directions, geometries, schedules
+from optax_sam._step.assembly import assemble
 from optax_sam._step.options import Options, takes_options
-from optax_sam._step.transformation import assemble
 
 
 @takes_options

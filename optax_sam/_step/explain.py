@@ -14,7 +14,7 @@ from optax_sam._base.trees import PyTree
 from optax_sam._batching import schedule, sweep
 from optax_sam._batching.call import Batch, BatchArgnums
 from optax_sam._batching.sweep import Outputs
-from optax_sam._step import step, transformation
+from optax_sam._step import assembly, step, transformation
 from optax_sam._step.options import Options, takes_options
 
 
@@ -133,7 +133,7 @@ def explain(
     """
     checks.function("loss_fn", loss_fn, "explain(loss_fn, params, batch, m=1)")
     if method is None:
-        method = transformation.assemble(0.05, {**options, "m": options.get("m") or 1})
+        method = assembly.assemble(0.05, {**options, "m": options.get("m") or 1})
     elif options:
         raise TypeError(f"Give {', '.join(options)} to method, as in method=asam(0.5, m=1).")
     recipe = transformation.method_of(method)

@@ -9,7 +9,7 @@ import optax
 from optax_sam._base import checks, leaves, nnx_models, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._batching import aux_data, call
-from optax_sam._step import step, transformation
+from optax_sam._step import assembly, step, transformation
 from optax_sam._step.method import Memory, Method
 from optax_sam._step.options import Options, takes_options
 
@@ -21,7 +21,7 @@ def stateless_method(
 ) -> Method:
     """The method that a pure function runs: SAM, or the one given."""
     if method is None:
-        method = transformation.assemble(rho, options)
+        method = assembly.assemble(rho, options)
     elif options or rho is not DEFAULT_RHO:
         given = ", ".join([*([] if rho is DEFAULT_RHO else ["rho"]), *options])
         raise TypeError(

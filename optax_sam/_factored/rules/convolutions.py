@@ -10,10 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_sam._factored import lazy, low_rank, products, rules
+from optax_sam._factored import lazy, low_rank, products
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Value
-from optax_sam._factored.rules import Site
+from optax_sam._factored.rules.matrices import multiply_matrices
+from optax_sam._factored.rules.shapes import transpose
+from optax_sam._factored.rules.site import Site, rule
 
 # Patches copy the input once for each slice, so large kernels on large images are left alone.
 _MOST_SLICES = 64
@@ -54,7 +56,8 @@ def _multiply(patches: jax.Array, kernel: jax.Array, dimensions: Any, site: Site
     )
 
 
-def convolve(site: Site, image: Value, kernel: Value) -> Value | jax.Array:
+@rule("conv_general_dilated")
+def _convolve(site: Site, image: Value, kernel: Value) -> Value | jax.Array:
     params = site.params
     if params["feature_group_count"] != 1 or params["batch_group_count"] != 1:
         raise Unfactorable("its convolution is grouped")
@@ -90,11 +93,11 @@ def convolve(site: Site, image: Value, kernel: Value) -> Value | jax.Array:
         )
     assert isinstance(kernel, Dense)
     try:
-        product = rules.multiply_matrices(site, Dense(patches, True), kernel, dimensions, None)
+        product = multiply_matrices(site, Dense(patches, True), kernel, dimensions, None)
     except Unfactorable as refusal:
         if jax.default_backend() != "cpu":
             raise
         out = _multiply(patches, jnp.asarray(kernel.array), dimensions, site).transpose(order)
         return Dense(out, varies=True, why=str(refusal))
     assert isinstance(product, Lazy)
-    return rules.transpose(product, order)
+    return transpose(product, order)

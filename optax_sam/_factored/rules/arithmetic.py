@@ -1,0 +1,153 @@
+"""Rules for sums, scalings and casts."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from optax_sam._base import trees
+from optax_sam._factored import lazy, low_rank, products
+from optax_sam._factored.layout import Unfactorable
+from optax_sam._factored.lazy import Dense, Lazy, Product, Value
+from optax_sam._factored.low_rank import LowRank
+from optax_sam._factored.rules.site import Site, as_summand, rule, unchanged
+
+
+def _scalar(value: Value) -> jax.Array | None:
+    """The number that all of an operand's entries equal, if that is known."""
+    if not isinstance(value, Dense):
+        return None
+    return jnp.reshape(value.array, ()) if jnp.size(value.array) == 1 else value.fill
+
+
+@rule("add", "add_any", "sub")
+def add(site: Site, first: Value, second: Value) -> Lazy:
+    first, second = (as_summand(site, value, site.shape) for value in (first, second))
+    if site.equation.primitive.name == "sub":
+        second = _negate(site, second)
+    return lazy.worthwhile(lazy.add(first, second))
+
+
+@rule("neg")
+def _negate(site: Site, value: Lazy) -> Lazy:
+    return lazy.scale(value, jnp.asarray(-1, value.dtype), varies=False)
+
+
+def _scaled(site: Site, value: Value, factor: jax.Array, varies: bool) -> Value:
+    if isinstance(value, Product):
+        return value._replace(first=lazy.scale(value.first, factor, varies))
+    if isinstance(value, Dense):  # A shared matrix, which pieces need not each have a copy of.
+        site.require_start()
+        value = _as_operand(site, value).replace(origins=frozenset([site.origin]))
+    return lazy.scale(_as_operand(site, value), factor, varies)
+
+
+def _can_be_scaled(site: Site, value: Value, by: Value) -> bool:
+    if _scalar(by) is None:
+        return False
+    if not isinstance(value, Dense):
+        return True
+    # A broadcast number is cheap as it is, but zeros may be an unused weight's gradient.
+    is_matrix = jnp.ndim(value.array) > 1 and (value.fill is None or value.is_zero)
+    return is_matrix and not value.varies and jnp.shape(value.array) == site.shape
+
+
+@rule("mul")
+def multiply(site: Site, first: Value, second: Value) -> Value:
+    for value, factor in ((first, second), (second, first)):
+        if isinstance(factor, Dense) and _can_be_scaled(site, value, factor):
+            return _scaled(site, value, jnp.asarray(_scalar(factor)), factor.varies)
+    if isinstance(first, Dense) and isinstance(second, Dense):
+        raise Unfactorable("")
+    return Product(_as_operand(site, first), _as_operand(site, second))
+
+
+def _as_operand(site: Site, value: Value) -> Lazy:
+    if isinstance(value, Dense) and not value.varies and jnp.shape(value.array) == site.shape:
+        value = lazy.of_shared(jnp.asarray(value.array))
+    if not (isinstance(value, Lazy) and (value.shape, value.dtype) == (site.shape, site.dtype)):
+        raise Unfactorable("it is scaled entry by entry")
+    return value
+
+
+@rule("div")
+def _divide(site: Site, value: Value, divisor: Value) -> Value:
+    if isinstance(divisor, Dense) and _can_be_scaled(site, value, divisor):
+        return _scaled(site, value, 1 / trees.widen(_scalar(divisor)), divisor.varies)
+    dense = isinstance(value, Dense) and isinstance(divisor, Dense)
+    raise Unfactorable("" if dense else "it is scaled entry by entry")
+
+
+@rule("square", "integer_pow")
+def _power(site: Site, value: Lazy) -> Value:
+    exponent = site.params.get("y", 2)
+    if exponent not in (1, 2):
+        raise site.needs_dense()
+    return value if exponent == 1 else Product(value, value)
+
+
+@rule("reduce_sum")
+def _sum(site: Site, value: Value) -> Value | jax.Array:
+    axes = list(site.params["axes"])
+    if isinstance(value, Product):
+        if math.prod(site.shape) != 1:
+            raise Unfactorable("it is scaled entry by entry")
+        return products.sum_of_product(*value).reshape(site.shape)
+    assert isinstance(value, Lazy)
+    if not site.shape:
+        return products.apply_to_parts(value, site.run, low_rank.sum_entries, site.dtype)
+    order = axes + [axis for axis in range(len(value.shape)) if axis not in axes]
+    length = math.prod(value.shape[axis] for axis in axes)
+
+    def sum_term(term: LowRank) -> LowRank:
+        moved = low_rank.transpose(term, value.shape, order)
+        return low_rank.sum_leading(low_rank.unstack(moved, length))
+
+    try:
+        return lazy.worthwhile(value.map(site.run, sum_term, shape=site.shape))
+    except Unfactorable:
+        raise site.needs_dense() from None
+
+
+@rule("convert_element_type")
+def _convert(site: Site, value: Lazy) -> Lazy:
+    # Casts between ordinary floats are about speed. One to integers or 8 bits is about values.
+    ordinary = jnp.issubdtype(site.dtype, jnp.inexact) and jnp.finfo(site.dtype).bits >= 16
+    if not ordinary:
+        raise Unfactorable(f"it is rounded to {site.dtype}")
+    if jnp.issubdtype(value.dtype, jnp.complexfloating) and jnp.issubdtype(
+        site.dtype, jnp.floating
+    ):
+        value = _real(site, value)
+    return value.map(lambda x: x.astype(site.dtype), unchanged, dtype=site.dtype)
+
+
+@rule("reduce_precision")
+def _round(site: Site, value: Lazy) -> Lazy:
+    if site.params["mantissa_bits"] < jnp.finfo(value.dtype).nmant:
+        raise Unfactorable("it is rounded to low precision")
+    return value.map(site.run, unchanged)  # `jax.checkpoint` marks what it saves in this way.
+
+
+@rule("real")
+def _real(site: Site, value: Lazy) -> Lazy:
+    if any(jnp.iscomplexobj(part.coefficient) for part in value.shared):
+        raise site.needs_dense()
+    shared = tuple(part._replace(array=part.array.real) for part in value.shared)
+    terms = tuple(real for term in value.terms for real in low_rank.real_part(term))
+    return lazy.worthwhile(value.replace(shared=shared, terms=terms, dtype=site.dtype))
+
+
+@rule("conj")
+def _conjugate(site: Site, value: Lazy) -> Lazy:
+    return _convert(site, trees.conj(value))
+
+
+@rule("stop_gradient")
+def _stop_gradient(site: Site, value: Lazy) -> Lazy:
+    return jax.lax.stop_gradient(value)
+
+
+@rule("copy", "copy_p", "name", "pvary", "sharding_constraint")
+def _annotate(site: Site, value: Lazy) -> Lazy:
+    return value.map(site.run, unchanged)

@@ -1,0 +1,79 @@
+"""Rules for looking rows up in a table, and for the gradient of that."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_sam._factored import layout as layouts
+from optax_sam._factored import lazy, products
+from optax_sam._factored.layout import Unfactorable
+from optax_sam._factored.lazy import Dense, Lazy, Value
+from optax_sam._factored.low_rank import LowRank
+from optax_sam._factored.rules.site import Site, as_summand, rule
+
+
+def _lookup_rows(site: Site, indices: Any, height: int) -> jax.Array:
+    """Flat indices into the first axis, of which those that read nothing are out of range."""
+    indices = jnp.ravel(indices)
+    if jnp.iinfo(indices.dtype).bits < 32 or jnp.issubdtype(indices.dtype, jnp.unsignedinteger):
+        indices = indices.astype(int)
+    clips = site.params["mode"] == jax.lax.GatherScatterMode.CLIP
+    if site.equation.primitive.name == "gather":
+        clips = site.params["mode"] != jax.lax.GatherScatterMode.FILL_OR_DROP
+    return jnp.clip(indices, 0, height - 1) if clips else indices
+
+
+def _looks_up_rows(numbers: Sequence[Any], index_rank: int, table_rank: int) -> bool:
+    """Whether the dimension numbers of a gather or a scatter are those of `table[indices]`."""
+    trailing = tuple(range(index_rank - 1, index_rank + table_rank - 2))
+    return table_rank > 1 and tuple(map(tuple, numbers)) == (trailing, (0,), (0,), (), ())
+
+
+@rule("gather")
+def _gather(site: Site, table: Value, indices: Value) -> jax.Array:
+    if not (isinstance(table, Lazy) and isinstance(indices, Dense)):
+        raise site.needs_dense()
+    numbers, whole_rows = site.params["dimension_numbers"], (1, *table.shape[1:])
+    if tuple(site.params["slice_sizes"]) != whole_rows or not _looks_up_rows(
+        numbers, jnp.ndim(indices.array), len(table.shape)
+    ):
+        raise site.needs_dense()
+    rows = _lookup_rows(site, indices.array, table.shape[0])
+    out = products.apply_to_parts(
+        table,
+        lambda x: site.run(x, indices.array, fill_value=0),
+        lambda term: products.take_rows(term, table.shape, rows).reshape(site.shape),
+        site.dtype,
+    )
+    if site.params["mode"] != jax.lax.GatherScatterMode.FILL_OR_DROP:
+        return out
+    found = ((rows >= 0) & (rows < table.shape[0])).reshape(-1, *[1] * (len(table.shape) - 1))
+    fill = jnp.asarray(site.params["fill_value"], site.dtype)
+    return jnp.where(found, out.reshape(-1, *table.shape[1:]), fill).reshape(site.shape)
+
+
+@rule("scatter-add", "scatter_add")
+def _scatter_add(site: Site, table: Value, indices: Value, updates: Value) -> Lazy:
+    if not (isinstance(indices, Dense) and isinstance(updates, Dense)):
+        raise site.needs_dense()
+    index_rank = jnp.ndim(indices.array)
+    if jnp.shape(updates.array)[index_rank - 1 :] != site.shape[1:] or not _looks_up_rows(
+        site.params["dimension_numbers"], index_rank, len(site.shape)
+    ):
+        raise Unfactorable("it is indexed other than by whole rows")
+    rows = sparse_rows(site, _lookup_rows(site, indices.array, site.shape[0]), updates.array)
+    return lazy.worthwhile(lazy.add(as_summand(site, table, site.shape), rows))
+
+
+def sparse_rows(site: Site, indices: jax.Array, rows: jax.Array) -> Lazy:
+    """A table of zeros, but for `rows` at `indices`."""
+    site.require_start()
+    if not jnp.size(rows) * math.prod(site.shape):
+        raise Unfactorable("it is empty")
+    height, width = site.shape[0], math.prod(site.shape[1:])
+    layout = layouts.coalesce(layouts.row_major([("left", height), ("right", width)]))
+    term = LowRank(indices.reshape(1, -1, 1), jnp.reshape(rows, (1, -1, width)), layout)
+    return lazy.worthwhile(Lazy((), (term,), site.shape, site.dtype, frozenset([site.origin])))

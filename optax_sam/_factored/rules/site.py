@@ -1,0 +1,81 @@
+"""What a rule is given, and the register of rules."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_sam._base import jaxprs
+from optax_sam._factored import lazy
+from optax_sam._factored.layout import Unfactorable
+from optax_sam._factored.lazy import Dense, Lazy, Value
+from optax_sam._factored.low_rank import LowRank
+
+
+class Site(NamedTuple):
+    """One equation, at one place in the program."""
+
+    equation: jaxprs.Equation
+    origin: Hashable
+    refusal: str  # Why no lazy value may start here, if none may.
+    densify: Callable[[Value, str], Dense]
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.equation.params
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return jaxprs.shape(self.equation.outvars[0])
+
+    @property
+    def dtype(self) -> Any:
+        return jaxprs.dtype(self.equation.outvars[0])
+
+    def run(self, *operands: Any, **overrides: Any) -> jax.Array:
+        return jaxprs.bind(self.equation, operands, **overrides)[0]
+
+    def require_start(self) -> None:
+        if self.refusal:
+            raise Unfactorable(self.refusal)
+        if not jnp.issubdtype(self.dtype, jnp.inexact):
+            raise Unfactorable("it is not floating")
+
+    def needs_dense(self) -> Unfactorable:
+        return Unfactorable(f"`{self.equation.primitive.name}` needs it dense")
+
+
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+# The rules that may turn dense operands into a lazy result.
+STARTERS = frozenset(
+    {"dot_general", "conv_general_dilated", "scatter-add", "scatter_add", "pad", "mul", "div"}
+)
+# The rules that understand a `Product`.
+PRODUCT_RULES = frozenset({"reduce_sum", "mul"})
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(fn: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, fn))
+        return fn
+
+    return register
+
+
+def unchanged(term: LowRank) -> LowRank:
+    return term
+
+
+def as_summand(site: Site, value: Value, shape: Sequence[int]) -> Lazy:
+    """An operand of a sum. One that is dense and varies leaves nothing to save."""
+    if isinstance(value, Lazy) and value.shape == tuple(shape):
+        return value
+    if not isinstance(value, Dense):
+        raise site.needs_dense()
+    if value.varies:
+        raise Unfactorable(value.why or "it is added to an array that differs between examples")
+    array = jnp.broadcast_to(jnp.asarray(value.array, site.dtype), shape)
+    empty = lazy.of_shared(array)
+    return empty.replace(shared=()) if value.is_zero else empty
