@@ -24,7 +24,8 @@ bench: $(VENV)-bench/ready
 	PYTHONPATH=benchmarks $(<D)/bin/python -m speed $(ARGS)
 
 bench-hessian: $(VENV)-examples/ready
-	$(<D)/bin/python benchmarks/hessian.py $(ARGS)
+	$(<D)/bin/python benchmarks/hessian.py products $(ARGS)
+	$(<D)/bin/python benchmarks/hessian.py memory $(ARGS)
 
 bench-minsr: $(VENV)-bench/ready
 	$(<D)/bin/python benchmarks/minsr.py $(ARGS)

@@ -36,6 +36,8 @@ from optax_sam._step.options import Options
 from optax_sam._step.pure import sam_grad, sam_value_and_grad
 from optax_sam._step.record import SamInfo, get_info
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Diagnosis",
     "Explanation",

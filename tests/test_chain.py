@@ -216,6 +216,21 @@ def test_an_ensemble_trains_under_vmap(x64):
     np.testing.assert_allclose(get_info(state).rho, [0.3, 0.3])
 
 
+@pytest.mark.parametrize("options", [{}, {"m": 4}], ids=str)
+def test_a_value_fn_that_ignores_its_parameters_warns(options):
+    params, tx = reference_params(), sam(**options)
+
+    @jax.jit
+    def step(params, batch):
+        def value_fn(_, batch):
+            return classifier_loss(params, batch)
+
+        return tx.update(None, tx.init(params), params, value_fn=value_fn, batch=batch)
+
+    with pytest.warns(UserWarning, match="value_fn does not depend on its first argument"):
+        step.trace(params, reference_batches()[0])
+
+
 def test_map_params_finds_the_moving_average():
     tx, params = optax_sam.vasso(0.1, theta=0.5), reference_params()
     state = optax.tree.map_params(tx, jnp.ones_like, tx.init(params))
@@ -234,6 +249,8 @@ def update(tx, grads=W, params=W, **extras):
     ("call", "message"),
     [
         (lambda: sam(-1.0), "rho must lie in"),
+        (lambda: sam(optax.adam(0.1)), r"optax.chain\(sam"),
+        (lambda: sam().update(W, sam().init(W), W, grad_fn=abs), "grad_fn belongs to"),
         (lambda: sam(combine=None), "There is no option combine"),
         (lambda: update(sam(), params=None), r"params is None.* tx.update\(grads, state, params,"),
         (lambda: sam().update(W, sam().init(W), W), "value_fn must be a function, got None"),

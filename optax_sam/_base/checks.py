@@ -110,7 +110,7 @@ def scalar_loss(name: str, value: Any) -> None:
     if isinstance(value, (tuple, list, dict)):
         raise TypeError(
             f"{name} must return a scalar loss, got a {type(value).__name__} of {len(value)}. "
-            "Return the loss alone or, where has_aux is offered, (loss, aux) with has_aux=True."
+            "Return the loss or (loss, aux); functions like jax.grad need has_aux=True for that."
         )
     floating = isinstance(value, float) or (
         is_array(value) and jnp.issubdtype(value.dtype, jnp.floating)
@@ -120,6 +120,11 @@ def scalar_loss(name: str, value: Any) -> None:
             f"{name} must return a real floating scalar, got {describe(value)}. Reduce it, as "
             "in `return jnp.mean(losses)`."
         )
+
+
+def without_aux(output: Any) -> Any:
+    """The loss, from a function that may return `(loss, aux)`."""
+    return output[0] if isinstance(output, tuple) and len(output) == 2 else output
 
 
 def loss_and_aux(name: str, output: Any, has_aux: bool) -> tuple[Any, Any]:

@@ -17,6 +17,10 @@ def is_model(value: Any) -> bool:
     return _nnx() is not None and isinstance(value, _nnx().Module)
 
 
+def is_state(value: Any) -> bool:
+    return _nnx() is not None and isinstance(value, _nnx().State)
+
+
 def split(model: Any, wrt: Any) -> tuple[Any, Any, Any]:
     """The model's graph, its `wrt` variables and the rest, copied so that later calls of the
     model do not show in them."""

@@ -77,7 +77,7 @@ def validate(
                 f"{found}, but aux_reduce='concat' needs a leading axis with a row for each "
                 "example. Use 'mean' or 'sum' for this leaf."
             )
-        if mode in _MODES:
+        if mode in ("mean", "sum"):
             continue
         if mode is None and not is_floating(x):
             raise TypeError(f"{found}, which cannot be averaged over pieces of the batch. {_FIX}")
@@ -86,7 +86,14 @@ def validate(
                 others = jax.tree.leaves(resized())
             except Exception:  # The loss takes one size only, and may say so in any way.
                 others = []
-        if x.ndim and (others[position].shape != x.shape if others else size in x.shape):
+        if mode == "concat":
+            if others and others[position].shape == x.shape:
+                raise ValueError(
+                    f"{found} whatever the size of the piece, so aux_reduce='concat' would "
+                    "stack copies of it. Give aux_reduce the structure of aux, as in "
+                    "aux_reduce=('concat', 'mean') for (logits, statistics)."
+                )
+        elif x.ndim and (others[position].shape != x.shape if others else size in x.shape):
             raise ValueError(f"{found}, whose shape follows the size of the piece. {_FIX}")
 
 

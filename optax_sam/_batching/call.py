@@ -56,6 +56,13 @@ def check_batch_argnums(batch_argnums: BatchArgnums) -> tuple[int, ...]:
     return positions
 
 
+def batch_positions(args: Sequence[Any], batch_argnums: BatchArgnums) -> tuple[int, ...]:
+    """Where the batch is. By default it follows any leafless stand-ins for NNX objects."""
+    if batch_argnums is not None:
+        return check_batch_argnums(batch_argnums)
+    return (next((i for i, x in enumerate(args, start=1) if jax.tree.leaves(x)), 1),)
+
+
 def check_example_weights(example_weights: ExampleWeights) -> None:
     if example_weights is not None:
         example = (
@@ -129,7 +136,7 @@ class Call:
     ) -> None:
         others: dict[Any, Any] = {**dict(enumerate(args, start=1)), **kwargs}
         needs_batch = cuts or example_weights is not None or batch_argnums is not None
-        self._positions = check_batch_argnums(batch_argnums) if needs_batch else ()
+        self._positions = batch_positions(args, batch_argnums) if needs_batch else ()
         if max(self._positions, default=0) > len(args):
             raise TypeError(
                 f"The batch is missing: it should be positional argument {max(self._positions)}, "
@@ -170,7 +177,9 @@ def _reject_raw_key(name: str, x: Any) -> None:
 
 
 def _reject_unsplit(name: str, x: Any, size: int | None) -> None:
-    if checks.is_array(x) and x.shape[:1] == (size,):
+    # BatchNorm's statistics have that size whenever a layer has as many channels.
+    is_statistic = name.endswith(("]['mean']", "]['var']"))
+    if checks.is_array(x) and x.shape[:1] == (size,) and not is_statistic:
         raise ValueError(
             f"{name} is {checks.describe(x)}, with the batch's leading size of {size}, but only "
             "the batch is split. If it is per example, pass batch_argnums=(1, 2), or put it in "

@@ -1,6 +1,7 @@
 """A loss on a batch, differentiated one microbatch and one device at a time."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,6 +22,26 @@ class Pass(NamedTuple):
     grads: PyTree  # Conjugated, as in Optax, so that they point uphill.
 
 
+def _warn_if_constant(loss: Any) -> None:
+    """Warns if the differentiation in progress has not reached `loss`."""
+    reached = []
+
+    def tangent_rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        reached.append(True)
+        return primals[0], tangents[0]
+
+    probe = jax.custom_jvp(lambda x: x)
+    probe.defjvp(tangent_rule)
+    probe(loss)
+    if not reached:
+        warnings.warn(
+            "value_fn does not depend on its first argument, so every update is zero. Compute "
+            "the loss from that argument, not from parameters or a model in a closure; for NNX, "
+            "take value_fn from optax_sam.nnx.value_and_grad_with_fn.",
+            stacklevel=2,
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class Loss:
     """The user's loss, as a function of the trainable leaves and of a piece of the batch."""
@@ -39,6 +60,8 @@ class Loss:
         output = self.fn(leaves.merge(weights, self.params), *args, **kwargs)
         loss, aux = checks.loss_and_aux(self.name, output, self.has_aux)
         self._reject_hidden_axes(loss, weights)
+        if self.name == "value_fn":
+            _warn_if_constant(loss)
         # If the loss has averaged itself over the devices, this undoes that in the gradient.
         return self.devices.local(jnp.asarray(loss)), aux
 

@@ -50,8 +50,7 @@ def build(loss_fn: Callable[..., Any], params: Any, args: Sequence[Any], wrt: An
         )
         tree = leaves.merge(jax.tree.unflatten(weights_def, weights), frozen)
         output = loss_fn(tree if graph is None else nnx_models.rebuild(graph, tree, state), *args)
-        has_aux = isinstance(output, (tuple, list)) and len(output) == 2
-        return checks.loss_and_aux("loss_fn", output, has_aux)[0]
+        return checks.loss_and_aux("loss_fn", checks.without_aux(output), False)[0]
 
     try:
         traced, _ = jaxprs.trace(loss, weights, data)

@@ -88,6 +88,11 @@ def sharpness_aware(
         ... )
     """
     settings = shared.complete(options)
+    if isinstance(rho, optax.GradientTransformation):
+        raise TypeError(
+            "rho must be a number or a schedule, got an optimizer. SAM wraps none; chain them, as "
+            "in optax.chain(sam(0.05), optax.adam(1e-3))."
+        )
     if not callable(rho):
         shared.check_rho(rho)
     checks.function("geometry", geometry, "geometry=lambda p: my_transformation")

@@ -95,7 +95,6 @@ def explain(
     loss_fn: Callable[..., Any],
     params: PyTree,
     *args: Any,
-    has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
     method: optax.GradientTransformation | None = None,
     wrt: Any = None,
@@ -107,10 +106,9 @@ def explain(
     norms and the clipped sum too.
 
     Args:
-        loss_fn: The batch loss.
+        loss_fn: The batch loss, which may return `(loss, aux)`.
         params: Its first argument, which may be an NNX model.
         *args: Its other arguments, the batch first.
-        has_aux: Whether `loss_fn` returns `(loss, aux)`.
         batch_argnums: The positions of the arguments that hold the batch.
         method: A method to explain in place of SAM, with its own options.
         wrt: For an NNX model, the variables that are trained; `None` is `nnx.Param`.
@@ -142,7 +140,7 @@ def explain(
     loss_fn, params = nnx_models.as_pure(loss_fn, params, wrt)
     weights, memory = leaves.require_trainable(params), recipe.init(params)
     problem = step.Problem(
-        (lambda *args: loss_fn(*args)[0]) if has_aux else loss_fn, batch_argnums=batch_argnums
+        lambda *args: checks.without_aux(loss_fn(*args)), batch_argnums=batch_argnums
     )
     loss = step.bind_loss(recipe, problem, params, args, {})
     batch = loss.call.batch

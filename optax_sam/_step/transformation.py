@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import channels_last, checks, leaves, trees
+from optax_sam._base import channels_last, checks, leaves, nnx_models, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import devices
 from optax_sam._step import options as shared
@@ -70,23 +70,45 @@ def _named_extras(value_fn: Any, count: int, extras: dict[str, Any]) -> dict[str
     except TypeError as error:
         shown = ", ".join(["params", "batch"][:count] + [f"{name}=..." for name in named])
         raise TypeError(
-            f"value_fn{signature} cannot be called as value_fn({shown}): {error}. Pass the batch "
-            f"and the other arguments by name, as in {_CALL[:-1]}, key=key)."
+            f"value_fn{signature} cannot be called as value_fn({shown}): {error}. Give batch= if "
+            "and only if value_fn takes the batch second, and its other arguments by name, as in "
+            f"{_CALL[:-1]}, key=key), or extra_args={{'key': key}} for a TrainState."
         ) from None
     return named
 
 
-def _call_for_loss(*args: Any, value_fn: Callable[..., Any], **named: Any) -> Any:
+def _require_value_fn(value_fn: Any, extras: dict[str, Any]) -> Callable[..., Any]:
+    if value_fn is None and "grad_fn" in extras:
+        raise TypeError(
+            f"grad_fn belongs to optax.contrib.sam. Pass the loss in its place, as in {_CALL}."
+        )
+    if value_fn is None:
+        raise TypeError(
+            f"value_fn must be a function, got None. Call {_CALL}. With Flax, use "
+            "optax_sam.linen.TrainState or optax_sam.nnx.value_and_grad_with_fn."
+        )
+    checks.function("value_fn", value_fn, _CALL)
+    return value_fn
+
+
+def _call_for_loss(params: PyTree, *args: Any, value_fn: Callable[..., Any], **named: Any) -> Any:
     """`value_fn` is an argument so that, if it is a pytree, the keys in it are seen."""
-    output = value_fn(*args, **named)
-    return output[0] if isinstance(output, tuple) and len(output) == 2 else output
+    try:
+        return checks.without_aux(value_fn(params, *args, **named))
+    except (TypeError, AttributeError) as error:
+        if nnx_models.is_state(params):
+            error.add_note(
+                "value_fn is given the model's parameters, not the model. Take it from "
+                "optax_sam.nnx.value_and_grad_with_fn(loss_fn)."
+            )
+        raise
 
 
 def _first_gradient(method: Method, grads: PyTree, weights: PyTree) -> PyTree:
     """The caller's gradient for the trainable leaves, or None if the step must take its own."""
     options = method.options
     own = step.splits_batch(method) or options["second_order"] or options["axis_name"] is not None
-    if grads is None:
+    if not jax.tree.leaves(grads):  # `nnx.Optimizer` turns None into an empty tree.
         return None
     try:
         grads = jax.tree.map(jnp.asarray, leaves.restrict(grads, weights))
@@ -117,8 +139,7 @@ def build(method: Method) -> Transformation:
     ) -> tuple[PyTree, SamState]:
         if params is None:
             raise ValueError(f"params is None, but SAM evaluates the loss near it. Call {_CALL}.")
-        checks.function("value_fn", value_fn, _CALL)
-        assert value_fn is not None
+        value_fn = _require_value_fn(value_fn, extra_args)
         _check_params(params)
         args = () if batch is ABSENT else (batch,)
         named = {**_named_extras(value_fn, 1 + len(args), extra_args), "value_fn": value_fn}

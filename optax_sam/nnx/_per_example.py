@@ -1,7 +1,8 @@
 """The per-example functions for NNX models."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,23 @@ from optax_sam._batching import devices
 from optax_sam._per_example import gradients, reductions
 from optax_sam._step import pure
 from optax_sam.nnx._stateful import Snapshot
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _options_of(original: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    """Spells out `**options` for `help()`, as the keywords of the function that gets them."""
+
+    def spell_out(fn: _Function) -> _Function:
+        signature = inspect.signature(fn)
+        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        more = [
+            p for p in inspect.signature(original).parameters.values() if p.kind is p.KEYWORD_ONLY
+        ]
+        fn.__signature__ = signature.replace(parameters=own + more)  # type: ignore[attr-defined]
+        return fn
+
+    return spell_out
 
 
 def _for_models(
@@ -39,6 +57,7 @@ def _for_models(
     return per_example
 
 
+@_options_of(gradients.per_example_grad)
 def per_example_grad(
     loss_fn: Callable[..., Any], *, wrt: Any = nnx.Param, **options: Any
 ) -> Callable[..., Any]:
@@ -55,6 +74,7 @@ def per_example_grad(
     return _for_models(gradients.per_example_grad, loss_fn, wrt, **options)
 
 
+@_options_of(gradients.per_example_sam_grad)
 def per_example_sam_grad(
     loss_fn: Callable[..., Any],
     rho: Scalar = pure.DEFAULT_RHO,
@@ -75,6 +95,7 @@ def per_example_sam_grad(
     return _for_models(gradients.per_example_sam_grad, loss_fn, wrt, rho, **options)
 
 
+@_options_of(reductions.per_example_grad_norms)
 def per_example_grad_norms(
     loss_fn: Callable[..., Any], *, wrt: Any = nnx.Param, **options: Any
 ) -> Callable[..., Any]:
@@ -91,6 +112,7 @@ def per_example_grad_norms(
     return _for_models(reductions.per_example_grad_norms, loss_fn, wrt, **options)
 
 
+@_options_of(reductions.clipped_grad_sum)
 def clipped_grad_sum(
     loss_fn: Callable[..., Any], clip_norm: Scalar, *, wrt: Any = nnx.Param, **options: Any
 ) -> Callable[..., Any]:
@@ -107,6 +129,7 @@ def clipped_grad_sum(
     return _for_models(reductions.clipped_grad_sum, loss_fn, wrt, clip_norm, **options)
 
 
+@_options_of(reductions.per_example_gram)
 def per_example_gram(
     loss_fn: Callable[..., Any], *, wrt: Any = nnx.Param, **options: Any
 ) -> Callable[..., Any]:
@@ -123,6 +146,7 @@ def per_example_gram(
     return _for_models(reductions.per_example_gram, loss_fn, wrt, **options)
 
 
+@_options_of(reductions.per_example_grad_moments)
 def per_example_grad_moments(
     loss_fn: Callable[..., Any], *, wrt: Any = nnx.Param, **options: Any
 ) -> Callable[..., Any]:

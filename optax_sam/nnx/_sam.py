@@ -11,7 +11,7 @@ from flax import nnx
 
 from optax_sam._base import leaves, trees
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._batching import aux_data
+from optax_sam._batching import aux_data, call
 from optax_sam._batching.call import BatchArgnums, NotPerExample
 from optax_sam._step import pure, step
 from optax_sam._step.options import Options, takes_options
@@ -130,17 +130,34 @@ class _ValueFn:
 
     pure_loss: Callable[..., Any] = dataclasses.field(metadata={"static": True})
     state: NotPerExample
-    first: NotPerExample  # The argument that `batch` replaces.
-    args: tuple[Any, ...]
+    batch: NotPerExample  # The first pass's batch, as a tuple of arguments.
+    positions: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    others: list[Any]  # The positional arguments that are not the batch.
     kwargs: dict[str, Any]
 
     def __call__(self, params: PyTree, batch: Any = ABSENT) -> jax.Array:
-        first = self.first.value if batch is ABSENT else (batch,)
-        return self.pure_loss(params, *first, *self.args, model_state=self.state, **self.kwargs)[0]
+        parts = self.batch.value
+        if batch is not ABSENT:
+            parts = (batch,) if len(parts) == 1 else batch
+            given, first = (len(jax.tree.leaves(x)) for x in (parts, self.batch.value))
+            if given != first:
+                raise ValueError(
+                    f"batch has {given} arrays, but the first pass's had {first}, at the "
+                    f"positions {self.positions}. For loss_fn(model, x, y), call "
+                    "value_and_grad_with_fn(loss_fn, batch_argnums=(1, 2)) and pass batch=(x, y)."
+                )
+        args = list(self.others)
+        for position, part in sorted(zip(self.positions, parts, strict=True), key=lambda p: p[0]):
+            args.insert(position - 1, part)
+        return self.pure_loss(params, *args, model_state=self.state, **self.kwargs)[0]
 
 
 def value_and_grad_with_fn(
-    loss_fn: Callable[..., Any], *, wrt: Any = nnx.Param, has_aux: bool = False
+    loss_fn: Callable[..., Any],
+    *,
+    wrt: Any = nnx.Param,
+    has_aux: bool = False,
+    batch_argnums: BatchArgnums = None,
 ) -> Callable[..., tuple[Any, Any, Callable[..., jax.Array]]]:
     """Like `nnx.value_and_grad`, and also gives the `value_fn` that `sam` needs in a chain.
 
@@ -151,6 +168,8 @@ def value_and_grad_with_fn(
         loss_fn: Maps `(model, batch, *args, **kwargs)` to a scalar.
         wrt: The variables to differentiate, as given to the `nnx.Optimizer`.
         has_aux: Whether `loss_fn` returns `(loss, aux)`; the value is then that pair.
+        batch_argnums: The positions of the arguments that the optimizer's `batch=` stands for,
+            as a tuple if there are several. `None` is the first that is not an NNX object.
 
     Returns:
         A function of `loss_fn`'s arguments that returns `(value, grads, value_fn)`.
@@ -167,7 +186,7 @@ def value_and_grad_with_fn(
         >>> loss, grads, value_fn = optax_sam.nnx.value_and_grad_with_fn(loss_fn)(model, x)
         >>> _ = optimizer.update(model, grads, value_fn=value_fn, batch=x)
     """
-    pure.check_problem(step.Problem(loss_fn, has_aux))
+    pure.check_problem(step.Problem(loss_fn, has_aux, batch_argnums))
 
     def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         snapshot = Snapshot(model, wrt, args, kwargs)
@@ -182,8 +201,10 @@ def value_and_grad_with_fn(
         snapshot.write_back(changes)
         # The optimizer takes conjugated gradients.
         grads = snapshot.as_variables(leaves.fill_zeros(trees.conj(grads), params))
-        first = NotPerExample(args[:1])
-        value_fn = _ValueFn(pure_loss, snapshot.state, first, args[1:], snapshot.kwargs)
+        positions = tuple(p for p in call.batch_positions(args, batch_argnums) if p <= len(args))
+        batch = NotPerExample(tuple(args[position - 1] for position in positions))
+        others = [x for position, x in enumerate(args, start=1) if position not in positions]
+        value_fn = _ValueFn(pure_loss, snapshot.state, batch, positions, others, snapshot.kwargs)
         return ((loss, aux) if has_aux else loss), grads, value_fn
 
     return value_and_grad

@@ -122,6 +122,6 @@ class Landscape:
 
     def _loss(self, arguments: tuple[PyTree, ...], point: jax.Array) -> jax.Array:
         params = leaves.merge(self.coordinates.to_tree(point), self._params)
-        value = self._loss_fn(params, *arguments)
+        value = checks.without_aux(self._loss_fn(params, *arguments))
         checks.scalar_loss("loss_fn", value)
         return jnp.asarray(value, self.coordinates.dtype)
