@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 
 ARCHITECTURES = {}
@@ -252,3 +253,51 @@ def operations_without_rules():
         params | {"down": normal(WIDTH, 6), "up": normal(6, WIDTH)},
         normal(BATCH, WIDTH),
     )
+
+
+@architecture("weight")
+def equinox_embedding():
+    table = eqx.nn.Embedding(40, WIDTH, key=jax.random.key(0))
+    return lambda table, ids: score(jax.vmap(jax.vmap(table))(ids)), table, tokens()
+
+
+@architecture("w")
+def optax_penalties():
+    def loss_fn(p, x):
+        return score(x @ p["w"]) + 0.1 * optax.tree.norm(p) + optax.l2_loss(p["w"]).mean()
+
+    return loss_fn, {"w": normal(WIDTH, 16)}, normal(BATCH, WIDTH)
+
+
+@architecture("a", "w")
+def stacked_and_unstacked():
+    def loss_fn(p, x):
+        for w in p["w"]:
+            x = jnp.tanh(x @ w)
+        layers = jnp.stack([p["a"], p["b"]])
+        return score(jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, layers)[0])
+
+    params = {"w": normal(2, WIDTH, WIDTH), "a": normal(WIDTH, WIDTH), "b": normal(WIDTH, WIDTH).T}
+    return loss_fn, params, normal(BATCH, WIDTH)
+
+
+@architecture()
+def broadcast_square():
+    def apply(w, x):
+        return x @ w * jnp.sum(w[None] ** 2 * jnp.ones((3, WIDTH, WIDTH))) / WIDTH
+
+    return one_matrix(apply, WIDTH, WIDTH)
+
+
+@architecture()
+def rounded_exponent():
+    return one_matrix(lambda w, x: 9 * x @ jax.lax.reduce_precision(w, 4, 52), WIDTH, WIDTH)
+
+
+@architecture("w")
+def no_batched_form():
+    def apply(w, x):
+        rank = jax.ShapeDtypeStruct((), jnp.int32)
+        return x @ w * jax.pure_callback(lambda x: np.int32(np.argmax(x) + 1), rank, x)
+
+    return one_matrix(apply, WIDTH, WIDTH)

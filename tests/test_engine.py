@@ -210,6 +210,18 @@ def test_cancellation_never_gives_nan_or_too_long_a_perturbation():
         np.testing.assert_allclose(found, exact, rtol=1e-5, atol=4e-3 if gap < 1 else 0)
 
 
+def test_a_small_residual_of_large_shared_arrays_keeps_its_digits():
+    w, target = normal(16, 16), normal(16, 16) + 1e-3 * normal(17, 16)[1:]
+
+    def loss_fn(w, t):
+        return jnp.sum((t[0] * w - target) ** 2) / 2
+
+    exact = np.linalg.norm(np.asarray(w, float) - np.asarray(target, float))
+    results = jax.jit(lambda *args: everything(loss_fn, *args))(w, jnp.ones(3))
+    np.testing.assert_allclose(results["norms"], exact, rtol=1e-5)
+    np.testing.assert_allclose(results["gram"], exact**2, rtol=1e-5)
+
+
 @pytest.mark.parametrize("tokens", [1, 2])
 def test_extreme_factors(tokens):
     def loss_fn(w, x, size):

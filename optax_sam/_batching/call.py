@@ -168,11 +168,11 @@ class Call:
 
 
 def _reject_raw_key(name: str, x: Any) -> None:
-    if checks.is_array(x) and x.shape == (2,) and x.dtype == np.uint32:
+    if checks.is_array(x) and x.shape[-1:] == (2,) and x.dtype == np.uint32:
         raise TypeError(
-            f"{name} is a uint32[2] array, which looks like a raw random key; every piece of the "
-            "batch would share its dropout mask. Pass jax.random.wrap_key_data(key), or make the "
-            "key with jax.random.key(seed)."
+            f"{name} is a uint32{list(x.shape)} array, which looks like a raw random key; every "
+            "piece of the batch would share its dropout mask. Pass jax.random.wrap_key_data(key), "
+            "or make the key with jax.random.key(seed)."
         )
 
 

@@ -19,9 +19,8 @@ from optax_sam._factored.lazy import Dense, Lazy, Product, Value
 
 _NORM = trees.overflow_free_leaf_norm.__name__  # type: ignore[attr-defined]
 # An array filled with one number is still so after these.
-_KEEP_FILL = frozenset(
-    {"broadcast_in_dim", "convert_element_type", "pvary", "reshape", "transpose", "copy"}
-)
+_KEEP_FILL = frozenset({"broadcast_in_dim", "reshape", "transpose", "copy"})
+_ENTRYWISE = frozenset({"convert_element_type", "pvary", "mul", "div", "neg", "square"})
 
 
 class Interpreter:
@@ -93,11 +92,8 @@ class Interpreter:
             self.as_array(x, v, reason) for x, v in zip(operands, equation.invars, strict=True)
         ]
         outputs = jaxprs.bind(equation, arrays)
-        if name in _KEEP_FILL and isinstance(source := operands[0], Dense):
-            fill = source.array if np.ndim(source.array) == 0 else source.fill
-            if fill is not None and name == "convert_element_type":
-                fill = site.run(fill) if jnp.issubdtype(site.dtype, jnp.number) else None
-            return [source._replace(array=outputs[0], fill=fill)]
+        if name in _KEEP_FILL | _ENTRYWISE and (filled := _filled(site, operands, outputs[0])):
+            return [filled]
         return [Dense(x, varies, why=reason or _inherited_reason(x, operands)) for x in outputs]
 
     def _apply_rule(self, site: rules.Site, operands: list[Value], any_lazy: bool) -> Any:
@@ -127,6 +123,19 @@ def _conform(array: jax.Array, atom: jaxprs.Atom) -> jax.Array:
     if array.dtype != atom.aval.dtype:
         array = array.astype(atom.aval.dtype)
     return varying.over(varying.of_type(atom.aval), array)
+
+
+def _filled(site: rules.Site, operands: Sequence[Value], array: Any) -> Dense | None:
+    """The result with the number that fills it, if one fills each operand."""
+    dense = [x for x in operands if isinstance(x, Dense)]
+    fills = [x.array if np.ndim(x.array) == 0 else x.fill for x in dense]
+    unknown = len(dense) < len(operands) or any(fill is None for fill in fills)
+    if unknown or not jnp.issubdtype(site.dtype, jnp.inexact):
+        return None
+    name = site.equation.primitive.name
+    fill = fills[0] if name in _KEEP_FILL else site.run(*fills) if site.shape else array
+    is_zero = dense[0].is_zero and name not in ("mul", "div")
+    return Dense(array, any(x.varies for x in dense), fill, is_zero)
 
 
 def _inherited_reason(result: Any, operands: Sequence[Value]) -> str:

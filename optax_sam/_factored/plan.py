@@ -17,6 +17,14 @@ from optax_sam._factored.lazy import Dense, Lazy, Value
 Objection = Callable[[Lazy], str]
 
 
+def _is_none(x: Any) -> bool:
+    return x is None
+
+
+def _unless_shared(axis: int | None, stacked: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x[0], stacked) if axis is None else stacked
+
+
 class Plan(NamedTuple):
     """A function of one piece, traced, with some of its results perhaps lazy."""
 
@@ -53,7 +61,12 @@ class Plan(NamedTuple):
 
         axes = lazy.piece_axes(self.results)
         if many:
-            return jax.vmap(one, out_axes=axes)(leaves)
+            try:
+                return jax.vmap(one, out_axes=axes)(leaves)
+            except NotImplementedError:  # Some primitives, such as callbacks, have no batched form.
+                return jax.tree.map(
+                    _unless_shared, axes, jax.lax.map(one, leaves), is_leaf=_is_none
+                )
         # Even over one piece, vmap would turn each `cond` into both of its branches.
         results = one([x[0] for x in leaves])
         return jax.vmap(lambda: results, out_axes=axes, axis_size=1)()

@@ -142,6 +142,9 @@ def _summands(first: Any, second: Any, shape: Sequence[int], dtype: Any) -> jax.
 
 
 def _parts(value: Lazy) -> list[tuple[Any, jax.Array | None]]:
+    if len(value.shared) > 1 and not value.terms:
+        # This is a residual, such as t * w - target, whose square would cancel if expanded.
+        raise Unfactorable("it is a difference of scaled arrays")
     return [*value.shared, *((term, None) for term in low_rank.merge(value.terms))]
 
 

@@ -165,7 +165,10 @@ def per_example_gram(
             return grads, aux
 
         batch, devices = examples.loss.call.batch, examples.loss.devices
-        return pairs.gram(of_example, batch, devices, microbatch_size, factored)
+        matrix, aux = pairs.gram(of_example, batch, devices, microbatch_size, factored)
+        # Where an example's tokens cancel, its squared norm can round to below zero.
+        own = jnp.arange(batch.size)[:, None] + devices.index * batch.size
+        return jnp.where((own == jnp.arange(matrix.shape[1])[None]) & (matrix < 0), 0, matrix), aux
 
     return per_example_function(settings, compute, _by_example)
 

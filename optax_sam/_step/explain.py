@@ -150,7 +150,9 @@ def explain(
         objective = step.group_objective(recipe, loss, group)
         first = objective.evaluate(weights)
         outcome = step.ascend(recipe, objective, weights, 0.05, memory, first)
-        return Outputs(mean=(first.grads, outcome.grads))
+        return Outputs(
+            mean=(first.grads, outcome.grads), total=(first.loss, outcome.perturbed_loss)
+        )
 
     index, factored = jnp.zeros((), jnp.int32), recipe.options["factored"]
     plans = sweep.plan_pieces(both_gradients, batch, size, index, factored=factored)

@@ -21,7 +21,9 @@ def _scalar(value: Value) -> jax.Array | None:
 
 
 @rule("add", "add_any", "sub")
-def add(site: Site, first: Value, second: Value) -> Lazy:
+def add(site: Site, first: Value, second: Value) -> Value:
+    if isinstance(first, Product) and isinstance(second, Dense) and second.is_zero:
+        return first._replace(first=_as_operand(site, first.first))  # As in `optax.tree.norm`.
     first, second = (as_summand(site, value, site.shape) for value in (first, second))
     if site.equation.primitive.name == "sub":
         second = _negate(site, second)
@@ -35,7 +37,7 @@ def _negate(site: Site, value: Lazy) -> Lazy:
 
 def _scaled(site: Site, value: Value, factor: jax.Array, varies: bool) -> Value:
     if isinstance(value, Product):
-        return value._replace(first=lazy.scale(value.first, factor, varies))
+        return value._replace(first=lazy.scale(_as_operand(site, value.first), factor, varies))
     if isinstance(value, Dense):  # A shared matrix, which pieces need not each have a copy of.
         site.require_start()
         value = _as_operand(site, value).replace(origins=frozenset([site.origin]))
@@ -124,7 +126,8 @@ def _convert(site: Site, value: Lazy) -> Lazy:
 
 @rule("reduce_precision")
 def _round(site: Site, value: Lazy) -> Lazy:
-    if site.params["mantissa_bits"] < jnp.finfo(value.dtype).nmant:
+    info = jnp.finfo(value.dtype)
+    if site.params["mantissa_bits"] < info.nmant or site.params["exponent_bits"] < info.nexp:
         raise Unfactorable("it is rounded to low precision")
     return value.map(site.run, unchanged)  # `jax.checkpoint` marks what it saves in this way.
 

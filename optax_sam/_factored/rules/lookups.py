@@ -1,7 +1,6 @@
 """Rules for looking rows up in a table, and for the gradient of that."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ from optax_sam._factored.rules.site import Site, as_summand, rule
 
 def _lookup_rows(site: Site, indices: Any, height: int) -> jax.Array:
     """Flat indices into the first axis, of which those that read nothing are out of range."""
-    indices = jnp.ravel(indices)
+    indices = jnp.ravel(indices[..., 0])
     if jnp.iinfo(indices.dtype).bits < 32 or jnp.issubdtype(indices.dtype, jnp.unsignedinteger):
         indices = indices.astype(int)
     clips = site.params["mode"] == jax.lax.GatherScatterMode.CLIP
@@ -26,19 +25,23 @@ def _lookup_rows(site: Site, indices: Any, height: int) -> jax.Array:
     return jnp.clip(indices, 0, height - 1) if clips else indices
 
 
-def _looks_up_rows(numbers: Sequence[Any], index_rank: int, table_rank: int) -> bool:
-    """Whether the dimension numbers of a gather or a scatter are those of `table[indices]`."""
-    trailing = tuple(range(index_rank - 1, index_rank + table_rank - 2))
-    return table_rank > 1 and tuple(map(tuple, numbers)) == (trailing, (0,), (0,), (), ())
+def _looks_up_rows(site: Site, index_rank: int, table_rank: int) -> bool:
+    """Whether a gather or a scatter of whole rows is laid out as for `table[indices]`."""
+    window, dropped, indexed, *batching = map(tuple, site.params["dimension_numbers"])
+    trailing = tuple(range(index_rank - 1, index_rank - 1 + table_rank - len(dropped)))
+    # A mapped `dynamic_slice` indexes the other axes too, where whole rows can only start at 0.
+    strays = len(indexed) > 1 and site.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
+    laid_out = window == trailing and dropped in ((), (0,)) and indexed[:1] == (0,)
+    return table_rank > 1 and laid_out and not strays and not any(batching)
 
 
 @rule("gather")
 def _gather(site: Site, table: Value, indices: Value) -> jax.Array:
     if not (isinstance(table, Lazy) and isinstance(indices, Dense)):
         raise site.needs_dense()
-    numbers, whole_rows = site.params["dimension_numbers"], (1, *table.shape[1:])
+    whole_rows = (1, *table.shape[1:])
     if tuple(site.params["slice_sizes"]) != whole_rows or not _looks_up_rows(
-        numbers, jnp.ndim(indices.array), len(table.shape)
+        site, jnp.ndim(indices.array), len(table.shape)
     ):
         raise site.needs_dense()
     rows = _lookup_rows(site, indices.array, table.shape[0])
@@ -60,8 +63,9 @@ def _scatter_add(site: Site, table: Value, indices: Value, updates: Value) -> La
     if not (isinstance(indices, Dense) and isinstance(updates, Dense)):
         raise site.needs_dense()
     index_rank = jnp.ndim(indices.array)
-    if jnp.shape(updates.array)[index_rank - 1 :] != site.shape[1:] or not _looks_up_rows(
-        site.params["dimension_numbers"], index_rank, len(site.shape)
+    window = jnp.shape(updates.array)[index_rank - 1 :]
+    if window not in (site.shape[1:], (1, *site.shape[1:])) or not _looks_up_rows(
+        site, index_rank, len(site.shape)
     ):
         raise Unfactorable("it is indexed other than by whole rows")
     rows = sparse_rows(site, _lookup_rows(site, indices.array, site.shape[0]), updates.array)

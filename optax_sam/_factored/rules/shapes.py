@@ -84,6 +84,33 @@ def _split(site: Site, value: Lazy) -> list[Lazy]:
     ]
 
 
+@rule("unstack")
+def _unstack(site: Site, value: Lazy) -> list[Lazy]:
+    axis = site.params["axis"]
+    slices = [_slice_axis(value, axis, i, i + 1) for i in range(value.shape[axis])]
+    return [x.map(lambda x: x.reshape(site.shape), unchanged, shape=site.shape) for x in slices]
+
+
+@rule("stack")
+def _stack(site: Site, *values: Value) -> Lazy:
+    """Arrays of one form become a stack of factors, over which a `scan` can run."""
+    lazies = [x for x in values if isinstance(x, Lazy)]
+    alike = [x.replace(origins=frozenset()) for x in lazies]
+    types = [jax.tree.map(lambda a: (a.shape, a.dtype), x) for x in alike]
+    scaled = any(part.coefficient is not None for x in lazies for part in x.shared)
+    if len(lazies) < len(values) or scaled or any(x != types[0] for x in types):
+        raise site.needs_dense()
+    stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *alike).map(
+        lambda x: x,
+        low_rank.stack,
+        shape=(len(values), *alike[0].shape),
+        origins=frozenset().union(*(x.origins for x in lazies)),
+    )
+    order = list(range(1, len(site.shape)))
+    order.insert(site.params["axis"], 0)
+    return transpose(stacked, order)
+
+
 @rule("rev")
 def _reverse(site: Site, value: Lazy) -> Lazy:
     for axis in site.params["dimensions"]:

@@ -53,7 +53,7 @@ STARTERS = frozenset(
     {"dot_general", "conv_general_dilated", "scatter-add", "scatter_add", "pad", "mul", "div"}
 )
 # The rules that understand a `Product`.
-PRODUCT_RULES = frozenset({"reduce_sum", "mul"})
+PRODUCT_RULES = frozenset({"reduce_sum", "mul", "add"})
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
