@@ -66,9 +66,8 @@ def main():
         study.open()
 
     results = {"mlp": train(studies["mlp"], list(METHODS), arguments.workers)}
-    results["cnn"] = train(
-        studies["cnn"], [*BASELINES, *finalists(results["mlp"])], arguments.workers
-    )
+    baselines = [name for name, method in BASELINES.items() if method.length == 1]
+    results["cnn"] = train(studies["cnn"], baselines + finalists(results["mlp"]), arguments.workers)
     seconds = {
         model: step_seconds(studies[model], results[model], arguments.retime) for model in studies
     }

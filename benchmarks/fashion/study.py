@@ -17,7 +17,7 @@ from .training import MODELS, Settings, Trainer
 
 NOISE_LEVELS = (0.0, 0.4)
 SEEDS = (0, 1, 2)
-TRIALS = 4
+TRIALS = 5
 
 
 class Result(NamedTuple):
