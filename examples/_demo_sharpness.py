@@ -21,7 +21,7 @@ def measure(params, digits, quick):
         "top": sharpness.top_eigenvalues(*problem, key=key),
         "trace": sharpness.hessian_trace(*problem, key=key, samples=steps),
         "density": sharpness.spectral_density(*problem, key=key, samples=1, steps=steps),
-        "plane": sharpness.loss_surface(*problem, key=key, span=SPAN, points=5 if quick else 19),
+        "plane": sharpness.loss_surface(*problem, key=key, span=SPAN, points=5 if quick else 15),
     }
 
 

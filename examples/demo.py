@@ -47,7 +47,7 @@ def parse_arguments():
     if arguments.rho is None:
         if arguments.m is not None:
             parser.error("--m needs --rho, since smaller groups need smaller radii")
-        arguments.rho = [1.0] if arguments.quick else [1.0, 1.5, 2.0]
+        arguments.rho = [1.0] if arguments.quick else [1.0, 1.5]
     if not all(0 <= rho < math.inf for rho in arguments.rho):
         parser.error(f"--rho must be finite and not negative, got {arguments.rho}")
     if arguments.m is not None and not 1 <= arguments.m <= _digits.BATCH_SIZE:
