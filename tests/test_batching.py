@@ -159,7 +159,7 @@ def test_each_piece_folds_its_index_into_the_key_for_both_passes(options, size):
 
 def test_microbatches_inside_groups_share_no_key():
     def draw(params, batch, key):
-        return loss_fn(params, batch), jax.random.uniform(key, (1,))
+        return loss_fn(params, batch), jax.random.uniform(key, (len(batch["x"]),))
 
     options = {"m": 5, "microbatch_size": 1, "has_aux": True, "aux_reduce": "concat"}
     (_, draws), _ = run(draw, BATCH, jax.random.key(0), **options)
