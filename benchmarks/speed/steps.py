@@ -50,6 +50,20 @@ def _contrib(loss_fn, params, batch):
     return timing.training(tx, update, params, batch)
 
 
+def _momentum_by_hand(loss_fn, params, batch):
+    """Momentum-SAM without any guard: the least that the method can cost."""
+    velocity, adam = optax.trace(0.9), optax.adam(1e-3)
+
+    def update(params, state, batch):
+        v = state[0].trace
+        ascended = optax.tree.add_scale(params, -0.3 / (optax.tree.norm(v) + 1e-12), v)
+        loss, grads = jax.value_and_grad(loss_fn)(ascended, batch)
+        updates, adam_state = adam.update(grads, state[1], params)
+        return updates, (velocity.update(grads, state[0])[1], adam_state), loss
+
+    return timing.training(optax.chain(velocity, adam), update, params, batch, steps=5)
+
+
 def sam_step(models, seconds):
     row = timing.table(
         "A `chain(sam, adam)` step",
@@ -75,7 +89,10 @@ def cheap_methods(models, seconds):
         "`periodic_sam`, skipping": (optax_sam.periodic_sam(0.05, every=never), 1.05),
         "`late_sam`, skipping": (optax_sam.late_sam(0.05, start=never), 1.05),
     }
-    row = timing.table("Cheap methods / Adam, logging the loss", "Model", "Adam (ms)", *methods)
+    row = timing.table(
+        "Cheap methods / Adam, logging the loss",
+        *("Model", "Adam (ms)", *methods, "Momentum-SAM by hand"),
+    )
     for name in models or WORKLOADS:
         loss_fn, params, batch = MODELS[name]()
         adam = _adam(params, batch, jax.value_and_grad(loss_fn), steps=5)
@@ -83,7 +100,8 @@ def cheap_methods(models, seconds):
             _ours(method, loss_fn, params, batch, own_gradient=False, steps=5)
             for method, _ in methods.values()
         ]
-        timing.race([adam, *ours], 3 * seconds)
+        by_hand = _momentum_by_hand(loss_fn, params, batch)
+        timing.race([adam, *ours, by_hand], 5 * seconds)
         goals = [goal for _, goal in methods.values()]
         ratios = [against(ratio(c, adam), goal) for c, goal in zip(ours, goals, strict=True)]
-        row(name, f"{adam.ms / 5:.1f}", *ratios)
+        row(name, f"{adam.ms / 5:.1f}", *ratios, f"{ratio(by_hand, adam):.2f}")
