@@ -50,7 +50,7 @@ def _contrib(loss_fn, params, batch):
     return timing.training(tx, update, params, batch)
 
 
-def _momentum_by_hand(loss_fn, params, batch):
+def _momentum_by_hand(loss_fn, params, batch, steps):
     """Momentum-SAM without any guard: the least that the method can cost."""
     velocity, adam = optax.trace(0.9), optax.adam(1e-3)
 
@@ -61,7 +61,7 @@ def _momentum_by_hand(loss_fn, params, batch):
         updates, adam_state = adam.update(grads, state[1], params)
         return updates, (velocity.update(grads, state[0])[1], adam_state), loss
 
-    return timing.training(optax.chain(velocity, adam), update, params, batch, steps=5)
+    return timing.training(optax.chain(velocity, adam), update, params, batch, steps)
 
 
 def sam_step(models, seconds):
@@ -83,6 +83,7 @@ def sam_step(models, seconds):
 
 def cheap_methods(models, seconds):
     never = 2**30
+    steps = 5  # One whole period of look_sam, so that a timed call gives its average cost.
     methods = {
         "`momentum_sam`": (optax_sam.momentum_sam(0.3, decay=0.9), 1.15),
         "`look_sam(every=5)`": (optax_sam.look_sam(0.05, alpha=0.7, every=5), 1.35),
@@ -95,13 +96,13 @@ def cheap_methods(models, seconds):
     )
     for name in models or WORKLOADS:
         loss_fn, params, batch = MODELS[name]()
-        adam = _adam(params, batch, jax.value_and_grad(loss_fn), steps=5)
+        adam = _adam(params, batch, jax.value_and_grad(loss_fn), steps)
         ours = [
-            _ours(method, loss_fn, params, batch, own_gradient=False, steps=5)
+            _ours(method, loss_fn, params, batch, own_gradient=False, steps=steps)
             for method, _ in methods.values()
         ]
-        by_hand = _momentum_by_hand(loss_fn, params, batch)
+        by_hand = _momentum_by_hand(loss_fn, params, batch, steps)
         timing.race([adam, *ours, by_hand], 5 * seconds)
         goals = [goal for _, goal in methods.values()]
         ratios = [against(ratio(c, adam), goal) for c, goal in zip(ours, goals, strict=True)]
-        row(name, f"{adam.ms / 5:.1f}", *ratios, f"{ratio(by_hand, adam):.2f}")
+        row(name, f"{adam.ms / steps:.1f}", *ratios, f"{ratio(by_hand, adam):.2f}")
