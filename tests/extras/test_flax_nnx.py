@@ -1,15 +1,16 @@
 """NNX models, with Flax's own optimizer."""
 
-import device_layouts as layouts
 import jax
 import jax.numpy as jnp
-import loop_oracle as oracle
 import numpy as np
 import optax
 import pytest
 from flax import nnx
+from helpers import device_layouts as layouts
+from helpers import loop_oracle as oracle
+from helpers.compare import assert_leaves_close
+from helpers.loop_oracle import CLIP, PER_EXAMPLE, RHO, weights_of
 from jax.sharding import PartitionSpec as P
-from loop_oracle import CLIP, PER_EXAMPLE, RHO, assert_close, weights_of
 
 import optax_sam
 
@@ -107,7 +108,7 @@ def test_one_mask_and_one_update_of_statistics_and_counts_a_step(door, jit):
         for name, grad in two_passes(reference, BATCH).items():
             getattr(reference, name)[...] -= RATE * grad
     kinds = (nnx.Param, nnx.BatchStat, nnx.RngCount)
-    assert_close(*(values(nnx.state(m, kinds)) for m in (model, reference)))
+    assert_leaves_close(*(values(nnx.state(m, kinds)) for m in (model, reference)))
     count = optax.tree.get(nnx.as_pure(optimizer.opt_state), "count")
     assert (optimizer.step[...], count, model.stream.count[...], len(traces)) == (3, 3, 3, 1)
 
@@ -115,7 +116,7 @@ def test_one_mask_and_one_update_of_statistics_and_counts_a_step(door, jit):
 def test_groups_get_their_own_masks_in_the_pure_door():
     model = Network()
     grads = nnx.jit(optax_sam.nnx.sam_grad(loss_fn, RHO, m=4))(model, BATCH)
-    assert_close((values(grads), statistics(model)), by_groups(4))
+    assert_leaves_close((values(grads), statistics(model)), by_groups(4))
     assert model.stream.count[...] == 1
 
 
@@ -125,7 +126,7 @@ def test_groups_get_their_own_masks_in_the_optax_door():
     nnx.jit(optax_door)(model, optimizer, BATCH)
     plain_pass(reference, BATCH)
     expected = jax.tree.map(np.add, PARAMS, by_groups(4)[0]), statistics(reference)
-    assert_close((values(nnx.state(model, nnx.Param)), statistics(model)), expected)
+    assert_leaves_close((values(nnx.state(model, nnx.Param)), statistics(model)), expected)
     assert model.stream.count[...] == 1
 
 
@@ -135,7 +136,7 @@ def test_devices_share_one_state():
     mesh = layouts.make_mesh(data=2)
     mapped = nnx.shard_map(fn, mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
     grads = nnx.jit(mapped)(model, BATCH)
-    assert_close((values(grads), statistics(model)), by_groups(4))
+    assert_leaves_close((values(grads), statistics(model)), by_groups(4))
     assert model.stream.count[...] == 1
 
 
@@ -144,7 +145,7 @@ def test_groups_on_an_explicit_mesh():
     with jax.set_mesh(mesh):
         model, batch = Network(), layouts.place(BATCH, mesh, P("data"))
         grads = nnx.jit(optax_sam.nnx.sam_grad(loss_fn, RHO, m=4))(model, batch)
-    assert_close((values(grads), statistics(model)), by_groups(4))
+    assert_leaves_close((values(grads), statistics(model)), by_groups(4))
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -157,7 +158,7 @@ def test_rngs_among_the_arguments_advance_once(nested):
     fn = nnx.jit(optax_sam.nnx.sam_grad(with_rngs, RHO))
     for _ in range(2):
         grads = fn(model, BATCH, extra={"rngs": rngs} if nested else rngs)
-        assert_close(values(grads), two_passes(reference, BATCH))
+        assert_leaves_close(values(grads), two_passes(reference, BATCH))
     assert (rngs.dropout.count[...], model.stream.count[...]) == (2, 0)
 
 
@@ -167,7 +168,7 @@ def test_a_stream_shared_by_the_model_and_an_argument_stays_shared():
 
     model, reference = Network(normalizes=False), Network(normalizes=False)
     loss, _ = nnx.jit(optax_sam.nnx.sam_value_and_grad(twice))(model, BATCH, model.stream)
-    assert_close(loss, nnx.jit(twice)(reference, BATCH, reference.stream))
+    assert_leaves_close(loss, nnx.jit(twice)(reference, BATCH, reference.stream))
     assert model.stream.count[...] == 2
 
 
@@ -188,9 +189,11 @@ def test_wrt_perturbs_and_trains_only_the_chosen_variables():
     optimizer = nnx.Optimizer(model, optax_sam.sam(RHO), wrt=nnx.LoRAParam)
     grads, norms = nnx.jit(step)(model, optimizer)
     _, expected = oracle.sam(trained, BATCH, example=frozen)
-    assert_close(values(grads), expected)
-    assert_close(values(nnx.state(model)), {**PARAMS, "v": PARAMS["v"] + expected["v"]})
-    assert_close(norms, oracle.per_example(trained, BATCH, CLIP, frozen)["per_example_grad_norms"])
+    assert_leaves_close(values(grads), expected)
+    assert_leaves_close(values(nnx.state(model)), {**PARAMS, "v": PARAMS["v"] + expected["v"]})
+    assert_leaves_close(
+        norms, oracle.per_example(trained, BATCH, CLIP, frozen)["per_example_grad_norms"]
+    )
 
 
 def test_token_weights_microbatches_and_aux():
@@ -202,8 +205,8 @@ def test_token_weights_microbatches_and_aux():
     modes = {"y": "concat", "count": "sum"}
     fn = optax_sam.nnx.sam_value_and_grad(with_aux, RHO, aux_reduce=modes, **options)
     (loss, aux), grads = nnx.jit(fn)(Plain(), batch)
-    assert_close((loss, values(grads)), oracle.sam(PARAMS, batch))
-    assert_close(aux, {"y": batch["y"], "count": 8})
+    assert_leaves_close((loss, values(grads)), oracle.sam(PARAMS, batch))
+    assert_leaves_close(aux, {"y": batch["y"], "count": 8})
     with pytest.raises(TypeError, match=r"^aux\['count'\] is"):
         nnx.jit(optax_sam.nnx.sam_grad(with_aux, **options))(Plain(), batch)
     with pytest.raises(ValueError, match=r"^aux_reduce=\['sum'\] is not"):
@@ -216,7 +219,7 @@ def test_a_batch_of_padding_leaves_the_statistics_alone(m):
     before = statistics(model)
     fn = optax_sam.nnx.sam_grad(loss_fn, m=m, example_weights=weights_of)
     assert not oracle.flat(nnx.jit(fn)(model, padding)).any()
-    assert_close(statistics(model), before)
+    assert_leaves_close(statistics(model), before)
     assert model.stream.count[...] == 1
 
 
@@ -233,7 +236,7 @@ def test_per_example_functions_equal_a_loop():
 
     results = all_of_them(Plain())
     actual = jax.tree.map(lambda x: values(x) if is_state(x) else x, results, is_leaf=is_state)
-    assert_close(actual, oracle.per_example(PARAMS, BATCH, CLIP))
+    assert_leaves_close(actual, oracle.per_example(PARAMS, BATCH, CLIP))
 
 
 def test_identical_examples_get_new_masks_and_leave_the_statistics_alone():
@@ -245,7 +248,7 @@ def test_identical_examples_get_new_masks_and_leave_the_statistics_alone():
     before = statistics(model)
     fn = nnx.jit(optax_sam.nnx.per_example_grad_norms(per_example_loss, microbatch_size=3))
     assert len(np.unique([fn(model, BATCH), fn(model, BATCH)])) == 16
-    assert_close(statistics(model), before)
+    assert_leaves_close(statistics(model), before)
     assert model.stream.count[...] == 2
 
 
@@ -257,7 +260,7 @@ def test_new_variables_and_metrics_are_recorded_once():
 
     model, metric = Plain(), nnx.metrics.Average()
     nnx.jit(optax_sam.nnx.sam_grad(sowing, RHO))(model, BATCH, metric)
-    assert_close(model.bias[...], PARAMS["b"])
+    assert_leaves_close(model.bias[...], PARAMS["b"])
     assert metric.count[...] == 16
     with pytest.raises(TypeError, match="would count one piece"):
         nnx.jit(optax_sam.nnx.sam_grad(sowing, m=4))(Plain(), BATCH, metric)

@@ -82,7 +82,9 @@ def test_the_scale_of_the_weights_does_not_matter(state, scale):
 
 
 def test_a_saved_state_resumes(state):
-    saved = json.loads((pathlib.Path(__file__).parent / "fixtures/minsr_state.json").read_text())
+    saved = json.loads(
+        (pathlib.Path(__file__).parents[1] / "fixtures/minsr_state.json").read_text()
+    )
     layout = {jax.tree_util.keystr(at): x.dtype.name for at, x in jax.tree.leaves_with_path(state)}
     assert layout == {name: entry["dtype"] for name, entry in saved.items()}
     leaves = [jnp.array(saved[name]["value"], dtype) for name, dtype in layout.items()]

@@ -8,12 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from helpers.compare import assert_close
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_sam
 
-CASES = json.loads((pathlib.Path(__file__).parent / "reference/minsr.json").read_text())["cases"]
+CASES = json.loads((pathlib.Path(__file__).parents[1] / "reference/minsr.json").read_text())[
+    "cases"
+]
 
 
 def real_mlp(p, s, prefix="", xp=jnp):
@@ -79,10 +82,8 @@ def dense_step(jacobian, target, weights, damping, *, center, start=0.0):
     return np.linalg.solve(x.T @ x + damping * np.eye(x.shape[1]), x.T @ r + damping * start)
 
 
-def assert_close(actual, expected, tolerance):
-    np.testing.assert_allclose(
-        flatten(actual), expected, rtol=0, atol=tolerance * np.abs(expected).max()
-    )
+def assert_vector_close(tree, vector, tolerance):
+    assert_close(flatten(tree), np.asarray(vector), tolerance)
 
 
 def one_step(tx, params, **arguments):
@@ -102,7 +103,7 @@ def test_matches_netket(case, wide):
             direction, state = update(None, state, params, **arguments)
             expected = flatten({name: decode(x) for name, x in step["update"].items()})
             tolerance = case["atol"] / np.abs(expected).max() if wide else 2e-4
-            assert_close(direction, expected, tolerance)
+            assert_vector_close(direction, expected, tolerance)
             assert not any(optax_sam.get_solver_info(state))
 
 
@@ -144,7 +145,7 @@ class Mixed:
         states = [place(tx.init(params))]
         for expected in (self.first, self.second):
             direction, state = step(states[-1], params, self.data)
-            assert_close(direction, expected, tolerance)
+            assert_vector_close(direction, expected, tolerance)
             assert jax.tree.map(jnp.result_type, (direction, state)) == jax.tree.map(
                 jnp.result_type, (params, states[0])
             )
@@ -210,7 +211,7 @@ def test_inject_hyperparams_with_complex_parameters(problem, x64):
     update = jax.jit(tx.update)
     for expected in (problem.first, problem.second):
         direction, state = update(params, state, params, **problem.data)
-        assert_close(direction, expected, 1e-8)
+        assert_vector_close(direction, expected, 1e-8)
 
 
 def test_centered_jacobian_over_devices(problem, x64):
@@ -253,7 +254,7 @@ def test_gauss_newton_on_a_tree_of_real_and_complex_residuals(x64):
     for damping in (0.5, 0.25):
         direction, state = update(None, state, params, batch=batch, weights=weights)
         expected = dense_step(*linearised, damping, center=False, start=0.8 * expected)
-        assert_close(direction, expected, 1e-8)
+        assert_vector_close(direction, expected, 1e-8)
 
 
 def bilinear(p, s):
@@ -275,7 +276,7 @@ def test_float32_keeps_small_differences_between_large_rows(factored):
     tx = optax_sam.minsr(bilinear, 1e-3, factored=factored)
     direction, _ = one_step(tx, params, samples=samples, local_energies=energies)
     expected = dense_step(jacobian, energies.astype(float), None, 1e-3, center=True)
-    assert_close(direction, expected, 2e-4)
+    assert_vector_close(direction, expected, 2e-4)
 
 
 def test_float32_is_not_swamped_by_an_outlier_that_comes_first():
@@ -285,7 +286,7 @@ def test_float32_is_not_swamped_by_an_outlier_that_comes_first():
     params, jacobian = bilinear_problem(samples)
     tx = optax_sam.minsr(bilinear, 1e-3)
     direction, _ = one_step(tx, params, samples=samples, local_energies=energies)
-    assert_close(direction, dense_step(jacobian, energies, None, 1e-3, center=True), 1e-3)
+    assert_vector_close(direction, dense_step(jacobian, energies, None, 1e-3, center=True), 1e-3)
 
 
 def test_duplicates_with_tiny_damping_give_the_least_squares_step_and_a_flag():
@@ -299,7 +300,9 @@ def test_duplicates_with_tiny_damping_give_the_least_squares_step_and_a_flag():
         direction, state = update(
             None, tx.init(params), params, samples=samples, local_energies=energies
         )
-        assert_close(direction, dense_step(jacobian, energies, None, 1e-8, center=True), 1e-3)
+        assert_vector_close(
+            direction, dense_step(jacobian, energies, None, 1e-8, center=True), 1e-3
+        )
         info = optax_sam.get_solver_info(state)
         assert info.used_pseudo_inverse and not info.failed
 

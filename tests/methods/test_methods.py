@@ -5,12 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from problems import (
+from helpers.compare import assert_close, flat
+from helpers.problems import (
     REFERENCE,
-    assert_close,
     classifier_loss,
     counting,
-    flat,
     numpy_grad,
     numpy_sam_grad,
     reference_batches,

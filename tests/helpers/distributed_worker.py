@@ -4,12 +4,12 @@ import json
 import sys
 
 import jax
-import loop_oracle as oracle
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_sam
+from helpers import loop_oracle as oracle
 
 SIZE, M = 12, 5
 

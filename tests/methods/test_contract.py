@@ -13,22 +13,21 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
-from problems import (
-    assert_close,
+from helpers.compare import assert_close, flat
+from helpers.problems import (
     classifier_loss,
-    flat,
     numpy_sam_grad,
     reference_batches,
     reference_params,
     training_step,
 )
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import optax_sam
 from optax_sam._methods import named
 
-FIXTURES = pathlib.Path(__file__).parent / "fixtures" / "states"
+FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures" / "states"
 
 
 class Entry(NamedTuple):

@@ -3,10 +3,11 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import loop_oracle as oracle
 import numpy as np
 import pytest
-from loop_oracle import CLIP, PER_EXAMPLE, RHO, assert_close, loss_fn, weights_of
+from helpers import loop_oracle as oracle
+from helpers.compare import assert_leaves_close
+from helpers.loop_oracle import CLIP, PER_EXAMPLE, RHO, loss_fn, weights_of
 
 import optax_sam
 
@@ -34,7 +35,7 @@ def by_autodiff(fn):
 )
 def test_equals_a_loop(name, microbatch_size, strict):
     actual = jax.jit(make(name, microbatch_size=microbatch_size))(PARAMS, BATCH)
-    assert_close(actual, oracle.per_example(PARAMS, BATCH, CLIP)[name])
+    assert_leaves_close(actual, oracle.per_example(PARAMS, BATCH, CLIP)[name])
 
 
 @pytest.mark.parametrize("name", PER_EXAMPLE)
@@ -47,8 +48,8 @@ def test_uneven_microbatches_with_aux_and_padding_of_nan(name, strict):
     for weights in (np.ones(10), np.array([0, 0, 0, 2, 1, 5, 0, 1, 3, 0]), np.zeros(10)):
         batch = oracle.reweigh(BATCH, weights, nan_rows=np.flatnonzero(weights == 0))
         result, aux = fn(PARAMS, batch)
-        assert_close(result, oracle.per_example(PARAMS, batch, CLIP)[name])
-        assert_close(aux["x"], np.nan_to_num(batch["x"])[:, None])
+        assert_leaves_close(result, oracle.per_example(PARAMS, batch, CLIP)[name])
+        assert_leaves_close(aux["x"], np.nan_to_num(batch["x"])[:, None])
         np.testing.assert_array_equal(aux["label"], batch["y"].argmax(1) * (weights > 0))
 
 
@@ -63,15 +64,15 @@ def test_a_loss_of_one_example_works_with_keep_batch_dim_and_with_vmap():
 
     expected = oracle.per_example(PARAMS, BATCH, CLIP)["per_example_sam_grad"]
     fn = make("per_example_sam_grad", of_one, keep_batch_dim=False)
-    assert_close(jax.jit(fn)(PARAMS, BATCH), expected)
+    assert_leaves_close(jax.jit(fn)(PARAMS, BATCH), expected)
     fn = jax.vmap(optax_sam.sam_grad(of_one, RHO), in_axes=(None, 0))
-    assert_close(jax.jit(fn)(PARAMS, BATCH), expected)
+    assert_leaves_close(jax.jit(fn)(PARAMS, BATCH), expected)
 
 
 def test_per_example_sam_grad_takes_sams_options():
     fn = jax.jit(make("per_example_sam_grad", second_order=True))
     mean = jax.tree.map(lambda x: np.mean(x, axis=0), jax.device_get(fn(PARAMS, BATCH)))
-    assert_close(mean, oracle.sam(PARAMS, BATCH, 1, second_order=True)[1])
+    assert_leaves_close(mean, oracle.sam(PARAMS, BATCH, 1, second_order=True)[1])
 
 
 @pytest.mark.parametrize("name", ["per_example_grad", "per_example_grad_norms", "per_example_gram"])
@@ -89,7 +90,7 @@ def test_tied_embeddings_a_layer_applied_twice_and_positions(name):
     # As many examples as positions, with tokens repeated within and between them.
     batch = {"tokens": np.array([[1, 1, 2], [2, 5, 2], [7, 1, 7]]), "weight": np.ones(3)}
     expected = oracle.per_example(params, batch, CLIP, by_autodiff(language_model))[name]
-    assert_close(jax.jit(make(name, language_model))(params, batch), expected)
+    assert_leaves_close(jax.jit(make(name, language_model))(params, batch), expected)
 
 
 @pytest.mark.parametrize("microbatch_size", [None, 2])
@@ -103,7 +104,7 @@ def test_identical_examples_get_their_own_dropout_masks(microbatch_size):
     assert len(np.unique(masks, axis=0)) == 5
     for name, expected in [("per_example_grad", masks), ("per_example_gram", masks @ masks.T)]:
         fn = jax.jit(make(name, dropped, microbatch_size=microbatch_size))
-        assert_close(fn(w, x, key), expected)
+        assert_leaves_close(fn(w, x, key), expected)
 
 
 def test_batch_statistics_of_one_example_give_zero_gradients_which_diagnose_reports():
@@ -111,7 +112,7 @@ def test_batch_statistics_of_one_example_give_zero_gradients_which_diagnose_repo
         hidden = batch["x"] @ w
         return jnp.mean(((hidden - hidden.mean(0))[:, :2] - batch["y"]) ** 2)
 
-    assert_close(
+    assert_leaves_close(
         jax.jit(make("per_example_grad", normalized))(PARAMS["w"], BATCH)[0], np.zeros((3, 5))
     )
     report = optax_sam.diagnose(normalized, PARAMS["w"], BATCH)
@@ -125,7 +126,7 @@ def test_keys_in_the_batch_are_left_as_they_are():
     keys = jax.random.split(jax.random.key(0), 5)
     fn = optax_sam.per_example_grad(noisy, microbatch_size=2, has_aux=True)
     grads, seen = jax.jit(fn)(1.0, keys)
-    assert_close(grads, jax.vmap(jax.random.normal)(keys))
+    assert_leaves_close(grads, jax.vmap(jax.random.normal)(keys))
     np.testing.assert_array_equal(jax.random.key_data(seen), jax.random.key_data(keys))
 
 
@@ -148,22 +149,22 @@ def test_awkward_leaves_keep_their_dtypes():
     for tree, leading in [(grads, (2,)), (mean, ()), (clipped, ())]:
         types = jax.tree.map(lambda x: (x.shape, x.dtype), tree)
         assert types == jax.tree.map(lambda x, n=leading: (n + x.shape, x.dtype), params)
-    assert_close(grads["z"], 1j * x)  # As `jax.grad` has it.
-    assert_close(gram, 2 * np.outer(x, x))
-    assert_close((mean["z"], variance["z"], variance["half"]), (2j, 1.0, 1.0))
-    assert_close(clipped["z"], 1j + 1j * CLIP / 2**0.5)
+    assert_leaves_close(grads["z"], 1j * x)  # As `jax.grad` has it.
+    assert_leaves_close(gram, 2 * np.outer(x, x))
+    assert_leaves_close((mean["z"], variance["z"], variance["half"]), (2j, 1.0, 1.0))
+    assert_leaves_close(clipped["z"], 1j + 1j * CLIP / 2**0.5)
 
 
 def test_the_variance_of_nearly_equal_gradients_does_not_cancel():
     x = np.float32(1000 + np.arange(10) / 8)
     fn = optax_sam.per_example_grad_moments(lambda w, x: jnp.mean(w * x), microbatch_size=3)
-    assert_close(jax.jit(fn)(1.0, x)[1], np.var(np.float64(x)), 1e-3)
+    assert_leaves_close(jax.jit(fn)(1.0, x)[1], np.var(np.float64(x)), 1e-3)
 
 
 def test_huge_and_zero_gradients_are_clipped_to_the_norm():
     fn = optax_sam.clipped_grad_sum(lambda w, x: jnp.mean(x @ w), 2.0)
     x = np.float32([[3e25, 4e25], [0, 0]])
-    assert_close(jax.jit(fn)(np.ones(2, np.float32), x), np.array([1.2, 1.6]))
+    assert_leaves_close(jax.jit(fn)(np.ones(2, np.float32), x), np.array([1.2, 1.6]))
 
 
 def test_an_equinox_model_is_a_tree_of_parameters():
@@ -185,10 +186,12 @@ def test_an_equinox_model_is_a_tree_of_parameters():
     model = eqx.tree_at(arrays, model, (PARAMS["w"].T, PARAMS["b"], PARAMS["v"].T))
     for m in (None, 4):
         grads = eqx.filter_jit(optax_sam.sam_grad(model_loss, RHO, m=m))(model, BATCH)
-        assert_close(as_params(grads), oracle.sam(PARAMS, BATCH, m)[1])
+        assert_leaves_close(as_params(grads), oracle.sam(PARAMS, BATCH, m)[1])
     assert eqx.apply_updates(model, grads)[2].p == 0.5
     grads = eqx.filter_jit(optax_sam.per_example_grad(model_loss))(model, BATCH)
-    assert_close(as_params(grads), oracle.per_example(PARAMS, BATCH, CLIP)["per_example_grad"])
+    assert_leaves_close(
+        as_params(grads), oracle.per_example(PARAMS, BATCH, CLIP)["per_example_grad"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from problems import (
-    assert_close,
+from helpers.compare import assert_close, flat
+from helpers.problems import (
     classifier_loss,
     counting,
-    flat,
     numpy_sam_grad,
     reference_batches,
     reference_params,

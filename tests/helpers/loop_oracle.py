@@ -144,14 +144,3 @@ PER_EXAMPLE = {
     "per_example_gram": (),
     "per_example_grad_moments": (),
 }
-
-
-def assert_close(actual, expected, tolerance=2e-5):
-    """Equal trees and shapes, within `tolerance` of each leaf's largest entry, or of 0.1."""
-
-    def check(x, y):
-        assert np.shape(x) == np.shape(y)
-        size = max(np.max(np.abs(y), initial=0), 0.1)
-        np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * size, equal_nan=False)
-
-    jax.tree.map(check, actual, expected)

@@ -7,9 +7,10 @@ import socket
 import subprocess
 import sys
 
-import distributed_worker as worker
-import loop_oracle as oracle
 import numpy as np
+from helpers import distributed_worker as worker
+from helpers import loop_oracle as oracle
+from helpers.compare import assert_leaves_close
 
 
 def free_address():
@@ -23,6 +24,7 @@ def test_two_processes_equal_one_device_and_each_other(tmp_path):
     environment = {
         # The processes must reach each other directly.
         **{name: value for name, value in os.environ.items() if "proxy" not in name.lower()},
+        "PYTHONPATH": os.pathsep.join(sys.path),
         "JAX_PLATFORMS": "cpu",
         "JAX_CPU_COLLECTIVES_IMPLEMENTATION": "gloo",
         "XLA_FLAGS": "--xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0",
@@ -31,7 +33,7 @@ def test_two_processes_equal_one_device_and_each_other(tmp_path):
     with contextlib.ExitStack() as stack:
         processes = []
         for process_id, log in enumerate(logs):
-            command = [sys.executable, worker.__file__, address, str(process_id)]
+            command = [sys.executable, "-m", worker.__name__, address, str(process_id)]
             output = stack.enter_context(log.open("w"))
             process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
             stack.enter_context(process)
@@ -46,4 +48,4 @@ def test_two_processes_equal_one_device_and_each_other(tmp_path):
     assert replicas == replicas[:1] * 4
     for name, m in {"whole": None, "groups": worker.M, "jit": None}.items():
         _, expected = oracle.sam(*oracle.make_problem(worker.SIZE), m)
-        oracle.assert_close({k: np.array(x) for k, x in replicas[0][name].items()}, expected)
+        assert_leaves_close({k: np.array(x) for k, x in replicas[0][name].items()}, expected)

@@ -1,16 +1,17 @@
 """Sharded batches and parameters under `jit`, on Auto and Explicit meshes."""
 
-import device_layouts as layouts
 import jax
 import jax.numpy as jnp
-import loop_oracle as oracle
 import numpy as np
 import optax
 import pytest
-from device_layouts import make_mesh, place, result_sizes
+from helpers import device_layouts as layouts
+from helpers import loop_oracle as oracle
+from helpers.compare import assert_leaves_close
+from helpers.device_layouts import make_mesh, place, result_sizes
+from helpers.loop_oracle import CLIP, PER_EXAMPLE, RHO, loss_fn, weights_of
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from loop_oracle import CLIP, PER_EXAMPLE, RHO, assert_close, loss_fn, weights_of
 
 import optax_sam
 
@@ -60,14 +61,14 @@ def test_the_engine_factors_this_network():
 def test_each_device_computes_a_quarter_of_a_sharded_batch(kind, name, options):
     fn = make(name, example_weights=weights_of, **options)
     compiled, actual = compile_and_run(fn, make_mesh(kind), PARAMS, TOKENS)
-    assert_close(actual, expected(name, TOKENS, **options))
+    assert_leaves_close(actual, expected(name, TOKENS, **options))
     at_once = options.get("microbatch_size", 32)
     assert max(result_sizes(compiled, "tanh")) == HIDDEN * at_once // 4
 
 
 def test_per_device_groups_need_one_all_reduce():
     compiled, actual = compile_and_run(make("sam_grad", m=8), make_mesh(), PARAMS, BATCH)
-    assert_close(actual, expected("sam_grad", BATCH, m=8))
+    assert_leaves_close(actual, expected("sam_grad", BATCH, m=8))
     assert result_sizes(compiled, "all-reduce").count(48 * HIDDEN) == 1
 
 
@@ -92,7 +93,7 @@ def sharded_loss(params, batch):
 def test_sharded_parameters_are_not_gathered(kind, name, options):
     fn = make(name, loss_fn if kind == AUTO else sharded_loss, **options)
     compiled, actual = compile_and_run(fn, make_mesh(kind, data=2, model=2), PARAMS, BATCH, SPLIT)
-    assert_close(actual, expected(name, BATCH, **options))
+    assert_leaves_close(actual, expected(name, BATCH, **options))
     assert not {48 * HIDDEN, HIDDEN * 40} & set(result_sizes(compiled, "all-gather"))
     assert actual["w"].addressable_shards[0].data.shape == (48, HIDDEN // 2)
 
@@ -117,7 +118,7 @@ def test_training_on_an_explicit_mesh_keeps_the_states_sharding(method):
         return jax.lax.scan(step, (params, tx.init(params)), length=3)[0][0]
 
     _, actual = compile_and_run(train, make_mesh(EXPLICIT, data=2, model=2), PARAMS, BATCH, SPLIT)
-    assert_close(actual, jax.jit(train)(PARAMS, BATCH))
+    assert_leaves_close(actual, jax.jit(train)(PARAMS, BATCH))
 
 
 def convolution_loss(kernels, images):
@@ -163,14 +164,14 @@ def test_convolutions_on_every_kind_of_mesh(layout, convolution):
         actual = jax.jit(results, in_shardings=(None, sharding))(kernels, images)
     else:
         _, actual = compile_and_run(results, make_mesh(layout), kernels, images)
-    assert_close(actual, right)
+    assert_leaves_close(actual, right)
 
 
 def test_explicit_axes_work_without_a_mesh_in_force_and_without_jit():
     mesh = make_mesh(EXPLICIT)
     args = place(PARAMS, mesh, P()), place(BATCH, mesh, P("data"))
     norms = make("per_example_grad_norms")(*args)
-    assert_close(norms, expected("per_example_grad_norms", BATCH))
+    assert_leaves_close(norms, expected("per_example_grad_norms", BATCH))
     assert norms.sharding.spec == P("data")
 
 
@@ -185,7 +186,7 @@ def test_a_loss_that_names_explicit_axes_is_exact_and_warns():
     for name, options in [("sam_grad", {"m": 6}), ("per_example_gram", {})]:
         with pytest.warns(UserWarning, match="one at a time"):
             _, actual = compile_and_run(make(name, naming, **options), mesh, PARAMS, BATCH, SPLIT)
-        assert_close(actual, expected(name, BATCH, **options))
+        assert_leaves_close(actual, expected(name, BATCH, **options))
 
 
 @pytest.mark.parametrize("layout", [AUTO, EXPLICIT, "shard_map"], ids=str)

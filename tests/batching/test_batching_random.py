@@ -3,8 +3,9 @@
 import hypothesis
 import jax
 import jax.numpy as jnp
-import loop_oracle as oracle
 import numpy as np
+from helpers import loop_oracle as oracle
+from helpers.compare import assert_leaves_close
 from hypothesis import strategies as st
 
 import optax_sam
@@ -62,7 +63,7 @@ def problems(draw):
 def test_sam_equals_a_loop(problem, m):
     params, batch, options = problem
     fn = jax.jit(optax_sam.sam_value_and_grad(loss_fn, oracle.RHO, m=m, **options))
-    oracle.assert_close(fn(params, batch), oracle.sam(params, batch, m, example=example), 1e-4)
+    assert_leaves_close(fn(params, batch), oracle.sam(params, batch, m, example=example), 1e-4)
 
 
 @hypothesis.settings(max_examples=12)
@@ -71,4 +72,4 @@ def test_per_example_functions_equal_a_loop(problem, name):
     params, batch, options = problem
     fn = jax.jit(getattr(optax_sam, name)(loss_fn, *oracle.PER_EXAMPLE[name], **options))
     expected = oracle.per_example(params, batch, oracle.CLIP, example)[name]
-    oracle.assert_close(fn(params, batch), expected, 1e-4)
+    assert_leaves_close(fn(params, batch), expected, 1e-4)

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-REFERENCE = json.loads((pathlib.Path(__file__).parent / "reference/methods.json").read_text())
+from helpers.compare import flat
+
+REFERENCE = json.loads((pathlib.Path(__file__).parents[1] / "reference/methods.json").read_text())
 
 
 def reference_params(dtype=float):
@@ -39,10 +41,6 @@ def numpy_grad(params, batch):
     return {"w1": x.T @ back, "b1": back.sum(0), "w2": hidden.T @ error, "b2": error.sum(0)}
 
 
-def flat(tree):
-    return np.concatenate([np.ravel(np.asarray(x)) for x in jax.tree.leaves(tree)])
-
-
 def numpy_sam_grad(params, batch, rho):
     first = numpy_grad(params, batch)
     length = np.linalg.norm(flat(first))
@@ -57,15 +55,6 @@ def training_step(tx, loss_fn=classifier_loss):
         return optax.apply_updates(params, updates), state
 
     return step
-
-
-def assert_close(actual, expected, tolerance):
-    """The largest difference is within `tolerance` times the largest entry expected."""
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    assert jax.tree.map(np.shape, actual) == jax.tree.map(np.shape, expected)
-    actual, expected = flat(actual), flat(expected)
-    assert np.isfinite(expected).all()
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 
 def counting(loss_fn):

@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-import loop_oracle as oracle
 import numpy as np
 import pytest
-from loop_oracle import RHO, assert_close, loss_fn, weights_of
+from helpers import loop_oracle as oracle
+from helpers.compare import assert_leaves_close
+from helpers.loop_oracle import RHO, loss_fn, weights_of
 
 import optax_sam
 
@@ -23,17 +24,17 @@ def trace(fn, *args, **options):
 
 def test_the_oracle_tells_the_methods_apart():
     plain = oracle.sam(PARAMS, BATCH, rho=0)[1]
-    assert_close(jax.jit(jax.grad(loss_fn))(PARAMS, BATCH), plain)
+    assert_leaves_close(jax.jit(jax.grad(loss_fn))(PARAMS, BATCH), plain)
     for other in (plain, oracle.sam(PARAMS, BATCH, m=4)[1]):
         with pytest.raises(AssertionError):
-            assert_close(other, oracle.sam(PARAMS, BATCH)[1], 1e-2)
+            assert_leaves_close(other, oracle.sam(PARAMS, BATCH)[1], 1e-2)
 
 
 @pytest.mark.parametrize(
     ("m", "microbatch_size"), [(None, 1), (None, 3), (None, 16), (1, 3), (4, None)]
 )
 def test_microbatches_change_nothing_and_a_short_group_weighs_less(m, microbatch_size, strict):
-    assert_close(run(m=m, microbatch_size=microbatch_size), oracle.sam(PARAMS, BATCH, m))
+    assert_leaves_close(run(m=m, microbatch_size=microbatch_size), oracle.sam(PARAMS, BATCH, m))
 
 
 @pytest.mark.parametrize("options", [{"microbatch_size": 2}, {"m": 4}])
@@ -43,7 +44,7 @@ def test_token_counts_weigh_pieces_and_padding_drops_out(options, strict):
     junk = jax.tree.map(np.ones_like, PARAMS)
     update = jax.jit(lambda state: tx.update(junk, state, PARAMS, value_fn=loss_fn, batch=TOKENS))
     grads, state = update(tx.init(PARAMS))
-    assert_close((optax_sam.get_info(state).loss, grads), expected)
+    assert_leaves_close((optax_sam.get_info(state).loss, grads), expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"microbatch_size": 5}, {"m": 5}])
@@ -66,7 +67,9 @@ def test_nan_in_an_example_with_weight_is_not_hidden():
 def test_second_order_over_pieces_is_the_derivative_of_the_perturbed_loss(m):
     options = {"m": m} if m else {"microbatch_size": 2}
     options |= {"example_weights": weights_of, "second_order": True}
-    assert_close(run(loss_fn, TOKENS, **options), oracle.sam(PARAMS, TOKENS, m, second_order=True))
+    assert_leaves_close(
+        run(loss_fn, TOKENS, **options), oracle.sam(PARAMS, TOKENS, m, second_order=True)
+    )
 
 
 def test_padding_stays_out_of_a_second_order_ascent_of_several_steps():
@@ -76,14 +79,14 @@ def test_padding_stays_out_of_a_second_order_ascent_of_several_steps():
 
     unpadded = jax.tree.map(lambda x: x[TOKENS["weight"] > 0], TOKENS)
     actual = gradient(TOKENS, microbatch_size=2, example_weights=weights_of)
-    assert_close(actual, gradient(unpadded))
+    assert_leaves_close(actual, gradient(unpadded))
 
 
 def test_float64_keeps_its_precision(x64):
     batch = oracle.reweigh(BATCH, np.arange(1, 11))
     params, batch = jax.tree.map(lambda x: x.astype(np.float64), (PARAMS, batch))
     fn = optax_sam.sam_value_and_grad(loss_fn, RHO, m=5, example_weights=weights_of)
-    assert_close(jax.jit(fn)(params, batch), oracle.sam(params, batch, 5), 1e-12)
+    assert_leaves_close(jax.jit(fn)(params, batch), oracle.sam(params, batch, 5), 1e-12)
 
 
 def test_the_batch_may_be_several_arguments_beside_others():
@@ -92,7 +95,7 @@ def test_the_batch_may_be_several_arguments_beside_others():
 
     fn = optax_sam.sam_grad(spread, RHO, m=5, batch_argnums=(3, 1))
     grads = jax.jit(fn)(PARAMS, BATCH["y"], 1.0, BATCH["x"], weight=2.0)
-    assert_close(grads, oracle.sam(PARAMS, BATCH, 5)[1])
+    assert_leaves_close(grads, oracle.sam(PARAMS, BATCH, 5)[1])
 
 
 def with_metrics(params, batch):
@@ -109,7 +112,7 @@ def with_metrics(params, batch):
 def test_aux_is_that_of_the_whole_batch_at_the_unperturbed_parameters(options):
     modes = {"stats": None, "logits": "concat", "hits": "sum"}
     value, _ = run(with_metrics, has_aux=True, aux_reduce=modes, **options)
-    assert_close(value, jax.jit(with_metrics)(PARAMS, BATCH))
+    assert_leaves_close(value, jax.jit(with_metrics)(PARAMS, BATCH))
     assert value[1]["hits"].dtype == np.int32
 
 
@@ -152,7 +155,7 @@ def test_each_piece_folds_its_index_into_the_key_for_both_passes(options, size):
     noise = jax.vmap(lambda i: jax.random.normal(jax.random.fold_in(key, i // size), (3,)))
     batch = {**BATCH, "x": BATCH["x"] * np.asarray(jax.jit(noise)(np.arange(10)))}
     fn = jax.jit(optax_sam.sam_value_and_grad(noisy, RHO, **options))
-    assert_close(
+    assert_leaves_close(
         fn(PARAMS, BATCH, rngs={"dropout": key}), oracle.sam(PARAMS, batch, options.get("m"))
     )
 

@@ -1,15 +1,16 @@
 """A batch split by `shard_map`, `pmap` or `vmap`."""
 
-import device_layouts as layouts
 import jax
 import jax.numpy as jnp
-import loop_oracle as oracle
 import numpy as np
 import optax
 import pytest
-from device_layouts import MAPPED, common, joined, on_each_device
+from helpers import device_layouts as layouts
+from helpers import loop_oracle as oracle
+from helpers.compare import assert_leaves_close
+from helpers.device_layouts import MAPPED, common, joined, on_each_device
+from helpers.loop_oracle import CLIP, PER_EXAMPLE, RHO, loss_fn, weights_of
 from jax.sharding import PartitionSpec as P
-from loop_oracle import CLIP, PER_EXAMPLE, RHO, assert_close, loss_fn, weights_of
 
 import optax_sam
 
@@ -41,8 +42,8 @@ def test_value_gradient_and_aux_equal_one_device(layout, options):
         with_metrics, RHO, axis_name=MAPPED[layout], **modes, **options
     )
     (loss, (stats, count, rows)), grads = on_each_device(layout, fn, PARAMS, BATCH)
-    assert_close(common((loss, grads)), oracle.sam(PARAMS, BATCH, options.get("m")))
-    assert_close(common((stats, count)), (BATCH["x"].mean(0), np.sum(BATCH["y"] > 0)))
+    assert_leaves_close(common((loss, grads)), oracle.sam(PARAMS, BATCH, options.get("m")))
+    assert_leaves_close(common((stats, count)), (BATCH["x"].mean(0), np.sum(BATCH["y"] > 0)))
     np.testing.assert_array_equal(joined(rows), BATCH["y"])
 
 
@@ -65,7 +66,7 @@ def test_the_optax_door_weighs_devices_by_their_tokens(layout, options):
 
     second_order = options.get("second_order", False)
     _, expected = oracle.sam(PARAMS, TOKENS, options.get("m"), second_order=second_order)
-    assert_close(common(on_each_device(layout, update, PARAMS, TOKENS)), expected)
+    assert_leaves_close(common(on_each_device(layout, update, PARAMS, TOKENS)), expected)
 
 
 @pytest.mark.parametrize("layout", ["shard_map", "unchecked"])
@@ -74,7 +75,9 @@ def test_a_loss_that_averages_itself_over_the_devices(layout):
         return jax.lax.pmean(loss_fn(params, batch), "data")
 
     fn = optax_sam.sam_value_and_grad(averaged, RHO, axis_name="data")
-    assert_close(common(on_each_device(layout, fn, PARAMS, BATCH)), oracle.sam(PARAMS, BATCH))
+    assert_leaves_close(
+        common(on_each_device(layout, fn, PARAMS, BATCH)), oracle.sam(PARAMS, BATCH)
+    )
 
 
 def test_a_second_order_ascent_of_several_steps_uses_every_devices_hessian():
@@ -83,7 +86,7 @@ def test_a_second_order_ascent_of_several_steps_uses_every_devices_hessian():
         return optax_sam.sam_grad(loss_fn, method=method)
 
     actual = on_each_device("unchecked", make(axis_name="data"), PARAMS, BATCH)
-    assert_close(common(actual), jax.jit(make())(PARAMS, BATCH))
+    assert_leaves_close(common(actual), jax.jit(make())(PARAMS, BATCH))
 
 
 @pytest.mark.parametrize(
@@ -106,7 +109,7 @@ def test_methods_with_state_train_as_on_one_device(method):
 
     actual = layouts.shard_map(lambda *args: train(*args, axis_name="data"))(PARAMS, BATCH)
     as_floats = optax.tree.cast(jax.device_get((actual, jax.jit(train)(PARAMS, BATCH))), float)
-    assert_close(*as_floats)
+    assert_leaves_close(*as_floats)
 
 
 @pytest.mark.parametrize("layout", ["shard_map", "pmap"])
@@ -134,7 +137,7 @@ def test_an_empty_axis_name_keeps_the_devices_independent():
 
     shards = [jax.tree.map(lambda x, i=i: x[i : i + 3], BATCH) for i in range(0, 12, 3)]
     expected = jax.tree.map(lambda *xs: np.stack(xs), *(oracle.sam(PARAMS, s)[1] for s in shards))
-    assert_close(on_each_device("shard_map", closed_over, PARAMS, BATCH), expected)
+    assert_leaves_close(on_each_device("shard_map", closed_over, PARAMS, BATCH), expected)
 
 
 def test_parameters_split_by_hand_are_normalised_by_shard_as_documented():
@@ -144,7 +147,7 @@ def test_parameters_split_by_hand_are_normalised_by_shard_as_documented():
     fn = optax_sam.sam_grad(half_square, RHO, axis_name=())
     ones = np.ones(8, np.float32)
     moved = layouts.shard_map(lambda _, w: fn(w), P("data"))(None, ones)
-    assert_close(np.linalg.norm(moved - ones), 2 * RHO)
+    assert_leaves_close(np.linalg.norm(moved - ones), 2 * RHO)
 
 
 def test_a_closure_that_varies_over_an_unnamed_axis_is_an_error():
@@ -163,7 +166,7 @@ def test_an_axis_that_the_batch_is_not_split_over_stays_replicated():
     mesh = layouts.make_mesh(data=2, spare=2)
     fn = jax.shard_map(both, mesh=mesh, in_specs=(P(), P("data")), out_specs=(P("data"), P()))
     norms = oracle.per_example(PARAMS, BATCH, CLIP)["per_example_grad_norms"]
-    assert_close(jax.jit(fn)(PARAMS, BATCH), (norms, oracle.sam(PARAMS, BATCH)[1]))
+    assert_leaves_close(jax.jit(fn)(PARAMS, BATCH), (norms, oracle.sam(PARAMS, BATCH)[1]))
 
 
 @pytest.mark.parametrize(
@@ -186,7 +189,7 @@ def test_all_reduces_of_the_gradient(m, rounds):
     compiled = fn.lower(*WIDE).compile()
     assert layouts.result_sizes(compiled, "all-reduce").count(48 * 56) == rounds
     assert not layouts.result_sizes(compiled, "all-gather")
-    assert_close(compiled(*WIDE), oracle.sam(*WIDE, m)[1])
+    assert_leaves_close(compiled(*WIDE), oracle.sam(*WIDE, m)[1])
 
 
 def test_per_example_functions_equal_one_device():
@@ -204,7 +207,7 @@ def test_per_example_functions_equal_one_device():
     shared = ("clipped_grad_sum", "per_example_grad_moments")
     results = on_each_device(layout, all_of_them, *problem)
     actual = {name: (common if name in shared else joined)(x) for name, x in results.items()}
-    assert_close(actual, oracle.per_example(*problem, CLIP))
+    assert_leaves_close(actual, oracle.per_example(*problem, CLIP))
 
 
 def test_the_gram_matrix_uses_the_key_of_the_device_that_holds_the_example():
@@ -218,4 +221,4 @@ def test_the_gram_matrix_uses_the_key_of_the_device_that_holds_the_example():
 
     grads, gram = joined(on_each_device("shard_map", both, PARAMS, BATCH))
     matrix = np.concatenate([x.reshape(12, -1) for x in grads.values()], axis=1)
-    assert_close(gram, matrix @ matrix.T)
+    assert_leaves_close(gram, matrix @ matrix.T)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from problems import flat
+from helpers.compare import flat
 
 from optax_sam import eps_hat
 

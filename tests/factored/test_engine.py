@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from architectures import ARCHITECTURES, BATCH, WIDTH, normal, score
+from helpers.architectures import ARCHITECTURES, BATCH, WIDTH, normal, score
+from helpers.compare import assert_close, flat
 from jax.flatten_util import ravel_pytree
-from problems import assert_close, flat
 
 import optax_sam
 from optax_sam import parts

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from problems import assert_close, flat
+from helpers.compare import assert_close, flat
 
 import optax_sam
 

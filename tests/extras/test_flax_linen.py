@@ -1,15 +1,16 @@
 """Linen models, with this library's `TrainState` and with Flax's."""
 
-import device_layouts as layouts
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import loop_oracle as oracle
 import numpy as np
 import optax
 import pytest
 from flax.training import train_state
-from loop_oracle import RHO, assert_close
+from helpers import device_layouts as layouts
+from helpers import loop_oracle as oracle
+from helpers.compare import assert_leaves_close
+from helpers.loop_oracle import RHO
 
 import optax_sam
 
@@ -79,7 +80,7 @@ def test_one_mask_and_one_update_of_statistics_and_counts_a_step(variables, ours
         state = step(state, key)
         grads, stats = two_passes(params, X, stats, key)
         params = jax.tree.map(lambda w, g: w - RATE * g, params, grads)
-    assert_close((state.params, state.stats), (params, stats))
+    assert_leaves_close((state.params, state.stats), (params, stats))
     assert state.step == optax.tree.get(state.opt_state, "count") == 3
 
 
@@ -96,7 +97,7 @@ def test_batchnorm_sees_each_group_and_its_statistics_are_averaged(variables):
         return optax_sam.sam_grad(loss_fn, RHO, has_aux=True, **options)(params, x, stats, KEY)
 
     actual = layouts.shard_map(fn)(params, x)
-    assert_close(actual, oracle.average(pieces, np.ones(4)), 1e-4)
+    assert_leaves_close(actual, oracle.average(pieces, np.ones(4)), 1e-4)
 
 
 def test_our_state_takes_groups_and_no_gradient():
@@ -105,7 +106,7 @@ def test_our_state_takes_groups_and_no_gradient():
     state = optax_sam.linen.TrainState.create(apply_fn=None, params=params, tx=tx)
     step = jax.jit(lambda s: s.apply_gradients(grads=None, value_fn=oracle.loss_fn, batch=batch))
     expected = jax.tree.map(np.subtract, params, oracle.sam(params, batch, 5)[1])
-    assert_close(step(state).params, expected)
+    assert_leaves_close(step(state).params, expected)
 
 
 def square(params):
@@ -120,7 +121,7 @@ def test_without_a_batch_and_without_sam():
     params = {"a": jnp.array(1.0)}
     for tx, expected in [(optax_sam.sam(0.05), 3.1), (optax.identity(), 3.0)]:
         state = scalar_state(tx, params).apply_gradients(grads={"a": 2.0}, value_fn=square)
-        assert_close(state.params["a"], expected)
+        assert_leaves_close(state.params["a"], expected)
 
 
 def test_a_misspelt_field_is_an_error():
@@ -136,6 +137,6 @@ def test_float8_scales_are_overwritten_and_not_perturbed():
     params = {"params": {"a": jnp.array(1.0)}, "_overwrite_with_gradient": jnp.array(2.0)}
     state = scalar_state(optax_sam.sam(0.05), params)
     after = state.apply_gradients(grads=jax.grad(scaled)(params), value_fn=scaled)
-    assert_close(after.params, {"params": {"a": 5.2}, "_overwrite_with_gradient": 1.0})
+    assert_leaves_close(after.params, {"params": {"a": 5.2}, "_overwrite_with_gradient": 1.0})
     with pytest.raises(ValueError, match="grads is None"):
         state.apply_gradients(grads=None, value_fn=scaled)

@@ -1,0 +1,1 @@
+"""What the tests share: problems, oracles that use none of the library, and comparisons."""
