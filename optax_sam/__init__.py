@@ -1,10 +1,14 @@
-"""Sharpness-Aware Minimization and per-example gradients for JAX and Optax."""
+"""Sharpness-Aware Minimization and per-example gradients for JAX and Optax.
+
+The formula itself is in `_step/formula.py`.
+"""
 
 import importlib
 from typing import Any
 
 from optax_sam import parts, sharpness
 from optax_sam._diagnostics import Diagnosis, diagnose
+from optax_sam._diagnostics.explain import Explanation, explain
 from optax_sam._methods.named import (
     asam,
     fisher_sam,
@@ -20,21 +24,21 @@ from optax_sam._methods.named import (
     vasso,
     wsam,
 )
+from optax_sam._methods.per_example import per_example_sam_grad
 from optax_sam._methods.schedules import rho_from_learning_rate
 from optax_sam._minsr import SolverInfo, centered_jacobian, gauss_newton, get_solver_info, minsr
-from optax_sam._per_example.gradients import per_example_grad, per_example_sam_grad
+from optax_sam._per_example.gradients import per_example_grad
 from optax_sam._per_example.reductions import (
     clipped_grad_sum,
     per_example_grad_moments,
     per_example_grad_norms,
     per_example_gram,
 )
-from optax_sam._step.ascent import eps_hat
-from optax_sam._step.assembly import sam
-from optax_sam._step.explain import Explanation, explain
 from optax_sam._step.options import Options
-from optax_sam._step.pure import sam_grad, sam_value_and_grad
+from optax_sam._step.pure import eps_hat, sam_grad, sam_value_and_grad, stateful_value_and_grad
+from optax_sam._step.radius import auto_rho
 from optax_sam._step.record import SamInfo, get_info
+from optax_sam._step.sam import sam
 
 __version__ = "0.1.0"
 
@@ -45,6 +49,7 @@ __all__ = [
     "SamInfo",
     "SolverInfo",
     "asam",
+    "auto_rho",
     "centered_jacobian",
     "clipped_grad_sum",
     "diagnose",
@@ -74,6 +79,7 @@ __all__ = [
     "sam_grad",
     "sam_value_and_grad",
     "sharpness",
+    "stateful_value_and_grad",
     "usam",
     "vasso",
     "wsam",

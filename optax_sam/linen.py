@@ -7,7 +7,7 @@ from typing import Any, Self
 import optax
 
 from optax_sam._base import checks
-from optax_sam._step.transformation import ABSENT
+from optax_sam._loss.batch import ABSENT
 
 with checks.needs_extra("optax_sam.linen", "flax"):
     from flax.training import train_state

@@ -3,7 +3,8 @@
 import contextlib
 import math
 import numbers
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -90,6 +91,16 @@ def flag(name: str, value: Any) -> None:
 def function(name: str, value: Any, example: str) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, got {describe(value)}. Try {example}.")
+
+
+def misplaced(reader: str, unread: Iterable[str], advice: Mapping[str, str]) -> None:
+    """Speaks up about extra arguments of an update that look meant for it, but are not read."""
+    for name in sorted(advice.keys() & set(unread)):
+        message = f"{reader} was given {name}=, which it does not read. {advice[name]}"
+        if name == "example_weights":
+            raise TypeError(message)
+        # Optax hands every extra argument to every link, and another may know the plainer names.
+        warnings.warn(message, stacklevel=3)
 
 
 @contextlib.contextmanager

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_sam._base.devices import Devices
 from optax_sam._batching import sweep
-from optax_sam._batching.call import Batch
-from optax_sam._batching.devices import Devices
 from optax_sam._batching.outputs import Outputs
+from optax_sam._loss.batch import Batch
 
 
 def over_groups(

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 
 from optax_sam import _factored as engine
 from optax_sam._base import trees, varying
+from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import explicit
-from optax_sam._batching.devices import Devices
 
 
 class Outputs(NamedTuple):

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from optax_sam import _factored as engine
 from optax_sam._base import trees, varying
+from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import explicit, schedule, windows
-from optax_sam._batching.call import Batch
-from optax_sam._batching.devices import Devices
+from optax_sam._loss.batch import Batch
 
 # Gradients are recomputed for each pair of blocks, so large blocks are worth more memory.
 _BUDGET = 256 * schedule.MIB
@@ -41,6 +41,9 @@ def gram(
     `fn` maps a batch of one to a vector, which is any tree, and aux. An example of weight 0 has
     the zero vector. Returns the `(local, global)` matrix, and aux with an example axis.
     """
+    if not batch.size:
+        matrix, aux = gram(fn, batch.as_padding(), devices, most_at_once, factored)
+        return matrix[:0, :0], jax.tree.map(lambda x: x[:0], aux)
 
     def of_piece(piece: tuple[PyTree, list[jax.Array]]) -> tuple[Any, Any]:
         vector, aux = fn(Batch(piece[0], None, piece[1]))

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from optax_sam import _factored as engine
+from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import explicit, outputs, schedule, windows
-from optax_sam._batching.call import Batch
-from optax_sam._batching.devices import Devices
 from optax_sam._batching.outputs import Outputs
+from optax_sam._loss.batch import Batch
 
 
 def total_weight(batch: Batch, devices: Devices) -> Any:
@@ -127,7 +127,8 @@ def over_pieces(
     *,
     most_at_once: int | None = None,
     factored: bool = False,
-    indices: tuple[Any, Any] | None = None,
+    indices: tuple[Any, ...] | None = None,
+    last_alone: bool = False,
 ) -> Outputs:
     """Runs `fn` on each run of `size` examples, and on the shorter run that is left.
 
@@ -140,13 +141,18 @@ def over_pieces(
         factored: Whether the factored engine may be used.
         indices: The indices of the first piece and of the short one; by default, pieces are
             numbered through the devices in order.
+        last_alone: Whether the last example is a piece of its own.
     """
-    full, left_over = divmod(batch.size, size)
-    if indices is None:
-        first = devices.index * (full + bool(left_over))
-        indices = first, first + full
-    total = total_weight(batch, devices)
+    if not batch.size:
+        results = over_pieces(fn, batch.as_padding(), 1, devices, factored=factored)
+        return results._replace(rows=jax.tree.map(lambda x: x[:0], results.rows))
+    full, left_over = divmod(batch.size - last_alone, size)
     runs = [(0, full * size, size), (full * size, left_over, left_over)]
+    runs += [(batch.size - 1, 1, 1)] * last_alone
+    if indices is None:
+        first = devices.index * (full + bool(left_over) + last_alone)
+        indices = (first, first + full, first + full + bool(left_over))[: len(runs)]
+    total = total_weight(batch, devices)
     done = [
         _equal_pieces(
             fn, windows.take(batch, start, length), piece, index, total, most_at_once, factored
@@ -155,8 +161,7 @@ def over_pieces(
         if length
     ]
     partial, types = done[0]
-    if len(done) == 2:
-        last, _ = done[1]
+    for last, _ in done[1:]:
         rows = jax.tree.map(
             lambda *runs: jnp.concatenate(list(map(explicit.unshard_rows, runs))),
             partial.rows,

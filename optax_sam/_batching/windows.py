@@ -8,27 +8,39 @@ import jax
 import jax.numpy as jnp
 
 from optax_sam._batching import explicit
-from optax_sam._batching.call import Batch
+from optax_sam._loss.batch import Batch
+
+
+def _cut(x: jax.Array, cut: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """`cut(x)`, sharded as `x` is where that is possible."""
+    mesh, spec = explicit.mesh_of(x), explicit.spec_of(x)
+    if mesh is None or not spec[0]:
+        return cut(x)
+    piece = cut(explicit.unshard_rows(x))
+    names = spec[0] if isinstance(spec[0], tuple) else (spec[0],)
+    divides = len(piece) % math.prod(mesh.shape[name] for name in names) == 0
+    return explicit.place(piece, spec, mesh) if divides else piece
+
+
+def columns(batch: Batch, period: int, start: int, stop: int) -> Batch:
+    """The examples from `start` to `stop` in each run of `period`, which divides the batch."""
+
+    def cut(x: jax.Array) -> jax.Array:
+        runs = x.reshape(len(x) // period, period, *x.shape[1:])[:, start:stop]
+        return runs.reshape(len(runs) * (stop - start), *x.shape[1:])
+
+    return batch.map_examples(lambda x: _cut(x, cut))
 
 
 def take(batch: Batch, start: Any, size: int) -> Batch:
-    """`size` examples in a row, sharded as the batch is where that is possible."""
+    """`size` examples in a row."""
 
     def cut(x: jax.Array) -> jax.Array:
         if isinstance(start, int):  # The compiler gathers the operand of a dynamic slice.
             return jax.lax.slice_in_dim(x, start, start + size)
         return jax.lax.dynamic_slice_in_dim(x, start, size)
 
-    def of_leaf(x: jax.Array) -> jax.Array:
-        mesh, spec = explicit.mesh_of(x), explicit.spec_of(x)
-        if mesh is None or not spec[0]:
-            return cut(x)
-        piece = cut(explicit.unshard_rows(x))
-        names = spec[0] if isinstance(spec[0], tuple) else (spec[0],)
-        divides = size % math.prod(mesh.shape[name] for name in names) == 0
-        return explicit.place(piece, spec, mesh) if divides else piece
-
-    return batch if size == batch.size else batch.map_examples(of_leaf)
+    return batch if size == batch.size else batch.map_examples(lambda x: _cut(x, cut))
 
 
 def _by_device(x: jax.Array, lanes: int, parts: int, size: int) -> jax.Array:

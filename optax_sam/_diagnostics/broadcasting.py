@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from jax.extend import source_info_util
 
-from optax_sam._base import jaxprs
+from optax_sam._base import flow, jaxprs
+from optax_sam._base.flow import Marks
 from optax_sam._base.jaxprs import Equation
-from optax_sam._diagnostics import flow
-from optax_sam._diagnostics.flow import Marks
 from optax_sam._diagnostics.problem import Problem
 
 _WEIGHT, _DATA = "weight", "data"

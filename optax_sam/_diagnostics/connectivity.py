@@ -6,10 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from optax_sam._base import checks, jaxprs
+from optax_sam._base import checks, flow, jaxprs
+from optax_sam._base.flow import Marks
 from optax_sam._base.jaxprs import Equation
-from optax_sam._diagnostics import flow
-from optax_sam._diagnostics.flow import Marks
 from optax_sam._diagnostics.problem import Backward, Problem
 from optax_sam._diagnostics.report import Reason
 

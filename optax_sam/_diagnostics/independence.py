@@ -17,8 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_sam._base import checks, jaxprs
-from optax_sam._diagnostics import flow
+from optax_sam._base import checks, flow, jaxprs
 from optax_sam._diagnostics.batch import Batch
 from optax_sam._diagnostics.problem import Backward, Problem
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from optax_sam._base import flow
+from optax_sam._base.flow import Marks
 from optax_sam._base.jaxprs import Equation
-from optax_sam._diagnostics import flow
-from optax_sam._diagnostics.flow import Marks
 from optax_sam._diagnostics.problem import Problem
 
 _PASSED, _CAPTURED = "passed", "captured"

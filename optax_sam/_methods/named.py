@@ -13,13 +13,14 @@ import optax
 from optax_sam._base import checks
 from optax_sam._base.trees import Scalar
 from optax_sam._methods import combinations, directions, geometries, schedules
-from optax_sam._step.assembly import assemble
 from optax_sam._step.options import Options, takes_options
+from optax_sam._step.radius import Radius
+from optax_sam._step.sam import assemble
 
 
 @takes_options
 def asam(
-    rho: optax.ScalarOrSchedule = 0.5,
+    rho: Radius = 0.5,
     *,
     eta: Scalar = 0.01,
     scale_biases: bool = False,
@@ -32,7 +33,7 @@ def asam(
     \]
 
     Args:
-        rho: The radius: a number or a schedule.
+        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
         eta: Keeps weights of zero perturbed.
         scale_biases: Whether biases are scaled too; otherwise their \(T\) is 1. A bias is a leaf
             with "bias" in its name, or a vector or scalar not named like a weight (`weight`,
@@ -59,7 +60,7 @@ def asam(
 
 @takes_options
 def fisher_sam(
-    rho: optax.ScalarOrSchedule, *, eta: Scalar, **options: Unpack[Options]
+    rho: Radius, *, eta: Scalar, **options: Unpack[Options]
 ) -> optax.GradientTransformationExtraArgs:
     r"""Fisher SAM, with the squared batch gradient as the Fisher diagonal.
 
@@ -68,7 +69,7 @@ def fisher_sam(
     \]
 
     Args:
-        rho: The radius: a number or a schedule.
+        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
         eta: The weight of the Fisher diagonal; 0 is SAM.
         **options: See `Options`.
 
@@ -90,9 +91,7 @@ def fisher_sam(
 
 
 @takes_options
-def usam(
-    rho: optax.ScalarOrSchedule, **options: Unpack[Options]
-) -> optax.GradientTransformationExtraArgs:
+def usam(rho: Radius, **options: Unpack[Options]) -> optax.GradientTransformationExtraArgs:
     r"""Unnormalised SAM, whose best radius depends on the scale of the loss.
 
     \[
@@ -100,7 +99,7 @@ def usam(
     \]
 
     Args:
-        rho: The radius: a number or a schedule.
+        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
         **options: See `Options`.
 
     Examples:
@@ -116,7 +115,7 @@ def usam(
 
 @takes_options
 def gsam(
-    rho: optax.ScalarOrSchedule, *, alpha: Scalar, **options: Unpack[Options]
+    rho: Radius, *, alpha: Scalar, **options: Unpack[Options]
 ) -> optax.GradientTransformationExtraArgs:
     r"""GSAM, which also descends the gap between the perturbed loss and the loss.
 
@@ -125,7 +124,7 @@ def gsam(
     \]
 
     Args:
-        rho: The radius: a number or a schedule.
+        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
         alpha: The weight of the gap; 0 is SAM.
         **options: See `Options`.
 
@@ -142,7 +141,7 @@ def gsam(
 
 @takes_options
 def gnp(
-    rho: optax.ScalarOrSchedule, *, alpha: Scalar, **options: Unpack[Options]
+    rho: Radius, *, alpha: Scalar, **options: Unpack[Options]
 ) -> optax.GradientTransformationExtraArgs:
     r"""A penalty on the norm of the gradient.
 
@@ -151,7 +150,7 @@ def gnp(
     \]
 
     Args:
-        rho: The radius: a number or a schedule.
+        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
         alpha: The weight of the second gradient; 1 is SAM.
         **options: See `Options`.
 
@@ -168,7 +167,7 @@ def gnp(
 
 @takes_options
 def wsam(
-    rho: optax.ScalarOrSchedule, *, gamma: Scalar, **options: Unpack[Options]
+    rho: Radius, *, gamma: Scalar, **options: Unpack[Options]
 ) -> optax.GradientTransformationExtraArgs:
     r"""Weighted SAM in its coupled form, in which the base optimizer sees the whole gradient.
 
@@ -177,7 +176,7 @@ def wsam(
     \]
 
     Args:
-        rho: The radius: a number or a schedule.
+        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
         gamma: The weight of the sharpness, below 1; 0.5 is SAM.
         **options: See `Options`.
 
@@ -195,7 +194,7 @@ def wsam(
 
 @takes_options
 def friendly_sam(
-    rho: optax.ScalarOrSchedule, *, sigma: Scalar, decay: Scalar, **options: Unpack[Options]
+    rho: Radius, *, sigma: Scalar, decay: Scalar, **options: Unpack[Options]
 ) -> optax.GradientTransformationExtraArgs:
     r"""Friendly SAM, which ascends along the batch's departure from the average gradient.
 
@@ -205,7 +204,7 @@ def friendly_sam(
     \]
 
     Args:
-        rho: The radius: a number or a schedule.
+        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
         sigma: How much of the average to subtract; 0 is SAM.
         decay: The decay \(\lambda\) of the average, which starts at the first gradient.
         **options: See `Options`.
@@ -222,7 +221,7 @@ def friendly_sam(
 
 @takes_options
 def vasso(
-    rho: optax.ScalarOrSchedule, *, theta: Scalar, **options: Unpack[Options]
+    rho: Radius, *, theta: Scalar, **options: Unpack[Options]
 ) -> optax.GradientTransformationExtraArgs:
     r"""VaSSO, which ascends along a moving average of the gradient.
 
@@ -231,7 +230,7 @@ def vasso(
     \]
 
     Args:
-        rho: The radius: a number or a schedule.
+        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
         theta: The weight of the new gradient; 1 is SAM.
         **options: See `Options`.
 
@@ -248,7 +247,7 @@ def vasso(
 
 @takes_options
 def momentum_sam(
-    rho: optax.ScalarOrSchedule, *, decay: Scalar, **options: Unpack[Options]
+    rho: Radius, *, decay: Scalar, **options: Unpack[Options]
 ) -> optax.GradientTransformationExtraArgs:
     r"""Momentum-SAM, which perturbs along the momentum and takes one gradient a step.
 
@@ -259,7 +258,7 @@ def momentum_sam(
     \]
 
     Args:
-        rho: The radius: a number or a schedule.
+        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
         decay: The momentum \(\mu\). Match the base optimizer's `momentum` or `b1`.
         **options: See `Options`.
 
@@ -276,7 +275,7 @@ def momentum_sam(
 
 @takes_options
 def look_sam(
-    rho: optax.ScalarOrSchedule, *, alpha: Scalar, every: int, **options: Unpack[Options]
+    rho: Radius, *, alpha: Scalar, every: int, **options: Unpack[Options]
 ) -> optax.GradientTransformationExtraArgs:
     r"""LookSAM, which takes SAM's step now and then, and reuses its sideways part in between.
 
@@ -286,7 +285,7 @@ def look_sam(
     \]
 
     Args:
-        rho: The radius: a number or a schedule.
+        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
         alpha: The weight of the reused part.
         every: The period; 1 is SAM.
         **options: See `Options`.
@@ -305,7 +304,7 @@ def look_sam(
 
 @takes_options
 def periodic_sam(
-    rho: optax.ScalarOrSchedule, *, every: int, **options: Unpack[Options]
+    rho: Radius, *, every: int, **options: Unpack[Options]
 ) -> optax.GradientTransformationExtraArgs:
     r"""SAM on one step in `every`, and the plain gradient on the others.
 
@@ -314,7 +313,7 @@ def periodic_sam(
     \]
 
     Args:
-        rho: The radius: a number or a schedule.
+        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
         every: The period \(k\); 1 is SAM.
         **options: See `Options`.
 
@@ -331,7 +330,7 @@ def periodic_sam(
 
 @takes_options
 def late_sam(
-    rho: optax.ScalarOrSchedule, *, start: int, **options: Unpack[Options]
+    rho: Radius, *, start: int, **options: Unpack[Options]
 ) -> optax.GradientTransformationExtraArgs:
     r"""The plain gradient at first, and SAM from a chosen step on.
 
@@ -340,7 +339,7 @@ def late_sam(
     \]
 
     Args:
-        rho: The radius: a number or a schedule.
+        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
         start: The first step \(t_0\) of SAM, counted from 0.
         **options: See `Options`.
 
@@ -357,7 +356,7 @@ def late_sam(
 
 @takes_options
 def multi_step_sam(
-    rho: optax.ScalarOrSchedule,
+    rho: Radius,
     *,
     steps: int,
     step_size: Scalar | None = None,
@@ -371,7 +370,7 @@ def multi_step_sam(
     \]
 
     Args:
-        rho: The radius: a number or a schedule.
+        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
         steps: The number of ascent steps. An update takes `steps + 1` gradients.
         step_size: The step \(s\). `None` is `2 * rho / steps`.
         **options: See `Options`.

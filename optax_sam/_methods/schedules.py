@@ -1,4 +1,4 @@
-"""Schedules: which steps pay for the second pass, and a radius that follows the learning rate."""
+"""Schedules: which steps take the second pass, and a radius that follows the learning rate."""
 
 from collections.abc import Callable
 

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from optax_sam._base import leaves, trees
+from optax_sam._base import devices, leaves, trees
+from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import devices, explicit
-from optax_sam._batching.devices import AxisName
+from optax_sam._batching import explicit
+from optax_sam._loss import batch as batches
 from optax_sam._minsr import inputs, jacobian, weighting
 
 
@@ -58,7 +59,7 @@ def centered_jacobian(
 
     def compute(params: PyTree, samples: PyTree, weights: Any) -> tuple[PyTree, PyTree]:
         mesh = devices.find(axis_name, (params, samples, weights))
-        trainable, count = leaves.trainable(params), len(jax.tree.leaves(samples)[0])
+        trainable, count = leaves.trainable(params), len(batches.rows(samples)[0])
         shares = weighting.shares(weights, count, mesh, trees.real_dtype(trainable))
         own_shares = shares.reshape(mesh.count, count)[mesh.index]
         rows = jacobian.of_model(model, params, samples, weights, mesh, batching)
@@ -82,7 +83,7 @@ def centered_jacobian(
         inputs.check_weights(weights, count, is_whole=not axis_name)
 
         def out_specs() -> PartitionSpec:
-            return PartitionSpec(explicit.spec_of(jax.tree.leaves(samples)[0])[0])
+            return PartitionSpec(explicit.spec_of(batches.rows(samples)[0])[0])
 
         return explicit.with_auto_axes(compute, (params, samples, weights), out_specs)
 

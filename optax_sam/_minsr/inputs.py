@@ -10,8 +10,10 @@ import numpy as np
 import optax
 
 from optax_sam._base import checks, leaves, nnx_models, trees
+from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree
-from optax_sam._batching.devices import AxisName
+from optax_sam._loss import batch as batches
+from optax_sam._loss.weights import check_values
 
 # From the parameters and one sample to a vector of real numbers.
 Model = Callable[[PyTree, PyTree], jax.Array]
@@ -77,18 +79,14 @@ def trainable(params: PyTree) -> PyTree:
 
 
 def sample_count(name: str, samples: PyTree) -> int:
-    named = jax.tree.leaves_with_path(samples)
-    sizes = {len(x) if checks.is_array(x) and x.ndim else 0 for _, x in named}
-    if len(sizes) != 1 or 0 in sizes:
-        found = ", ".join(
-            f"{name}{jax.tree_util.keystr(path)} is {checks.describe(x)}" for path, x in named[:6]
-        )
+    count = batches.count_examples({name: samples})
+    batches.require_splittable({name: samples}, count)
+    if not count:
         raise ValueError(
-            f"Every leaf of {name} must be an array with the same leading size of at least 1, but "
-            f"{found or 'it has no leaves'}. Stack them along axis 0, and bind what they share "
-            "to your function with functools.partial."
+            f"{name} must have a leading size of at least 1, but it is empty, so there is no "
+            "system to solve. Skip this step."
         )
-    return sizes.pop()
+    return count
 
 
 def one_per_sample(name: str, values: Any, count: int) -> None:
@@ -105,17 +103,11 @@ def check_weights(weights: Any, count: int, *, is_whole: bool) -> None:
     if weights is None:
         return
     one_per_sample("weights", weights, count)
-    if jnp.iscomplexobj(weights):
-        raise TypeError(
-            f"weights must be real, got {checks.describe(weights)}. Try weights=abs(psi) ** 2."
-        )
-    if checks.is_traced(weights):
-        return
-    known = np.asarray(weights, float)
-    if not np.all(np.isfinite(known) & (known >= 0)) or (is_whole and not known.any()):
+    check_values("weights", weights)
+    if is_whole and not checks.is_traced(weights) and not np.any(weights):
         raise ValueError(
-            "weights must be finite, not negative and not all zero, got values from "
-            f"{known.min():g} to {known.max():g}. Use 0 for padding, or None for equal weights."
+            "weights must be not all zero, but they are. Use 0 for padding only, or None for "
+            "equal weights."
         )
 
 

@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 
 from optax_sam._base import leaves, trees
+from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import pairs, sweep
-from optax_sam._batching.call import Batch
-from optax_sam._batching.devices import Devices
-from optax_sam._batching.sweep import Outputs
+from optax_sam._batching.outputs import Outputs
+from optax_sam._loss import batch as batches
+from optax_sam._loss.batch import Batch
 from optax_sam._minsr.inputs import Batching, Model
 
 
@@ -120,9 +121,10 @@ def of_model(
 ) -> Jacobian:
     """The Jacobian at `params`. Of `weights`, it matters only which are zero."""
     trainable = devices.local(leaves.trainable(params))
-    batch = Batch(jax.tree.map(jnp.asarray, samples), None, [])
+    batch = Batch(batches.rows(samples), None, [])
 
     def evaluate(trainable: PyTree, sample: PyTree) -> jax.Array:
+        sample = batches.with_rows(samples, sample)
         return devices.local(model(leaves.merge(trainable, params), sample))
 
     (outputs,) = jax.eval_shape(evaluate, trainable, jax.tree.map(lambda x: x[0], batch.data)).shape

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import trees
+from optax_sam._base import states, trees
 from optax_sam._base.trees import PyTree
-from optax_sam._minsr.step import Outcome
-from optax_sam._step.record import find_one
+from optax_sam._minsr.step import Solution
 
 
 class SolverInfo(NamedTuple):
@@ -48,15 +47,15 @@ def first_state(trainable: PyTree, has_momentum: bool) -> SolverState:
     )
 
 
-def next_state(state: SolverState, outcome: Outcome) -> SolverState:
+def next_state(state: SolverState, solution: Solution) -> SolverState:
     previous, failures = state.solver_previous, state.solver_failures
     if previous is not None:
-        previous = trees.where(outcome.failed, previous, outcome.direction)
+        previous = trees.where(solution.failed, previous, solution.direction)
     return SolverState(
         optax.safe_increment(state.solver_step),
-        outcome.failed,
-        outcome.used_pseudo_inverse,
-        jnp.where(outcome.failed, optax.safe_increment(failures), failures),
+        solution.failed,
+        solution.used_pseudo_inverse,
+        jnp.where(solution.failed, optax.safe_increment(failures), failures),
         previous,
     )
 
@@ -81,6 +80,6 @@ def get_solver_info(opt_state: PyTree) -> SolverInfo:
         >>> print(info.failed, info.failures)
         True 1
     """
-    state = find_one(opt_state, SolverState, "minsr and gauss_newton")
+    state = states.find_one(opt_state, SolverState, "minsr and gauss_newton")
     fields = state.solver_failed, state.solver_used_pseudo_inverse, state.solver_failures
     return SolverInfo(*jax.tree.leaves(fields))  # NNX wraps each array of a state in a variable.

@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from optax_sam._base import leaves, trees
+from optax_sam._base import devices, leaves, trees
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._batching import devices, explicit
+from optax_sam._batching import explicit
+from optax_sam._loss import batch as batches
 from optax_sam._minsr import jacobian, solve, weighting
 from optax_sam._minsr.inputs import Batching, Model
 
 
-class Problem(NamedTuple):
+class System(NamedTuple):
     params: PyTree
     samples: PyTree
     weights: jax.Array | None
@@ -23,7 +24,7 @@ class Problem(NamedTuple):
     previous: PyTree  # None without momentum.
 
 
-class Outcome(NamedTuple):
+class Solution(NamedTuple):
     direction: PyTree  # Over the trainable leaves, in float32 at least.
     failed: jax.Array
     used_pseudo_inverse: jax.Array
@@ -51,14 +52,14 @@ def _energy_target(local_energies: jax.Array, shares: jax.Array, outputs: int) -
     return 2 * weighting.center(parts, shares).astype(shares.dtype)
 
 
-def _take(model: Model, batching: Batching, problem: Problem) -> Outcome:
-    params, samples, weights, local_energies, *_, previous = problem
-    mesh = devices.find(batching.axis_name, problem)
+def _take(model: Model, batching: Batching, system: System) -> Solution:
+    params, samples, weights, local_energies, *_, previous = system
+    mesh = devices.find(batching.axis_name, system)
     trainable = leaves.trainable(params)
     dtype = trees.real_dtype(trainable)
     epsilon = max(float(jnp.finfo(trees.real_dtype(x)).eps) for x in jax.tree.leaves(trainable))
-    damping, momentum = (jnp.asarray(x, dtype) for x in (problem.damping, problem.momentum))
-    shares = weighting.shares(weights, len(jax.tree.leaves(samples)[0]), mesh, dtype)
+    damping, momentum = (jnp.asarray(x, dtype) for x in (system.damping, system.momentum))
+    shares = weighting.shares(weights, len(batches.rows(samples)[0]), mesh, dtype)
     roots = jnp.sqrt(shares)
     centers = local_energies is not None
 
@@ -94,12 +95,12 @@ def _take(model: Model, batching: Batching, problem: Problem) -> Outcome:
         valid &= jnp.isfinite(leaf).all()
     # Every device has solved the same system, but only a collective shows that in the types.
     failed, fell_back = mesh.max(jnp.stack([~valid, fell_back]).astype(jnp.int32)) > 0
-    return Outcome(direction, failed, fell_back)
+    return Solution(direction, failed, fell_back)
 
 
-def take(model: Model, batching: Batching, problem: Problem) -> Outcome:
-    def out_specs() -> Outcome:
-        specs = explicit.specs_of(leaves.trainable(problem.params))
-        return Outcome(specs, PartitionSpec(), PartitionSpec())  # type: ignore[arg-type]
+def take(model: Model, batching: Batching, system: System) -> Solution:
+    def out_specs() -> Solution:
+        specs = explicit.specs_of(leaves.trainable(system.params))
+        return Solution(specs, PartitionSpec(), PartitionSpec())  # type: ignore[arg-type]
 
-    return explicit.with_auto_axes(lambda p: _take(model, batching, p), (problem,), out_specs)
+    return explicit.with_auto_axes(lambda p: _take(model, batching, p), (system,), out_specs)

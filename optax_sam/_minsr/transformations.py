@@ -8,11 +8,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import leaves, trees
+from optax_sam._base import checks, leaves, trees
+from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._batching.devices import AxisName
 from optax_sam._minsr import inputs, record, step
 from optax_sam._minsr.record import SolverState
+
+_MISPLACED = {
+    "example_weights": "Pass the examples' weights themselves, as weights=.",
+    "mask": "To freeze a leaf, use jax.lax.stop_gradient; to drop examples, pass weights=.",
+} | dict.fromkeys(
+    ("damping", "momentum", "microbatch_size", "axis_name", "factored"),
+    "Give it to the function that makes the transformation.",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,12 +68,14 @@ class _Solver:
         inputs.check_weights(weights, count, is_whole=not self.batching.axis_name)
         damping = self.damping(state.solver_step) if callable(self.damping) else self.damping
         settings = inputs.damping(damping), inputs.momentum(self.momentum)
-        problem = step.Problem(
+        system = step.System(
             params, samples, weights, local_energies, *settings, state.solver_previous
         )
-        outcome = step.take(self.model, self.batching, problem)
-        direction = trees.cast_like(trees.nan_unless(~outcome.failed, outcome.direction), trainable)
-        return leaves.fill_zeros(direction, params), record.next_state(state, outcome)
+        solution = step.take(self.model, self.batching, system)
+        direction = trees.cast_like(
+            trees.nan_unless(~solution.failed, solution.direction), trainable
+        )
+        return leaves.fill_zeros(direction, params), record.next_state(state, solution)
 
 
 def _require(call: str, **arguments: Any) -> None:
@@ -129,8 +139,8 @@ def minsr(
         0.20
 
     References:
-        Chen and Heyl, [Empowering deep neural quantum states through efficient
-        optimization](https://arxiv.org/abs/2302.01941), 2024.
+        Chen and Heyl, [Efficient optimization of deep neural quantum states toward machine
+        precision](https://arxiv.org/abs/2302.01941), 2023.
 
         Rende et al., [A simple linear algebra identity to optimize large-scale neural network
         quantum states](https://arxiv.org/abs/2310.05715), 2024.
@@ -153,6 +163,7 @@ def minsr(
     ) -> tuple[PyTree, SolverState]:
         call = "tx.update(None, state, params, samples=samples, local_energies=energies)"
         _require(call, params=params, samples=samples, local_energies=local_energies)
+        checks.misplaced("minsr's update", extra_args, _MISPLACED)
         count = inputs.sample_count("samples", samples)
         inputs.one_per_sample("local_energies", local_energies, count)
         return solver.update(state, params, samples, count, weights, local_energies)
@@ -222,6 +233,7 @@ def gauss_newton(
         **extra_args: Any,
     ) -> tuple[PyTree, SolverState]:
         _require("tx.update(None, state, params, batch=batch)", params=params, batch=batch)
+        checks.misplaced("gauss_newton's update", extra_args, _MISPLACED)
         return solver.update(state, params, batch, inputs.sample_count("batch", batch), weights)
 
     return optax.GradientTransformationExtraArgs(solver.init, update)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_sam._base import trees
-from optax_sam._batching.devices import Devices
+from optax_sam._base.devices import Devices
 
 
 def shares(weights: Any, count: int, devices: Devices, dtype: Any) -> jax.Array:

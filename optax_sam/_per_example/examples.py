@@ -8,12 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from optax_sam._base import checks, leaves, nnx_models
+from optax_sam._base import checks, devices, leaves, nnx_models
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import call, devices, explicit, sweep
-from optax_sam._batching.call import Batch
-from optax_sam._batching.objective import Loss, Objective, Pass
+from optax_sam._batching import explicit, sweep
 from optax_sam._batching.outputs import Outputs
+from optax_sam._loss import batch as batches
+from optax_sam._loss import bound, weights
+from optax_sam._loss.batch import Batch
+from optax_sam._loss.bound import Convention, Loss, Pass
+from optax_sam._loss.call import BatchArgnums, Call, batch_slots, check_batch_argnums
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,9 +24,9 @@ class Settings:
     name: str
     loss_fn: Callable[..., Any]
     has_aux: bool
-    batch_argnums: call.BatchArgnums
+    batch_argnums: BatchArgnums
     microbatch_size: int | None
-    example_weights: call.ExampleWeights
+    example_weights: weights.ExampleWeights
     keep_batch_dim: bool
     axis_name: devices.AxisName
     factored: bool = False
@@ -32,8 +35,8 @@ class Settings:
         checks.function("loss_fn", self.loss_fn, f"{self.name}(loss_fn)(params, batch)")
         for name in ("has_aux", "keep_batch_dim", "factored"):
             checks.flag(name, getattr(self, name))
-        call.check_batch_argnums(self.batch_argnums)
-        call.check_example_weights(self.example_weights)
+        check_batch_argnums(self.batch_argnums)
+        weights.check_function(self.example_weights)
         if self.microbatch_size is not None:
             checks.static_count("microbatch_size", self.microbatch_size, "microbatch_size=32")
 
@@ -43,21 +46,15 @@ class Examples(NamedTuple):
 
     settings: Settings
     loss: Loss
-    weights: PyTree
-
-    def objective(self, piece: Batch) -> Objective:
-        data = piece.data
-        if not self.settings.keep_batch_dim:
-            data = jax.tree.map(lambda x: x[0], data)
-        return Objective(self.loss, Batch(data, None, piece.keys))
+    trainable: PyTree
 
     def differentiate(self, piece: Batch) -> Pass:
-        return self.objective(piece).evaluate(self.weights, keep_aux=True)
+        return self.loss.differentiate(self.trainable, piece)
 
     def sweep(self, fn: Callable[[Batch], Outputs]) -> Outputs:
         return sweep.over_pieces(
             fn,
-            self.loss.call.batch,
+            self.loss.batch,
             1,
             self.loss.devices,
             most_at_once=self.settings.microbatch_size,
@@ -86,23 +83,29 @@ def per_example_function(
         is_local: Whether each example's result is its own, so that devices need not talk.
     """
 
-    def run(params: PyTree, args: Any, kwargs: Any) -> tuple[PyTree, PyTree]:
-        bound = call.Call(args, kwargs, settings.batch_argnums, settings.example_weights)
-        must_name = not is_local or bool(bound.batch.keys)
-        mesh = devices.find(settings.axis_name, (args, kwargs), must_name=must_name)
-        loss = Loss(settings.loss_fn, params, bound, mesh, settings.has_aux)
-        return compute(Examples(settings, loss, mesh.local(leaves.require_trainable(params))))
+    convention = Convention(
+        settings.has_aux, settings.batch_argnums, keep_batch_dim=settings.keep_batch_dim
+    )
+
+    def run(call: Call) -> tuple[PyTree, PyTree]:
+        loss = bound.bind(call, convention, devices.Devices(), settings.example_weights)
+        must_name = not is_local or bool(loss.batch.keys)
+        mesh = devices.find(settings.axis_name, call._replace(params=None), must_name=must_name)
+        trainable = mesh.local(leaves.require_trainable(call.params))
+        return compute(Examples(settings, dataclasses.replace(loss, devices=mesh), trainable))
 
     def per_example(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         nnx_models.reject_stateful(params, settings.name)
+        call = Call(settings.loss_fn, params, args, kwargs)
 
         def out_specs() -> PyTree:
-            data = call.Call(args, kwargs, settings.batch_argnums).batch.data
-            axis = explicit.spec_of(jax.tree.leaves(data)[0])[0]
+            data = call.named(batch_slots(call, settings.batch_argnums))
+            batches.count_examples(data)
+            axis = explicit.spec_of(batches.rows(data)[0])[0]
             specs = explicit.specs_of(leaves.fill_zeros(leaves.trainable(params), params))
             return result_specs(specs, axis), PartitionSpec(axis)
 
-        result, aux = explicit.with_auto_axes(run, (params, args, kwargs), out_specs)
+        result, aux = explicit.with_auto_axes(run, (call,), out_specs)
         return (result, aux) if settings.has_aux else result
 
     return per_example

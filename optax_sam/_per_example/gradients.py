@@ -4,17 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import optax
 from jax.sharding import PartitionSpec
 
 from optax_sam._base import leaves, trees
-from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._batching.call import Batch, BatchArgnums, ExampleWeights
-from optax_sam._batching.devices import AxisName
+from optax_sam._base.devices import AxisName
+from optax_sam._base.trees import PyTree
 from optax_sam._batching.outputs import Outputs
+from optax_sam._loss.batch import Batch
+from optax_sam._loss.call import BatchArgnums
+from optax_sam._loss.weights import ExampleWeights
 from optax_sam._per_example.examples import Examples, Settings, as_row, per_example_function
-from optax_sam._step import pure, step
-from optax_sam._step.options import Options
 
 
 def _stacked_specs(specs: PyTree, axis: Any) -> PyTree:
@@ -27,15 +26,15 @@ def _stacked_specs(specs: PyTree, axis: Any) -> PyTree:
     return jax.tree.map(stack, specs)
 
 
-def _stacking(settings: Settings, gradient: Callable[[Examples, Batch], Any]) -> Callable[..., Any]:
+def stacking(settings: Settings, gradient: Callable[[Examples, Batch], Any]) -> Callable[..., Any]:
     def compute(examples: Examples) -> tuple[PyTree, PyTree]:
         def of_example(piece: Batch) -> Outputs:
             result = gradient(examples, piece)
-            grads = trees.cast_like(trees.conj(result.grads), examples.weights)
+            grads = trees.cast_like(trees.conj(result.grads), examples.trainable)
             return Outputs(rows=as_row((grads, result.aux)))
 
         grads, aux = examples.sweep(of_example).rows
-        size = examples.loss.call.batch.size
+        size = examples.loss.batch.size
         return leaves.fill_zeros(grads, examples.loss.params, (size,)), aux
 
     return per_example_function(settings, compute, _stacked_specs, is_local=True)
@@ -59,8 +58,8 @@ def per_example_grad(
         loss_fn: The ordinary batch loss, of `(params, *args, **kwargs)`.
         has_aux: Whether `loss_fn` returns `(loss, aux)`. The function then returns
             `(result, aux)`, with one more leading axis on each leaf of aux.
-        batch_argnums: The positions of the arguments that hold the batch. `None` means 1, with a
-            check that no other argument looks like part of the batch.
+        batch_argnums: The positions of the arguments that hold the batch. `None` is the first
+            that has an array with an axis; no other may then look like part of the batch.
         microbatch_size: Examples held in memory at once. By default it is chosen from the memory
             that one example takes.
         example_weights: A function from the batch to `(B,)` weights. An example of weight 0
@@ -85,64 +84,4 @@ def per_example_grad(
     """
     batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
     settings = Settings("per_example_grad", loss_fn, has_aux, *batching)
-    return _stacking(settings, Examples.differentiate)
-
-
-def per_example_sam_grad(
-    loss_fn: Callable[..., Any],
-    rho: Scalar = pure.DEFAULT_RHO,
-    *,
-    p: Scalar = 2,
-    mask: leaves.Mask = None,
-    second_order: bool = False,
-    method: optax.GradientTransformation | None = None,
-    has_aux: bool = False,
-    batch_argnums: BatchArgnums = None,
-    microbatch_size: int | None = None,
-    example_weights: ExampleWeights = None,
-    keep_batch_dim: bool = True,
-    axis_name: AxisName = None,
-) -> Callable[..., Any]:
-    r"""Each example's gradient at its own perturbed point, \(\nabla L_i(w + \hat\epsilon(g_i))\).
-
-    Their mean is `sam_grad` with `m=1`, which is far cheaper. `rho`, `p`, `mask`, `second_order`
-    and `method` are as for `sam_value_and_grad`, and the rest as for `per_example_grad`.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> import optax_sam
-        >>> def loss_fn(w, x):
-        ...     return jnp.mean((x @ w) ** 2) / 2
-        >>> x = jnp.array([[1.0, 0.0], [0.0, 3.0]])
-        >>> grads = optax_sam.per_example_sam_grad(loss_fn, 0.5)(jnp.ones(2), x)
-        >>> print(f"{grads[0, 0]:.2f} {grads[1, 1]:.2f}")
-        1.50 13.50
-
-    References:
-        Foret et al., [Sharpness-Aware Minimization for Efficiently Improving
-        Generalization](https://arxiv.org/abs/2010.01412), 2021.
-    """
-    batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings("per_example_sam_grad", loss_fn, has_aux, *batching)
-    # Only what differs from its default is passed on, since `method` admits no options beside it.
-    options = Options()
-    if not (isinstance(p, (int, float)) and p == 2):
-        options["p"] = p
-    if mask is not None:
-        options["mask"] = mask
-    if second_order is not False:
-        options["second_order"] = second_order
-    recipe = pure.stateless_method(rho, method, options)
-    if step.splits_batch(recipe):
-        raise ValueError(
-            "method has an option that splits the batch, but here each example is its own group. "
-            "Give microbatch_size, example_weights and axis_name to per_example_sam_grad itself."
-        )
-
-    def gradient(examples: Examples, piece: Batch) -> step.Outcome:
-        params = examples.loss.params
-        memory = pure.empty_memory(recipe, params)
-        recipe.warn_of_rounding(recipe.chosen(params))
-        return step.ascend(recipe, examples.objective(piece), examples.weights, recipe.rho, memory)
-
-    return _stacking(settings, gradient)
+    return stacking(settings, Examples.differentiate)

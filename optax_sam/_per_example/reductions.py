@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from optax_sam._base import checks, leaves, trees
+from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._batching import pairs
-from optax_sam._batching.call import Batch, BatchArgnums, ExampleWeights
-from optax_sam._batching.devices import AxisName
 from optax_sam._batching.outputs import Outputs
+from optax_sam._loss.batch import Batch
+from optax_sam._loss.call import BatchArgnums
+from optax_sam._loss.weights import ExampleWeights
 from optax_sam._per_example.examples import Examples, Settings, as_row, per_example_function
 
 
@@ -116,7 +118,7 @@ def clipped_grad_sum(
             return Outputs(total=trees.scale(factor, trees.conj(grads)), rows=as_row(aux))
 
         results = examples.sweep(of_example)
-        total = trees.cast_like(results.total, examples.weights)
+        total = trees.cast_like(results.total, examples.trainable)
         return leaves.fill_zeros(total, examples.loss.params), results.rows
 
     return per_example_function(settings, compute, lambda specs, _: specs)
@@ -164,7 +166,7 @@ def per_example_gram(
             _, aux, grads = examples.differentiate(piece)
             return grads, aux
 
-        batch, devices = examples.loss.call.batch, examples.loss.devices
+        batch, devices = examples.loss.batch, examples.loss.devices
         matrix, aux = pairs.gram(of_example, batch, devices, microbatch_size, factored)
         # Where an example's tokens cancel, its squared norm can round to below zero.
         own = jnp.arange(batch.size)[:, None] + devices.index * batch.size

@@ -1,122 +1,156 @@
-"""The steepest ascent in a p-norm ball, and the perturbed parameters that it leads to."""
+"""One ascent of a method, on a whole batch or on one group: its parts around the formula."""
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import checks, leaves, trees
+from optax_sam._base import channels_last, leaves, trees, varying
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._step import options
+from optax_sam._batching import stride
+from optax_sam._batching.objective import Objective
+from optax_sam._loss.bound import Pass
+from optax_sam._step import formula, options, radius, rounding
+from optax_sam._step.method import Memory, Method
 
 
-def _power_ascent(grads: PyTree, p: Scalar) -> PyTree:
-    dtype = trees.real_dtype(grads)
-    p = jnp.asarray(p, dtype)
-    top = trees.largest(jnp.stack([trees.largest(g).astype(dtype) for g in jax.tree.leaves(grads)]))
-    exponent = 1 / jnp.where(p == 1, 1, p - 1)  # This is q - 1.
+class Inputs(NamedTuple):
+    """What a step is given, besides the loss."""
 
-    def magnitude(g: jax.Array) -> jax.Array:
-        """`|g| / max |g|`, and 1 where `g` is zero, so that every derivative is finite."""
-        return jnp.abs(jnp.where(g == 0, trees.as_divisor(top).astype(g.dtype), g)).astype(dtype)
+    rho: Scalar
+    memory: Memory
+    first: Pass | None = None  # The first pass, if the caller has made it.
+    # Whether a method that takes no first gradient takes one now, for an automatic radius.
+    measures: Any = False
 
-    def length(g: jax.Array) -> jax.Array:
-        ratio = magnitude(g) / trees.as_divisor(top)
-        # For p = 1 the largest entries share the whole step.
-        power = jnp.where(p == 1, (magnitude(g) >= top).astype(dtype), ratio**exponent)
-        return jnp.where(g == 0, 0, power)
 
-    lengths = jax.tree.map(length, grads)
-    sums = jax.tree.map(
-        lambda x, g: jnp.sum(x * (magnitude(g) / trees.as_divisor(top))), lengths, grads
+class Outcome(NamedTuple):
+    """A step's results. What the step did not measure is None."""
+
+    grads: PyTree
+    memory: Memory
+    aux: PyTree = None
+    loss: jax.Array | None = None
+    perturbed_loss: jax.Array | None = None
+    grad_norm: jax.Array | None = None
+    response: radius.Response | None = None
+    share: Any = None  # With a stride, the part of the weight that `loss` and `aux` speak of.
+
+
+class _Ascent(NamedTuple):
+    """A method's perturbation on one objective."""
+
+    method: Method
+    objective: Objective
+    inputs: Inputs
+
+    def chosen(self, tree: PyTree) -> PyTree:
+        """The leaves that are perturbed, widened."""
+        return trees.widen(leaves.restrict(tree, self.method.chosen(self.objective.loss.params)))
+
+    def perturb(self, grads: PyTree, params: PyTree) -> tuple[PyTree, tuple[PyTree, Any]]:
+        """The perturbation, and then the parts' next state and the perturbation's length."""
+
+        def grad_fn(eps: PyTree) -> PyTree:
+            moved = rounding.add(params, eps)
+            if self.method.options["second_order"]:
+                return self.chosen(self.objective.gradient(moved))
+            return self.chosen(self.objective.evaluate(moved).grads)
+
+        rho, state = self.inputs.rho, self.inputs.memory.perturbation_state
+        unit, state = self.method.perturbation.update(
+            self.chosen(grads), state, self.chosen(params), rho=rho, grad_fn=grad_fn
+        )
+        length = rho
+        if self.method.is_automatic and not self.method.has_round_ball:
+            length = rho * jnp.sqrt(trees.inner(unit, unit)).astype(jnp.result_type(rho))
+        return trees.scale(rho, unit), (state, length)
+
+
+def ascend(method: Method, objective: Objective, params: PyTree, inputs: Inputs) -> Outcome:
+    """The ascent from the trainable `params`, and the gradient from there."""
+    if method.from_history:
+        return _from_history(_Ascent(method, objective, inputs), params)
+    split = stride.split(objective, method.options["ascent_stride"])
+    ascent = _Ascent(method, split.chosen, inputs)
+
+    def first_pass(params: PyTree) -> Pass:
+        return inputs.first or split.chosen.evaluate(params, keep_aux=True)
+
+    def perturbation(grads: PyTree) -> tuple[PyTree, Any]:
+        if not method.options["second_order"]:
+            eps, extras = ascent.perturb(grads, params)
+            return eps, (*extras, None)
+        eps, pull_back, extras = jax.vjp(ascent.perturb, grads, params, has_aux=True)
+        return eps, (*extras, pull_back)
+
+    def second_pass(moved: PyTree) -> tuple[Pass, PyTree]:
+        """The pass over all examples, and its gradient on those of the first."""
+        if not method.is_automatic or split.rest is None:
+            whole = objective.evaluate(moved)
+            return whole, whole.grads
+        # On other examples than the first gradient's, the change would be sampling noise.
+        own, rest = split.chosen.evaluate(moved), split.rest.evaluate(moved)
+        return trees.add(trees.scale(split.share, own), rest, 1 - split.share), own.grads
+
+    first, (second, comparable), (state, length, pull_back) = formula.two_passes(
+        params, first_pass, perturbation, second_pass
     )
-    total = sum(jax.tree.leaves(sums))
-    divisor = jnp.where(total == 0, 1, total) ** (1 / p)
-    return jax.tree.map(lambda x, g: _phase(g) * (x / divisor).astype(g.dtype), lengths, grads)
+    grads = trees.widen(second.grads)
+    if pull_back is not None:
+        via_grads, via_params = pull_back(trees.conj(ascent.chosen(grads)))
+        correction = trees.add(split.chosen.pull_back(params, via_grads), via_params)
+        grads = trees.add(grads, trees.conj(correction))
+    grads, combined = method.combination.update(
+        trees.widen(first.grads), grads, inputs.memory.combination_state
+    )
+
+    grad_norm = trees.norm(ascent.chosen(first.grads))
+    response = None
+    if method.is_automatic:
+        measure = radius.measure_group if objective.is_group else radius.measure
+        response = measure(ascent.chosen(first.grads), ascent.chosen(comparable), grad_norm, length)
+    grads = trees.nan_unless(_is_sound(ascent, first, grad_norm), grads)
+    share = None if method.options["ascent_stride"] is None else split.share
+    memory = Memory(state, combined)
+    return Outcome(grads, memory, first.aux, first.loss, second.loss, grad_norm, response, share)
 
 
-def _phase(g: jax.Array) -> jax.Array:
-    if not jnp.iscomplexobj(g):
-        return jnp.sign(g)
-    return g * (1 / jnp.abs(jnp.where(g == 0, 1, g))).astype(g.dtype)
+def _is_sound(ascent: _Ascent, first: Pass, grad_norm: jax.Array) -> jax.Array:
+    """A ReLU or a mask can hide a NaN of the first pass from the second."""
+    settings = ascent.method.options
+    ok = jnp.isfinite(grad_norm) & options.is_valid_rho(ascent.inputs.rho)
+    if settings["mask"] is not None:
+        # To look at the other leaves' gradients is to compute them, unless the caller has.
+        unused = leaves.complement(first.grads, ascent.chosen(first.grads))
+        ok &= trees.all_finite(first.loss if ascent.inputs.first is None else unused)
+    return ok & (jnp.asarray(settings["p"]) >= 1)
 
 
-def unit_ascent(grads: PyTree, p: Scalar) -> PyTree:
-    """The vector of p-norm 1 that is most aligned with `grads`, widened; zero for zero."""
-    grads = trees.widen(grads)
-    if checks.is_traced(p):  # As under `optax.inject_hyperparams`, where it is mostly 2.
-        return jax.lax.cond(p == 2, trees.normalize, lambda g: _power_ascent(g, p), grads)
-    if float(p) == 2:
-        return trees.normalize(grads)
-    return jax.tree.map(_phase, grads) if float(p) == math.inf else _power_ascent(grads, p)
+def _from_history(ascent: _Ascent, params: PyTree) -> Outcome:
+    """The ascent along earlier steps' gradients, with the one pass that it takes."""
+    method, objective, inputs = ascent
+    _, second, (_, length) = formula.two_passes(
+        params,
+        lambda params: Pass(None, None, jax.tree.map(jnp.zeros_like, params)),
+        lambda grads: ascent.perturb(grads, params),
+        lambda moved: objective.evaluate(moved, keep_aux=True),
+    )
+    _, (state, _) = ascent.perturb(second.grads, params)
 
+    def measure() -> radius.Response:
+        first = ascent.chosen(objective.evaluate(params).grads)
+        return radius.measure(first, ascent.chosen(second.grads), trees.norm(first), length)
 
-def is_valid(rho: Scalar) -> jax.Array:
-    """What `options.check_rho` cannot say of a traced radius."""
-    return (jnp.asarray(rho) >= 0) & jnp.isfinite(rho)
-
-
-def eps_hat(
-    grads: PyTree, rho: Scalar = 0.05, *, p: Scalar = 2, mask: leaves.Mask = None
-) -> PyTree:
-    r"""The perturbation of p-norm `rho` that raises the loss most, to first order.
-
-    \[
-    \hat\epsilon = \rho\,\overline{\operatorname{sign}(g)}\,
-    \frac{|g|^{q-1}}{(\|g\|_q^q)^{1/p}}, \qquad \frac1p + \frac1q = 1
-    \]
-
-    One norm spans all leaves. A zero gradient gives zero, and for `p=1` entries that tie for the
-    largest share the step. A gradient that is not finite gives NaN.
-
-    Args:
-        grads: Gradients as `jax.grad` returns them: any pytree.
-        rho: The radius, which may be traced.
-        p: Norm of the ball, from 1 to infinity.
-        mask: The leaves to perturb: a tree or tree prefix of booleans, or a function of `grads`
-            that gives one. The others get zeros and do not count in the norm.
-
-    Returns:
-        A tree like `grads`.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> import optax_sam
-        >>> print(optax_sam.eps_hat(jnp.array([3.0, -4.0]), rho=0.5).round(3))
-        [ 0.3 -0.4]
-
-    References:
-        Foret et al., [Sharpness-Aware Minimization for Efficiently Improving
-        Generalization](https://arxiv.org/abs/2010.01412), 2021.
-    """
-    options.check_rho(rho)
-    options.check_p(p)
-    leaves.check_mask(mask)
-    leaves.require_trainable(grads, "grads")
-    chosen = leaves.select(grads, mask)
-    ok = is_valid(rho) & (jnp.asarray(p) >= 1) & trees.all_finite(chosen)
-    eps = trees.nan_unless(ok, trees.scale(rho, unit_ascent(trees.conj(chosen), p)))
-    return leaves.fill_zeros(trees.cast_like(eps, chosen), grads)
-
-
-def displace(weights: PyTree, eps: PyTree) -> PyTree:
-    """`weights + eps`, formed in float32 at least. `eps` may leave leaves out."""
-
-    def add(step: jax.Array, w: jax.Array) -> jax.Array:
-        moved = trees.add(w, step)
-        if moved.dtype != w.dtype:
-            # XLA may skip a mere cast, which would make the result depend on the compiler.
-            moved = jax.lax.reduce_precision(moved, 8, jnp.finfo(w.dtype).nmant)
-        return moved.astype(w.dtype)
-
-    return leaves.merge(jax.tree.map(add, eps, leaves.restrict(weights, eps)), weights)
-
-
-def coarse_leaves(weights: PyTree) -> list[tuple[str, Any]]:
-    """The paths and dtypes of leaves too coarse to take a small perturbation."""
-    return [
-        (jax.tree_util.keystr(path), w.dtype)
-        for path, w in jax.tree.leaves_with_path(weights)
-        if w.dtype != trees.wide_dtype(w.dtype)
-    ]
+    response = None
+    if method.is_automatic:
+        zero = jnp.zeros((), trees.real_dtype(ascent.chosen(params)))
+        axes = varying.axes_of((second.grads, length))
+        response = jax.lax.cond(
+            inputs.measures,
+            lambda: varying.over(axes, channels_last.call(measure)),
+            lambda: varying.over(axes, radius.Response(zero, zero, length)),
+        )
+    grads = trees.nan_unless(options.is_valid_rho(inputs.rho), second.grads)
+    memory = inputs.memory._replace(perturbation_state=state)
+    return Outcome(grads, memory, second.aux, second.loss, second.loss, response=response)

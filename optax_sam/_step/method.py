@@ -11,8 +11,24 @@ import optax
 
 from optax_sam._base import checks, leaves
 from optax_sam._base.trees import PyTree
-from optax_sam._step import ascent
-from optax_sam._step.options import Options
+from optax_sam._step import formula, radius, rounding
+from optax_sam._step.options import Options, check_p
+
+
+def ball(p: Any = 2) -> optax.GradientTransformation:
+    r"""The geometry of SAM: the unit vector of the p-norm that is most aligned with its input.
+
+    For `p=2` that is \(g / \|g\|_2\); `optax_sam.eps_hat` gives the general form.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from optax_sam import parts
+        >>> geometry = parts.ball(p=jnp.inf)
+        >>> print(geometry.update(jnp.array([3.0, -4.0]), geometry.init(None))[0])
+        [ 1. -1.]
+    """
+    check_p(p)
+    return optax.stateless(lambda direction, _: formula.eps_hat(direction, p=p))
 
 
 class Combination(NamedTuple):
@@ -69,6 +85,32 @@ class Method:
                 )
         return optax.chain(*links.values())
 
+    @property
+    def is_automatic(self) -> bool:
+        return isinstance(self.rho, radius.AutoRho)
+
+    @property
+    def has_round_ball(self) -> bool:
+        """Whether the perturbation's Euclidean length is known to be the radius."""
+        p = self.options["p"]
+        return self.geometry is ball and not checks.is_traced(p) and bool(p == 2)
+
+    @property
+    def cuts_batch(self) -> bool:
+        """Whether the batch, or a device's share of it, is cut into pieces."""
+        return any(map(self.options.get, ("m", "microbatch_size", "ascent_stride")))
+
+    @property
+    def needs_batch(self) -> bool:
+        """Whether the gradient that a step needs is not simply `jax.grad` of the loss."""
+        on_devices = self.options["axis_name"] not in (None, (), [])
+        return self.cuts_batch or on_devices or self.options["example_weights"] is not None
+
+    @property
+    def most_groups_at_once(self) -> int | None:
+        m, microbatch_size = self.options["m"], self.options["microbatch_size"]
+        return None if microbatch_size is None or m is None else max(1, microbatch_size // m)
+
     def with_p(self, p: float) -> "Method":
         return dataclasses.replace(self, options={**self.options, "p": p})
 
@@ -82,8 +124,8 @@ class Method:
             self.perturbation.init(chosen), self.combination.init(leaves.trainable(params))
         )
 
-    def warn_of_rounding(self, chosen: PyTree) -> None:
-        coarse = ascent.coarse_leaves(chosen)
+    def warn_of_rounding(self, params: PyTree) -> None:
+        coarse = rounding.coarse_leaves(self.chosen(params))
         if coarse and not self.has_warned:
             self.has_warned = True
             path, dtype = coarse[0]

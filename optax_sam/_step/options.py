@@ -1,4 +1,4 @@
-"""The options that both doors and every method share, declared once."""
+"""The options that every method and every way to call it share, declared once."""
 
 import difflib
 import inspect
@@ -8,10 +8,13 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ParamSpec, TypedDict, TypeVar
 
+import jax
+import jax.numpy as jnp
+
 from optax_sam._base import checks, leaves
+from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import Scalar
-from optax_sam._batching import call
-from optax_sam._batching.devices import AxisName
+from optax_sam._loss import weights
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -36,11 +39,17 @@ class Options(TypedDict, total=False):
         "Each contiguous group of `m` examples takes its own ascent. `None` is the whole batch.",
     ]
     microbatch_size: Annotated[int | None, None, "Examples held in memory at once."]
-    example_weights: Annotated[
-        call.ExampleWeights,
+    ascent_stride: Annotated[
+        int | None,
         None,
-        "A function from the batch to `(B,)` weights, for a loss that is a weighted mean. A piece "
-        "of weight 0 drops out.",
+        "Takes the first gradient on examples 0, n, 2n, ... of the batch, or of each group, so "
+        "that a step costs `1 + 1/n` gradients. The loss and aux are those examples'.",
+    ]
+    example_weights: Annotated[
+        weights.ExampleWeights,
+        None,
+        "A function from the batch to `(B,)` weights, for a loss that is a weighted mean. A group, "
+        "microbatch or device of weight 0 drops out.",
     ]
     axis_name: Annotated[
         AxisName,
@@ -67,10 +76,12 @@ def complete(given: Mapping[str, Any]) -> Options:
     options: Any = {name: given.get(name, default) for name, (_, default, _) in _DECLARED.items()}
     check_p(options["p"])
     leaves.check_mask(options["mask"])
-    for name in ("m", "microbatch_size"):
+    for name in ("m", "microbatch_size", "ascent_stride"):
         if options[name] is not None:
-            checks.static_count(name, options[name], f"{name}=8")
-    call.check_example_weights(options["example_weights"])
+            checks.static_count(
+                name, options[name], f"{name}={4 if name == 'ascent_stride' else 8}"
+            )
+    weights.check_function(options["example_weights"])
     for name in ("second_order", "factored"):
         checks.flag(name, options[name])
     return options
@@ -82,6 +93,11 @@ def check_p(p: Any) -> None:
 
 def check_rho(rho: Any) -> None:
     checks.number("rho", rho, "rho=0.05")
+
+
+def is_valid_rho(rho: Scalar) -> jax.Array:
+    """What `check_rho` cannot say of a traced radius."""
+    return (jnp.asarray(rho) >= 0) & jnp.isfinite(rho)
 
 
 def takes_options(fn: Callable[_P, _R]) -> Callable[_P, _R]:

@@ -1,34 +1,90 @@
-"""The pure door."""
+"""SAM as plain functions, which look like `jax.grad`."""
 
 from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from optax_sam._base import checks, leaves, nnx_models, trees
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._batching import aux_data, call
-from optax_sam._step import assembly, step, transformation
-from optax_sam._step.method import Memory, Method
+from optax_sam._batching import aux_data
+from optax_sam._loss.bound import Convention
+from optax_sam._loss.call import BatchArgnums, Call, check_batch_argnums
+from optax_sam._step import assembly, formula, stateful, step, transformation
+from optax_sam._step import options as shared
+from optax_sam._step.ascent import Inputs, Outcome
+from optax_sam._step.method import Method
 from optax_sam._step.options import Options, takes_options
+from optax_sam._step.record import State
 
 DEFAULT_RHO = 0.05
+_WITH_STATE = (
+    "Use it as a transformation, as in optax.chain(method, optax.adam(1e-3)), or call "
+    "stateful_value_and_grad(loss_fn, method)."
+)
+
+
+def eps_hat(
+    grads: PyTree, rho: Scalar = 0.05, *, p: Scalar = 2, mask: leaves.Mask = None
+) -> PyTree:
+    r"""The perturbation of p-norm `rho` that raises the loss most, to first order.
+
+    \[
+    \hat\epsilon = \rho\,\overline{\operatorname{sign}(g)}\,
+    \frac{|g|^{q-1}}{(\|g\|_q^q)^{1/p}}, \qquad \frac1p + \frac1q = 1
+    \]
+
+    One norm spans all leaves. A zero gradient gives zero, and for `p=1` entries that tie for the
+    largest share the step. A gradient that is not finite gives NaN.
+
+    Args:
+        grads: Gradients as `jax.grad` returns them: any pytree.
+        rho: The radius, which may be traced.
+        p: Norm of the ball, from 1 to infinity.
+        mask: The leaves to perturb: a tree or tree prefix of booleans, or a function of `grads`
+            that gives one. The others get zeros and do not count in the norm.
+
+    Returns:
+        A tree like `grads`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optax_sam
+        >>> print(optax_sam.eps_hat(jnp.array([3.0, -4.0]), rho=0.5).round(3))
+        [ 0.3 -0.4]
+
+    References:
+        Foret et al., [Sharpness-Aware Minimization for Efficiently Improving
+        Generalization](https://arxiv.org/abs/2010.01412), 2021.
+    """
+    shared.check_rho(rho)
+    shared.check_p(p)
+    leaves.check_mask(mask)
+    leaves.require_trainable(grads, "grads")
+    chosen = leaves.select(grads, mask)
+    ok = shared.is_valid_rho(rho) & (jnp.asarray(p) >= 1) & trees.all_finite(chosen)
+    eps = trees.nan_unless(ok, formula.eps_hat(trees.conj(chosen), rho, p))
+    return leaves.fill_zeros(trees.cast_like(eps, chosen), grads)
 
 
 def stateless_method(
     rho: Scalar, method: optax.GradientTransformation | None, options: Options
 ) -> Method:
     """The method that a pure function runs: SAM, or the one given."""
-    if method is None:
-        method = assembly.assemble(rho, options)
-    elif options or rho is not DEFAULT_RHO:
+    if method is not None and (options or rho is not DEFAULT_RHO):
         given = ", ".join([*([] if rho is DEFAULT_RHO else ["rho"]), *options])
         raise TypeError(
             f"{given} cannot be given beside method, which has its own radius and options. Give "
             "them to the method, as in sam_grad(loss_fn, method=asam(0.5, m=8))."
         )
-    recipe = transformation.method_of(method)
+    recipe = assembly.make(rho, options) if method is None else transformation.method_of(method)
+    if recipe.is_automatic:
+        raise TypeError(
+            'rho is "auto", which keeps state from step to step, but a pure function keeps none. '
+            f'Make method = sam("auto"). {_WITH_STATE}'
+        )
     if callable(recipe.rho):
         raise TypeError(
             "rho is a schedule, but a pure function counts no steps. Pass its value, as in "
@@ -37,35 +93,47 @@ def stateless_method(
     return recipe
 
 
-def empty_memory(method: Method, params: PyTree) -> Memory:
+def stateless_inputs(method: Method, params: PyTree) -> Inputs:
     leaves.require_trainable(params)
     memory = method.init(params)
     if jax.tree.leaves(memory) or method.when is not None or method.from_history:
         raise TypeError(
-            "method keeps state from step to step, which a pure function cannot. Use it as a "
-            "transformation: optax.chain(method, optax.adam(1e-3))."
+            f"method keeps state from step to step, which a pure function cannot. {_WITH_STATE}"
         )
-    return memory
+    return Inputs(method.rho, memory)
 
 
-def check_problem(problem: step.Problem) -> None:
-    checks.function("loss_fn", problem.loss_fn, "sam_value_and_grad(loss_fn, rho=0.05)")
-    checks.flag("has_aux", problem.has_aux)
-    call.check_batch_argnums(problem.batch_argnums)
-    aux_data.check(problem.aux_reduce)
-    if problem.aux_reduce is not None and not problem.has_aux:
-        raise ValueError(
-            f"aux_reduce={problem.aux_reduce!r} has no aux to reduce. Pass has_aux=True."
-        )
+def convention_of(
+    loss_fn: Any, has_aux: bool, batch_argnums: BatchArgnums, aux_reduce: aux_data.AuxReduce = None
+) -> Convention:
+    """What the user has said about `loss_fn`, checked."""
+    checks.function("loss_fn", loss_fn, "sam_value_and_grad(loss_fn, rho=0.05)")
+    checks.flag("has_aux", has_aux)
+    check_batch_argnums(batch_argnums)
+    aux_data.check(aux_reduce)
+    if aux_reduce is not None and not has_aux:
+        raise ValueError(f"aux_reduce={aux_reduce!r} has no aux to reduce. Pass has_aux=True.")
+    return Convention(has_aux, batch_argnums, aux_reduce)
 
 
-def run(
-    method: Method, problem: step.Problem, params: PyTree, args: Any, kwargs: Any
-) -> tuple[Any, PyTree, PyTree]:
-    """The loss, aux, and the gradient in `jax.grad`'s convention."""
-    memory = empty_memory(method, params)
-    outcome = step.step(method, problem, params, args, kwargs, method.rho, memory)
-    return outcome.loss, outcome.aux, leaves.fill_zeros(trees.conj(outcome.grads), params)
+def _like_jax(outcome: Outcome, call: Call, convention: Convention) -> tuple[Any, PyTree]:
+    value = (outcome.loss, outcome.aux) if convention.has_aux else outcome.loss
+    return value, leaves.fill_zeros(trees.conj(outcome.grads), call.params)
+
+
+def run(method: Method, call: Call, convention: Convention) -> tuple[Any, PyTree]:
+    """A stateless method's value and gradient, as `jax.value_and_grad` returns them."""
+    inputs = stateless_inputs(method, call.params)
+    return _like_jax(step.step(method, call, convention, inputs), call, convention)
+
+
+def run_with_state(
+    method: Method, state: State, call: Call, convention: Convention
+) -> tuple[Any, PyTree, State]:
+    """As `run`, for any method, and with its next state."""
+    leaves.require_trainable(call.params)
+    outcome, state = stateful.advance(method, state, call, convention)
+    return *_like_jax(outcome, call, convention), state
 
 
 @takes_options
@@ -74,7 +142,7 @@ def sam_value_and_grad(
     rho: Scalar = DEFAULT_RHO,
     *,
     has_aux: bool = False,
-    batch_argnums: call.BatchArgnums = None,
+    batch_argnums: BatchArgnums = None,
     aux_reduce: aux_data.AuxReduce = None,
     method: optax.GradientTransformation | None = None,
     **options: Unpack[Options],
@@ -89,10 +157,10 @@ def sam_value_and_grad(
         loss_fn: Maps `(params, *args, **kwargs)` to a scalar.
         rho: The radius, which may be traced.
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
-        batch_argnums: The positions of the arguments that hold the batch. `None` means 1, with a
-            check that no other argument looks like part of the batch.
-        aux_reduce: How aux is put together over pieces of the batch: `"mean"`, `"sum"`,
-            `"concat"`, or a tree prefix of them. By default floating leaves are averaged.
+        batch_argnums: The positions of the arguments that hold the batch. `None` is the first
+            that has an array with an axis; no other may then look like part of the batch.
+        aux_reduce: How aux is put together over groups, microbatches and devices: `"mean"`,
+            `"sum"`, `"concat"`, or a tree prefix of them. By default floating leaves are averaged.
         method: A method without state to run in place of SAM, such as `asam(0.5)`. It brings its
             own radius and options.
         **options: See `Options`.
@@ -112,14 +180,12 @@ def sam_value_and_grad(
         Foret et al., [Sharpness-Aware Minimization for Efficiently Improving
         Generalization](https://arxiv.org/abs/2010.01412), 2021.
     """
-    problem = step.Problem(loss_fn, has_aux, batch_argnums, aux_reduce)
-    check_problem(problem)
+    convention = convention_of(loss_fn, has_aux, batch_argnums, aux_reduce)
     recipe = stateless_method(rho, method, options)
 
     def value_and_grad(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
         nnx_models.reject_stateful(params, "sam_value_and_grad")
-        loss, aux, grads = run(recipe, problem, params, args, kwargs)
-        return ((loss, aux) if has_aux else loss), grads
+        return run(recipe, Call(loss_fn, params, args, kwargs), convention)
 
     return value_and_grad
 
@@ -138,7 +204,7 @@ def sam_grad(
     rho: Scalar = DEFAULT_RHO,
     *,
     has_aux: bool = False,
-    batch_argnums: call.BatchArgnums = None,
+    batch_argnums: BatchArgnums = None,
     aux_reduce: aux_data.AuxReduce = None,
     method: optax.GradientTransformation | None = None,
     **options: Unpack[Options],
@@ -173,3 +239,50 @@ def sam_grad(
         **options,
     )
     return without_value(value_and_grad, has_aux)
+
+
+def stateful_value_and_grad(
+    loss_fn: Callable[..., Any],
+    method: optax.GradientTransformation,
+    *,
+    has_aux: bool = False,
+    batch_argnums: BatchArgnums = None,
+    aux_reduce: aux_data.AuxReduce = None,
+) -> Callable[..., tuple[Any, PyTree, Any]]:
+    """Like `sam_value_and_grad`, for any method, with the method's state passed in and out.
+
+    It gives a loss with aux, such as BatchNorm's statistics, the automatic radius, schedules, the
+    methods that keep state, and `get_info`. The value and aux are those at the unperturbed
+    parameters, except for `momentum_sam`, whose only pass is the perturbed one.
+
+    Args:
+        loss_fn: Maps `(params, *args, **kwargs)` to a scalar.
+        method: A method outside any chain, such as `sam("auto")`, with its radius and options.
+            `method.init(params)` makes the first state.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`.
+        batch_argnums: As for `sam_value_and_grad`. The state does not count: `params` is 0.
+        aux_reduce: As for `sam_value_and_grad`.
+
+    Returns:
+        A function of `(state, params, *args, **kwargs)` that returns `(loss, grads, state)`, or
+        `((loss, aux), grads, state)`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optax_sam
+        >>> method, a = optax_sam.sam("auto"), jnp.array(1.0)
+        >>> value_and_grad = optax_sam.stateful_value_and_grad(lambda a: a**2, method)
+        >>> loss, grad, state = value_and_grad(method.init(a), a)
+        >>> print(loss, optax_sam.get_info(state).grad_norm)
+        1.0 2.0
+    """
+    convention = convention_of(loss_fn, has_aux, batch_argnums, aux_reduce)
+    recipe = transformation.method_of(method)
+
+    def value_and_grad(
+        state: State, params: PyTree, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, PyTree, State]:
+        nnx_models.reject_stateful(params, "stateful_value_and_grad")
+        return run_with_state(recipe, state, Call(loss_fn, params, args, kwargs), convention)
+
+    return value_and_grad

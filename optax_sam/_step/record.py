@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import checks
+from optax_sam._base import states
 from optax_sam._base.trees import PyTree, Scalar
+from optax_sam._step.ascent import Outcome
 from optax_sam._step.method import Memory
-from optax_sam._step.step import Outcome
+from optax_sam._step.radius import RadiusState
 
 
 class SamInfo(NamedTuple):
@@ -20,8 +21,8 @@ class SamInfo(NamedTuple):
         grad_norm: The Euclidean norm of the first gradient, over the perturbed leaves. With `m`,
             the mean over the groups.
         loss: The loss at the unperturbed parameters, if the update took the first gradient
-            itself, as it does for `grads=None`. `momentum_sam` gives the perturbed loss, the only
-            one that it evaluates.
+            itself, as it does for `grads=None`, or was given an NNX `value_fn`. `momentum_sam`
+            gives the perturbed loss, the only one that it evaluates.
         perturbed_loss: The loss at the perturbed parameters.
     """
 
@@ -32,15 +33,28 @@ class SamInfo(NamedTuple):
 
 
 class SamState(NamedTuple):
-    """The state of every method. Users' checkpoints hold it, so its layout is fixed.
+    """The state of a method with a fixed radius. Users' checkpoints hold it, so its layout stays.
 
-    Flags mark the missing readings, since a NaN would trip checks that a state is finite.
+    Flags mark the values not measured, since a NaN would trip checks that a state is finite.
     """
 
     sam_step: jax.Array
     sam_readings: jax.Array  # The fields of `SamInfo`, in order.
     sam_readings_known: jax.Array
     sam_memory: Memory
+
+
+class AutoSamState(NamedTuple):
+    """The state of a method with an automatic radius: `SamState`'s fields, and one more."""
+
+    sam_step: jax.Array
+    sam_readings: jax.Array
+    sam_readings_known: jax.Array
+    sam_memory: Memory
+    sam_radius: RadiusState
+
+
+State = SamState | AutoSamState
 
 
 def first_state(memory: Memory, dtype: Any) -> SamState:
@@ -50,26 +64,17 @@ def first_state(memory: Memory, dtype: Any) -> SamState:
     )
 
 
-def next_state(state: SamState, outcome: Outcome, rho: Scalar) -> SamState:
+def next_state(state: State, outcome: Outcome, rho: Scalar) -> State:
     values = [rho, outcome.grad_norm, outcome.loss, outcome.perturbed_loss]
     dtype = state.sam_readings.dtype
     readings = jnp.stack([jnp.asarray(0 if x is None else x, dtype) for x in values])
     known = jnp.array([x is not None for x in values]) & jnp.isfinite(readings)
-    step = optax.safe_increment(state.sam_step)
-    return SamState(step, jnp.where(known, readings, 0), known, outcome.memory)
-
-
-def find_one(opt_state: PyTree, kind: type, makers: str) -> Any:
-    """The one state of type `kind` in an optimizer's state, however it is wrapped."""
-    nodes = jax.tree.leaves(opt_state, is_leaf=lambda x: isinstance(x, kind))
-    found = [x for x in nodes if isinstance(x, kind)]
-    if len(found) != 1:
-        raise ValueError(
-            f"opt_state must hold the state of exactly one of {makers}, but "
-            f"{checks.describe(opt_state)} holds {len(found)}. Pass the state that tx.update "
-            "returned or, to choose among several, a part of it such as opt_state[0]."
-        )
-    return found[0]
+    return state._replace(
+        sam_step=optax.safe_increment(state.sam_step),
+        sam_readings=jnp.where(known, readings, 0),
+        sam_readings_known=known,
+        sam_memory=outcome.memory,
+    )
 
 
 def get_info(opt_state: PyTree) -> SamInfo:
@@ -90,7 +95,7 @@ def get_info(opt_state: PyTree) -> SamInfo:
         >>> print(info.loss, info.grad_norm, info.perturbed_loss)
         1.0 2.0 2.25
     """
-    state = find_one(opt_state, SamState, "sam and its variants")
+    state = states.find_one(opt_state, (SamState, AutoSamState), "sam and its variants")
     # NNX wraps each array of a state in a variable.
     (readings,), (known,) = map(jax.tree.leaves, (state.sam_readings, state.sam_readings_known))
     return SamInfo(*jnp.unstack(jnp.where(known, readings, jnp.nan), axis=-1))

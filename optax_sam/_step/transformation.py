@@ -1,4 +1,4 @@
-"""The Optax door."""
+"""A method as an Optax transformation."""
 
 import inspect
 from collections.abc import Callable
@@ -8,27 +8,32 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import channels_last, checks, leaves, nnx_models, trees
+from optax_sam._base import checks, leaves, nnx_models
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import devices
-from optax_sam._step import options as shared
-from optax_sam._step import record, step
+from optax_sam._loss.batch import ABSENT
+from optax_sam._loss.bound import Convention, Pass
+from optax_sam._loss.call import Call
+from optax_sam._step import stateful
 from optax_sam._step.method import Method
-from optax_sam._step.record import SamState
+from optax_sam._step.options import Options
+from optax_sam._step.record import State
 
 _CALL = "tx.update(grads, state, params, value_fn=loss_fn, batch=batch)"
+_VALUE_FN = Convention(has_aux=None, name="value_fn", must_use_params=True)
+_MISPLACED = {
+    name: f"Give it to the method itself, as in sam({name}=...)."
+    for name in ("rho", *Options.__annotations__)
+} | {"weights": "Put them in the batch, and give the method example_weights=."}
 
 
-class _Absent:
-    def __repr__(self) -> str:
-        return "<absent>"
+class KnowsLoss:
+    """A `value_fn` that comes with its value at the unperturbed parameters."""
 
-
-ABSENT: Any = _Absent()
+    loss: jax.Array
 
 
 class Transformation(optax.GradientTransformationExtraArgs):
-    """An Optax transformation that knows its method, so that the pure door can run it too."""
+    """An Optax transformation that knows its method, so that a function can run it too."""
 
     method: Method
 
@@ -91,83 +96,71 @@ def _require_value_fn(value_fn: Any, extras: dict[str, Any]) -> Callable[..., An
     return value_fn
 
 
-def _call_for_loss(params: PyTree, *args: Any, value_fn: Callable[..., Any], **named: Any) -> Any:
-    """`value_fn` is an argument so that, if it is a pytree, the keys in it are seen."""
-    try:
-        return checks.without_aux(value_fn(params, *args, **named))
-    except (TypeError, AttributeError) as error:
-        if nnx_models.is_state(params):
-            error.add_note(
-                "value_fn is given the model's parameters, not the model. Take it from "
-                "optax_sam.nnx.value_and_grad_with_fn(loss_fn)."
+def _given_gradient(grads: PyTree, trainable: PyTree) -> PyTree:
+    """The caller's gradient for the trainable leaves."""
+    problem = "grads must have the structure and shapes of params"
+    fix = "Pass jax.grad(value_fn)(params, batch), or None."
+    wanted = dict(jax.tree.leaves_with_path(trainable))
+    given = dict(jax.tree.leaves_with_path(grads))
+    for path, x in wanted.items():
+        if path not in given or jnp.shape(given[path]) != x.shape:
+            found = checks.describe(given[path]) if path in given else "missing"
+            name = jax.tree_util.keystr(path)
+            raise ValueError(
+                f"{problem}, but grads{name} is {found} where params{name} has the shape "
+                f"{x.shape}. {fix}"
             )
-        raise
+    try:
+        return jax.tree.map(jnp.asarray, leaves.restrict(grads, trainable))
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{problem}, got {jax.tree.structure(grads)} for {jax.tree.structure(trainable)}. {fix}"
+        ) from None
 
 
-def _first_gradient(method: Method, grads: PyTree, weights: PyTree) -> PyTree:
-    """The caller's gradient for the trainable leaves, or None if the step must take its own."""
-    options = method.options
-    own = step.splits_batch(method) or options["second_order"] or options["axis_name"] is not None
+def _first_pass(method: Method, grads: PyTree, call: Call) -> Pass | None:
+    """The caller's pass, or None if the step must make its own."""
+    trainable = leaves.require_trainable(call.params)
     if not jax.tree.leaves(grads):  # `nnx.Optimizer` turns None into an empty tree.
         return None
-    try:
-        grads = jax.tree.map(jnp.asarray, leaves.restrict(grads, weights))
-        fits = jax.tree.map(jnp.shape, grads) == jax.tree.map(jnp.shape, weights)
-    except (TypeError, ValueError):
-        fits = False
-    if not fits:
-        raise ValueError(
-            f"grads must have the structure and shapes of params, got {jax.tree.structure(grads)} "
-            f"for {jax.tree.structure(weights)}. Pass jax.grad(value_fn)(params, batch), or None."
-        )
-    return None if own else grads
+    grads, options = _given_gradient(grads, trainable), method.options
+    if method.needs_batch or options["second_order"] or options["axis_name"] is not None:
+        return None
+    return Pass(call.fn.loss if isinstance(call.fn, KnowsLoss) else None, None, grads)
 
 
 def build(method: Method) -> Transformation:
-    def init(params: PyTree) -> SamState:
+    def init(params: PyTree) -> State:
         _check_params(params)
-        return record.first_state(method.init(params), trees.real_dtype(leaves.trainable(params)))
+        return stateful.init(method, params)
 
     def update(
         updates: PyTree,
-        state: SamState,
+        state: State,
         params: PyTree = None,
         *,
         value_fn: Callable[..., Any] | None = None,
         batch: Any = ABSENT,
         **extra_args: Any,
-    ) -> tuple[PyTree, SamState]:
+    ) -> tuple[PyTree, State]:
         if params is None:
             raise ValueError(f"params is None, but SAM evaluates the loss near it. Call {_CALL}.")
         value_fn = _require_value_fn(value_fn, extra_args)
         _check_params(params)
         args = () if batch is ABSENT else (batch,)
-        named = {**_named_extras(value_fn, 1 + len(args), extra_args), "value_fn": value_fn}
-        grads = _first_gradient(method, updates, leaves.require_trainable(params))
-        problem = step.Problem(_call_for_loss, name="value_fn")
-        rho = method.rho(state.sam_step) if callable(method.rho) else method.rho
-        shared.check_rho(rho)
-
-        def take(skip: bool) -> tuple[PyTree, SamState]:
-            outcome = step.step(
-                method, problem, params, args, named, rho, state.sam_memory, grads=grads, skip=skip
-            )
-            result = outcome.grads, record.next_state(state, outcome, 0.0 if skip else rho)
-            if method.when is None:
-                return result
-            # Both branches must vary over the same devices.
-            mesh = devices.find(method.options["axis_name"], (args, named))
-            return mesh._replace(local_axes=mesh.local_axes.difference(mesh.names)).local(result)
-
-        if method.when is None:
-            grads, state = take(skip=False)
-        else:
-            grads, state = jax.lax.cond(
-                method.when(state.sam_step),
-                lambda: channels_last.call(lambda: take(skip=False)),
-                lambda: channels_last.call(lambda: take(skip=True)),
-            )
-        return leaves.fill_zeros(grads, params), state
+        call = Call(value_fn, params, args, _named_extras(value_fn, 1 + len(args), extra_args))
+        checks.misplaced("SAM's update", extra_args.keys() - call.kwargs.keys(), _MISPLACED)
+        first = _first_pass(method, updates, call)
+        try:
+            outcome, state = stateful.advance(method, state, call, _VALUE_FN, first)
+        except (TypeError, AttributeError) as error:
+            if nnx_models.is_state(params) and not isinstance(value_fn, KnowsLoss):
+                error.add_note(
+                    "value_fn is given the model's parameters, not the model. Take it from "
+                    "optax_sam.nnx.value_and_grad_with_fn(loss_fn)."
+                )
+            raise
+        return leaves.fill_zeros(outcome.grads, params), state
 
     transformation = Transformation(init, update)
     transformation.method = method

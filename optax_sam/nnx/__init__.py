@@ -16,7 +16,12 @@ with checks.needs_extra("optax_sam.nnx", "flax"):
         per_example_gram,
         per_example_sam_grad,
     )
-    from optax_sam.nnx._sam import sam_grad, sam_value_and_grad, value_and_grad_with_fn
+    from optax_sam.nnx._sam import (
+        sam_grad,
+        sam_value_and_grad,
+        stateful_value_and_grad,
+        value_and_grad_with_fn,
+    )
 
 __all__ = [
     "clipped_grad_sum",
@@ -27,5 +32,6 @@ __all__ = [
     "per_example_sam_grad",
     "sam_grad",
     "sam_value_and_grad",
+    "stateful_value_and_grad",
     "value_and_grad_with_fn",
 ]

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from optax_sam._base import devices
 from optax_sam._base.trees import Scalar
-from optax_sam._batching import devices
+from optax_sam._methods import per_example as per_example_sam
 from optax_sam._per_example import gradients, reductions
 from optax_sam._step import pure
 from optax_sam.nnx._stateful import Snapshot
@@ -46,7 +47,9 @@ def _for_models(
             snapshot.params, *snapshot.args, model_state=snapshot.state, **snapshot.kwargs
         )
         mesh = devices.find(options.get("axis_name"), args, must_name=False)
-        snapshot.write_back(changes, lambda new, old: jnp.maximum(mesh.max(new.max(0)), old))
+        snapshot.write_back(
+            changes, lambda new, old: jnp.maximum(mesh.max(new.max(0, initial=0)), old)
+        )
         result = jax.tree.map(
             lambda x: snapshot.as_variables(x) if isinstance(x, nnx.State) else x,
             result,
@@ -74,7 +77,7 @@ def per_example_grad(
     return _for_models(gradients.per_example_grad, loss_fn, wrt, **options)
 
 
-@_options_of(gradients.per_example_sam_grad)
+@_options_of(per_example_sam.per_example_sam_grad)
 def per_example_sam_grad(
     loss_fn: Callable[..., Any],
     rho: Scalar = pure.DEFAULT_RHO,
@@ -92,7 +95,7 @@ def per_example_sam_grad(
         >>> result["kernel"].shape
         (4, 3, 2)
     """
-    return _for_models(gradients.per_example_sam_grad, loss_fn, wrt, rho, **options)
+    return _for_models(per_example_sam.per_example_sam_grad, loss_fn, wrt, rho, **options)
 
 
 @_options_of(reductions.per_example_grad_norms)

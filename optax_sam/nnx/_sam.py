@@ -1,6 +1,7 @@
-"""SAM's two doors for NNX models."""
+"""SAM for NNX models, as a function and in an optimizer's chain."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -11,21 +12,55 @@ from flax import nnx
 
 from optax_sam._base import leaves, trees
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._batching import aux_data, call
-from optax_sam._batching.call import BatchArgnums, NotPerExample
-from optax_sam._step import pure, step
+from optax_sam._batching import aux_data
+from optax_sam._loss.batch import ABSENT, Shared
+from optax_sam._loss.bound import Convention
+from optax_sam._loss.call import BatchArgnums, Call, Slot, batch_slots
+from optax_sam._step import pure, stateful, transformation
+from optax_sam._step.method import Method
 from optax_sam._step.options import Options, takes_options
-from optax_sam._step.transformation import ABSENT
 from optax_sam.nnx._stateful import Snapshot
 
 
 def _reject_metrics(changes: Any) -> None:
     if any(isinstance(x, nnx.metrics.MetricState) for _, x in nnx.to_flat_state(changes)):
         raise TypeError(
-            "loss_fn updates an nnx.metrics object, which would count one piece of the batch "
+            "loss_fn updates an nnx.metrics object, which would count a part of the batch "
             "only. Return its values as aux, with has_aux=True and aux_reduce='concat', and "
             "update it outside the loss."
         )
+
+
+def _step_on_model(
+    loss_fn: Callable[..., Any],
+    snapshot: Snapshot,
+    method: Method,
+    convention: Convention,
+    run: Callable[[Call, Convention], tuple[Any, ...]],
+) -> tuple[Any, ...]:
+    """`run`'s value, gradient and other results, with the model's state advanced once."""
+    pure_loss = snapshot.pure(loss_fn, bool(convention.has_aux))
+
+    @functools.wraps(pure_loss)
+    def with_marker(*args: Any, **kwargs: Any) -> Any:
+        loss, (aux, changes) = pure_loss(*args, **kwargs)
+        if method.cuts_batch or method.options["axis_name"]:
+            _reject_metrics(changes)
+        # Averaged like the statistics, the marker is 0 only if there is nothing but padding.
+        return loss, aux_data.WithState(aux, (changes, jnp.ones(())))
+
+    modes = aux_data.WithState(convention.aux_reduce, aux_data.STATE)
+    (loss, (aux, (changes, marker))), grads, *others = run(
+        snapshot.call(with_marker), convention._replace(has_aux=True, aux_reduce=modes)
+    )
+
+    def settle(new: Any, old: Any) -> Any:
+        new = aux_data.restore_state(new, old)
+        may_be_padding = method.needs_batch and aux_data.is_floating(new)
+        return jnp.where(marker > 0, new, old) if may_be_padding else new
+
+    snapshot.write_back(changes, settle)
+    return ((loss, aux) if convention.has_aux else loss), snapshot.as_variables(grads), *others
 
 
 @takes_options
@@ -60,35 +95,12 @@ def sam_value_and_grad(
         >>> loss, grads = optax_sam.nnx.sam_value_and_grad(loss_fn, 0.05)(model, jnp.ones((4, 3)))
         >>> _ = optimizer.update(model, grads)
     """
-    pure.check_problem(step.Problem(loss_fn, has_aux, batch_argnums, aux_reduce))
+    convention = pure.convention_of(loss_fn, has_aux, batch_argnums, aux_reduce)
     recipe = pure.stateless_method(rho, method, options)
-    in_pieces = any(recipe.options.get(name) for name in ("m", "microbatch_size", "axis_name"))
 
-    def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        snapshot = Snapshot(model, wrt, args, kwargs)
-        pure_loss = snapshot.pure(loss_fn, has_aux)
-
-        def with_marker(*args: Any, **kwargs: Any) -> Any:
-            loss, (aux, changes) = pure_loss(*args, **kwargs)
-            if in_pieces:
-                _reject_metrics(changes)
-            # Averaged like the statistics, the marker is 0 only if the whole batch is padding.
-            return loss, aux_data.WithState(aux, (changes, jnp.ones(())))
-
-        modes = aux_data.WithState(aux_reduce, aux_data.STATE)
-        problem = step.Problem(with_marker, True, batch_argnums, modes)
-        named = {**snapshot.kwargs, "model_state": snapshot.state}
-        loss, (aux, (changes, marker)), grads = pure.run(
-            recipe, problem, snapshot.params, snapshot.args, named
-        )
-
-        def settle(new: Any, old: Any) -> Any:
-            new = aux_data.restore_state(new, old)
-            padded = recipe.options["example_weights"] is not None and aux_data.is_floating(new)
-            return jnp.where(marker > 0, new, old) if padded else new
-
-        snapshot.write_back(changes, settle)
-        return ((loss, aux) if has_aux else loss), snapshot.as_variables(grads)
+    def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        snapshot, run = Snapshot(model, wrt, args, kwargs), functools.partial(pure.run, recipe)
+        return _step_on_model(loss_fn, snapshot, recipe, convention, run)
 
     return value_and_grad
 
@@ -123,17 +135,67 @@ def sam_grad(
     return pure.without_value(value_and_grad, has_aux)
 
 
+def stateful_value_and_grad(
+    loss_fn: Callable[..., Any],
+    method: optax.GradientTransformation,
+    *,
+    wrt: Any = nnx.Param,
+    has_aux: bool = False,
+    batch_argnums: BatchArgnums = None,
+    aux_reduce: aux_data.AuxReduce = None,
+) -> Callable[..., tuple[Any, Any, Any]]:
+    """`optax_sam.stateful_value_and_grad` for `loss_fn(model, *args)`, over the `wrt` variables.
+
+    The first state is `method.init(nnx.state(model, wrt))`. The model's statistics and random
+    streams advance once, as under `sam_value_and_grad`.
+
+    Returns:
+        A function of `(state, model, *args, **kwargs)` that returns `(value, grads, state)`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax_sam
+        >>> from flax import nnx
+        >>> model, method = nnx.Linear(3, 1, rngs=nnx.Rngs(0)), optax_sam.sam("auto")
+        >>> state = method.init(nnx.state(model, nnx.Param))
+        >>> fn = optax_sam.nnx.stateful_value_and_grad(lambda model, x: model(x).mean(), method)
+        >>> loss, grads, state = fn(state, model, jnp.ones((4, 3)))
+        >>> print(f"{optax_sam.get_info(state).grad_norm:.1f}")
+        2.0
+    """
+    convention = pure.convention_of(loss_fn, has_aux, batch_argnums, aux_reduce)
+    recipe = transformation.method_of(method)
+
+    def value_and_grad(state: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        snapshot = Snapshot(model, wrt, args, kwargs)
+        # The caller's state may mirror the model's variables, where the step sees bare arrays.
+        arrays, structure = jax.tree.flatten(state)
+        bare: Any = jax.tree.structure(
+            jax.eval_shape(lambda: stateful.init(recipe, snapshot.params))
+        )
+        if len(arrays) != bare.num_leaves:
+            raise ValueError(
+                f"state has {len(arrays)} arrays, but this method and model need "
+                f"{bare.num_leaves}. Make it with method.init(nnx.state(model, wrt)), where "
+                f"wrt is {wrt!r}."
+            )
+        run = functools.partial(pure.run_with_state, recipe, jax.tree.unflatten(bare, arrays))
+        value, grads, new = _step_on_model(loss_fn, snapshot, recipe, convention, run)
+        return value, grads, jax.tree.unflatten(structure, jax.tree.leaves(new))
+
+    return value_and_grad
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _ValueFn:
+class _ValueFn(transformation.KnowsLoss):
     """The loss at other parameters. As a pytree, it shows SAM the model's keys to fold."""
 
     pure_loss: Callable[..., Any] = dataclasses.field(metadata={"static": True})
-    state: NotPerExample
-    batch: NotPerExample  # The first pass's batch, as a tuple of arguments.
-    positions: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    others: list[Any]  # The positional arguments that are not the batch.
+    slots: tuple[Slot, ...] = dataclasses.field(metadata={"static": True})
+    batch: Shared  # The first pass's batch: an argument for each of the slots.
+    args: tuple[Any, ...]  # The other arguments, with None in the slots.
     kwargs: dict[str, Any]
+    loss: jax.Array
 
     def __call__(self, params: PyTree, batch: Any = ABSENT) -> jax.Array:
         parts = self.batch.value
@@ -143,13 +205,11 @@ class _ValueFn:
             if given != first:
                 raise ValueError(
                     f"batch has {given} arrays, but the first pass's had {first}, at the "
-                    f"positions {self.positions}. For loss_fn(model, x, y), call "
+                    f"positions {self.slots}. For loss_fn(model, x, y), call "
                     "value_and_grad_with_fn(loss_fn, batch_argnums=(1, 2)) and pass batch=(x, y)."
                 )
-        args = list(self.others)
-        for position, part in sorted(zip(self.positions, parts, strict=True), key=lambda p: p[0]):
-            args.insert(position - 1, part)
-        return self.pure_loss(params, *args, model_state=self.state, **self.kwargs)[0]
+        call = Call(self.pure_loss, params, self.args, self.kwargs)
+        return call.replacing(dict(zip(self.slots, parts, strict=True)))()[0]
 
 
 def value_and_grad_with_fn(
@@ -186,25 +246,24 @@ def value_and_grad_with_fn(
         >>> loss, grads, value_fn = optax_sam.nnx.value_and_grad_with_fn(loss_fn)(model, x)
         >>> _ = optimizer.update(model, grads, value_fn=value_fn, batch=x)
     """
-    pure.check_problem(step.Problem(loss_fn, has_aux, batch_argnums))
+    pure.convention_of(loss_fn, has_aux, batch_argnums)
 
     def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         snapshot = Snapshot(model, wrt, args, kwargs)
-        pure_loss, params, args = snapshot.pure(loss_fn, has_aux), snapshot.params, snapshot.args
+        call, params = snapshot.call(snapshot.pure(loss_fn, has_aux)), snapshot.params
 
-        def of_weights(weights: PyTree) -> Any:
-            merged = leaves.merge(weights, params)
-            return pure_loss(merged, *args, model_state=snapshot.state, **snapshot.kwargs)
+        def of_trainable(trainable: PyTree) -> Any:
+            return call._replace(params=leaves.merge(trainable, params))()
 
-        differentiate = jax.value_and_grad(of_weights, has_aux=True)
+        differentiate = jax.value_and_grad(of_trainable, has_aux=True)
         (loss, (aux, changes)), grads = differentiate(leaves.require_trainable(params))
         snapshot.write_back(changes)
         # The optimizer takes conjugated gradients.
         grads = snapshot.as_variables(leaves.fill_zeros(trees.conj(grads), params))
-        positions = tuple(p for p in call.batch_positions(args, batch_argnums) if p <= len(args))
-        batch = NotPerExample(tuple(args[position - 1] for position in positions))
-        others = [x for position, x in enumerate(args, start=1) if position not in positions]
-        value_fn = _ValueFn(pure_loss, snapshot.state, batch, positions, others, snapshot.kwargs)
+        slots = batch_slots(call, batch_argnums) if args or kwargs else ()
+        batch = Shared(tuple(call.arguments[slot] for slot in slots))
+        others = call.replacing(dict.fromkeys(slots))
+        value_fn = _ValueFn(call.fn, slots, batch, others.args, others.kwargs, loss)
         return ((loss, aux) if has_aux else loss), grads, value_fn
 
     return value_and_grad

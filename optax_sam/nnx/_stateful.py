@@ -1,5 +1,6 @@
 """Runs a loss of NNX objects as a pure function, and writes back what one pass changed."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,8 @@ from flax import nnx
 
 from optax_sam._base import checks, nnx_models
 from optax_sam._base.trees import PyTree
-from optax_sam._batching.call import NotPerExample
+from optax_sam._loss.batch import Shared
+from optax_sam._loss.call import Call
 
 
 @jax.tree_util.register_static
@@ -59,7 +61,7 @@ class Snapshot:
         trained = {(0, *path) for path, _ in nnx.to_flat_state(self._variables)}
         parts: Any = nnx.split(self._nodes, lambda path, _: path in trained, ...)
         self._graph, _, rest = parts
-        self.state = NotPerExample(nnx.as_pure(rest))
+        self.state = Shared(nnx.as_pure(rest))
         self.params = nnx.as_pure(self._variables)
 
     def pure(
@@ -78,7 +80,12 @@ class Snapshot:
             changes = {k: v for k, v in after.items() if not _same(v, before.get(k))}
             return loss, (aux, nnx.from_flat_state(changes))
 
-        return pure_loss
+        # The signature says which keyword argument is the batch.
+        return functools.update_wrapper(pure_loss, loss_fn, assigned=(), updated=())
+
+    def call(self, pure_loss: Callable[..., Any]) -> Call:
+        """The call of a loss that `pure` has made, or of one with its arguments."""
+        return Call(pure_loss, self.params, self.args, {**self.kwargs, "model_state": self.state})
 
     def write_back(self, changes: Any, settle: Callable[[Any, Any], Any] | None = None) -> None:
         """Updates the caller's objects. `settle(new, old)` gives each changed array's value."""

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from optax_sam._base import checks, trees
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam.sharpness._data import Absent, ExampleWeights
+from optax_sam._loss.batch import ABSENT
+from optax_sam._loss.weights import ExampleWeights
 from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key, hessian_at
 
 
@@ -34,7 +35,7 @@ def _estimate(samples: jax.Array) -> Estimate:
 def hessian_trace(
     loss_fn: Callable[..., Any],
     params: PyTree,
-    batch: PyTree = Absent.BATCH,
+    batch: PyTree = ABSENT,
     *,
     key: jax.Array,
     samples: int = 100,
@@ -93,7 +94,7 @@ def hessian_trace(
 def average_case(
     loss_fn: Callable[..., Any],
     params: PyTree,
-    batch: PyTree = Absent.BATCH,
+    batch: PyTree = ABSENT,
     *,
     key: jax.Array,
     rho: Scalar,

@@ -1,8 +1,7 @@
 """Passes over a data set: each batch's weight, and the progress bar."""
 
-import enum
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import jax
@@ -10,17 +9,9 @@ import numpy as np
 
 from optax_sam._base import checks
 from optax_sam._base.trees import PyTree
-
-ExampleWeights = Callable[[PyTree], Any]
-
-
-class Absent(enum.Enum):
-    """The default of `batch`, since `None` is a batch like any other."""
-
-    BATCH = enum.auto()
-
-    def __repr__(self) -> str:
-        return "<absent>"
+from optax_sam._loss import weights
+from optax_sam._loss.batch import count_examples
+from optax_sam._loss.weights import ExampleWeights
 
 
 class DataSet:
@@ -43,8 +34,7 @@ class DataSet:
                 f"batches must be a collection of batches, got {checks.describe(batches)}. Try "
                 "batches=[first, second], or pass a single batch as batch=."
             )
-        if example_weights is not None:
-            checks.function("example_weights", example_weights, "lambda batch: batch['mask']")
+        weights.check_function(example_weights)
         if progress is not None:
             checks.flag("progress", progress)
         self._batches = batches
@@ -98,28 +88,16 @@ class DataSet:
         self._total_weight = total
 
     def _weight(self, batch: PyTree, name: str) -> float:
-        shapes = [np.shape(x) for x in jax.tree.leaves(batch)]
-        sizes = {shape[0] for shape in shapes if shape}
-        if len(sizes) != 1:
-            raise ValueError(
-                f"The arrays of {name} must share a leading example axis, got shapes {shapes}. "
-                "Close over whatever is not per example in loss_fn."
-            )
-        layout = jax.tree.structure(batch), [len(shape) for shape in shapes]
+        size = count_examples({name: batch})
+        layout = {
+            jax.tree_util.keystr(path): np.ndim(x) for path, x in jax.tree.leaves_with_path(batch)
+        }
         self._layout = self._layout or layout
         if layout != self._layout:
             raise ValueError(
                 f"{name} differs from batches[0] in its structure or ranks: {layout} against "
                 f"{self._layout}. If this is one batch, such as (x, y), pass it as batch=."
             )
-        (size,) = sizes
         if self._example_weights is None or not size:
             return size
-        weights = np.asarray(self._example_weights(batch), np.float64)
-        if weights.shape != (size,) or not np.all(np.isfinite(weights) & (weights >= 0)):
-            raise ValueError(
-                f"example_weights must return {size} finite, non-negative weights for {name}, got "
-                f"{np.array2string(weights, threshold=8)} of shape {weights.shape}. Try "
-                "lambda batch: batch['mask'].sum(1)."
-            )
-        return float(weights.sum())
+        return float(np.asarray(weights.of_batch(self._example_weights, batch, size), float).sum())

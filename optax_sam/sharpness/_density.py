@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from optax_sam._base import checks, trees
 from optax_sam._base.trees import PyTree
+from optax_sam._loss.batch import ABSENT
+from optax_sam._loss.weights import ExampleWeights
 from optax_sam.sharpness import _loops
-from optax_sam.sharpness._data import Absent, ExampleWeights
 from optax_sam.sharpness._landscape import Landscape, check_key
 
 
@@ -36,7 +37,7 @@ class _Recurrence(NamedTuple):
 def spectral_density(
     loss_fn: Callable[..., Any],
     params: PyTree,
-    batch: PyTree = Absent.BATCH,
+    batch: PyTree = ABSENT,
     *,
     key: jax.Array,
     samples: int = 8,

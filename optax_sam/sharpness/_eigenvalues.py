@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from optax_sam._base import checks, trees
 from optax_sam._base.trees import PyTree, Scalar
+from optax_sam._loss.batch import ABSENT
+from optax_sam._loss.weights import ExampleWeights
 from optax_sam.sharpness import _lanczos, _loops
-from optax_sam.sharpness._data import Absent, ExampleWeights
 from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key
 
 # The rounding error of one product, in units of the precision times the Hessian's norm.
@@ -39,7 +40,7 @@ class Eigenpairs(NamedTuple):
 def top_eigenvalues(
     loss_fn: Callable[..., Any],
     params: PyTree,
-    batch: PyTree = Absent.BATCH,
+    batch: PyTree = ABSENT,
     *,
     key: jax.Array,
     k: int = 1,

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 
 from optax_sam._base import checks, leaves, nnx_models, trees
 from optax_sam._base.trees import PyTree
+from optax_sam._loss.batch import ABSENT
+from optax_sam._loss.weights import ExampleWeights
 from optax_sam.sharpness._coordinates import Coordinates
-from optax_sam.sharpness._data import Absent, DataSet, ExampleWeights
+from optax_sam.sharpness._data import DataSet
 
 VectorFunction = Callable[[jax.Array], jax.Array]
 
@@ -59,7 +61,7 @@ class Landscape:
         wrt: Any,
     ) -> None:
         checks.function("loss_fn", loss_fn, "lambda params, batch: ...")
-        if batches is not None and batch is not Absent.BATCH:
+        if batches is not None and batch is not ABSENT:
             raise TypeError("Got both batch and batches. Pass one batch, or one data set.")
         if batches is None and (example_weights is not None or progress):
             given = "progress=True" if progress else "example_weights"
@@ -68,7 +70,7 @@ class Landscape:
                 "batches=[batch]."
             )
         self._data = None if batches is None else DataSet(batches, example_weights, progress)
-        self._arguments = () if batch is Absent.BATCH else (batch,)
+        self._arguments = () if batch is ABSENT else (batch,)
         self._loss_fn, self._params = nnx_models.as_pure(loss_fn, params, wrt)
         self.trainable = leaves.require_trainable(self._params)
         self.coordinates = Coordinates(self.trainable)

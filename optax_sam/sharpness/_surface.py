@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from optax_sam._base import checks, leaves, trees
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam.sharpness._data import Absent, ExampleWeights
+from optax_sam._loss.batch import ABSENT
+from optax_sam._loss.weights import ExampleWeights
 from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key
 
 
@@ -32,7 +33,7 @@ class Surface(NamedTuple):
 def loss_surface(
     loss_fn: Callable[..., Any],
     params: PyTree,
-    batch: PyTree = Absent.BATCH,
+    batch: PyTree = ABSENT,
     *,
     key: jax.Array | None = None,
     directions: int | PyTree = 2,

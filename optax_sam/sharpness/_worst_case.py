@@ -13,9 +13,10 @@ import jax.numpy as jnp
 
 from optax_sam._base import checks, trees
 from optax_sam._base.trees import PyTree, Scalar
+from optax_sam._loss.batch import ABSENT
+from optax_sam._loss.weights import ExampleWeights
 from optax_sam.sharpness import _loops
 from optax_sam.sharpness._coordinates import Coordinates
-from optax_sam.sharpness._data import Absent, ExampleWeights
 from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key
 
 _QUIET_STEPS = 10  # An ascent has converged if this many last steps gained next to nothing.
@@ -86,7 +87,7 @@ class _Ball(NamedTuple):
 def worst_case(
     loss_fn: Callable[..., Any],
     params: PyTree,
-    batch: PyTree = Absent.BATCH,
+    batch: PyTree = ABSENT,
     *,
     key: jax.Array,
     rho: Scalar,

@@ -177,8 +177,6 @@ X, Y = BATCH["x"], BATCH["y"]
     [
         ((X, Y), {}, r"argument 2 is an array of float32\[10, 2\].*batch_argnums=\(1, 2\)"),
         (({"x": X, "y": Y[:9]},), {}, r"\['x'\].*\[10, 3\].*\['y'\].*\[9, 2\]"),
-        (({"x": X, "heat": 0.5},), {}, r"\['heat'\] is 0.5"),
-        ((X[:0],), {}, r"at least 1, but argument 1 is an array of float32\[0, 3\]"),
         (({},), {}, "no leaves"),
         ((), {}, "batch is missing"),
         ((X, np.zeros(2, np.uint32)), {}, "argument 2 is a uint32.*wrap_key_data"),

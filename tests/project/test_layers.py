@@ -8,22 +8,17 @@ import sys
 import optax_sam
 
 PACKAGE = pathlib.Path(optax_sam.__file__).parent
-# Each part may import only those before it.
-ORDER = [
-    "_base",
-    "_factored",
-    "_batching",
-    "_step",
-    "_per_example",
-    "_methods",
-    "parts",
-    "_minsr",
-    "_diagnostics",
-    "sharpness",
-    "linen",
-    "nnx",
-    "plot",
+# A part may import those in the layers before its own, but not its siblings.
+LAYERS = [
+    ["_base"],
+    ["_loss", "_factored"],
+    ["_batching"],
+    ["_step", "_per_example"],
+    ["_methods", "_minsr", "sharpness", "_diagnostics"],
+    ["parts"],
+    ["linen", "nnx", "keras", "plot"],
 ]
+LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 
 
 def imported_names(path):
@@ -40,7 +35,7 @@ def test_imports_run_downwards_and_use_no_private_api():
         for name in imported_names(path):
             package, *rest = name.split(".")
             if package == "optax_sam":
-                assert ORDER.index(rest[0]) <= ORDER.index(own), f"{path} imports {name}"
+                assert rest[0] == own or LEVEL[rest[0]] < LEVEL[own], f"{path} imports {name}"
             else:
                 assert "_src" not in rest, f"{path} imports {name}"
 

@@ -11,10 +11,13 @@ import optax
 from optax_sam import _factored as engine
 from optax_sam._base import checks, leaves, nnx_models, trees
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import schedule, sweep
-from optax_sam._batching.call import Batch, BatchArgnums
-from optax_sam._batching.sweep import Outputs
+from optax_sam._batching import schedule, stride, sweep
+from optax_sam._batching.outputs import Outputs
+from optax_sam._loss.batch import Batch
+from optax_sam._loss.bound import Convention
+from optax_sam._loss.call import BatchArgnums, Call
 from optax_sam._step import assembly, step, transformation
+from optax_sam._step.ascent import Inputs, ascend
 from optax_sam._step.options import Options, takes_options
 
 
@@ -131,37 +134,36 @@ def explain(
     """
     checks.function("loss_fn", loss_fn, "explain(loss_fn, params, batch, m=1)")
     if method is None:
-        method = assembly.assemble(0.05, {**options, "m": options.get("m") or 1})
+        recipe = assembly.make(0.05, {**options, "m": options.get("m") or 1})
     elif options:
         raise TypeError(f"Give {', '.join(options)} to method, as in method=asam(0.5, m=1).")
-    recipe = transformation.method_of(method)
+    else:
+        recipe = transformation.method_of(method)
     if recipe.options["m"] is None:
         raise ValueError("method has m=None, so no groups to explain. Try method=asam(0.5, m=1).")
     loss_fn, params = nnx_models.as_pure(loss_fn, params, wrt)
-    weights, memory = leaves.require_trainable(params), recipe.init(params)
-    problem = step.Problem(
-        lambda *args: checks.without_aux(loss_fn(*args)), batch_argnums=batch_argnums
-    )
-    loss = step.bind_loss(recipe, problem, params, args, {})
-    batch = loss.call.batch
+    trainable, memory = leaves.require_trainable(params), recipe.init(params)
+    convention = Convention(has_aux=None, batch_argnums=batch_argnums)
+    loss = step.bind(recipe, Call(loss_fn, params, args, {}), convention)
+    batch = loss.batch if loss.batch.size else loss.batch.as_padding()
     size = min(recipe.options["m"], batch.size)
 
     def both_gradients(group: Batch) -> Outputs:
         objective = step.group_objective(recipe, loss, group)
-        first = objective.evaluate(weights)
-        outcome = step.ascend(recipe, objective, weights, 0.05, memory, first)
+        first = stride.split(objective, recipe.options["ascent_stride"]).chosen.evaluate(trainable)
+        outcome = ascend(recipe, objective, trainable, Inputs(0.05, memory, first))
         return Outputs(
             mean=(first.grads, outcome.grads), total=(first.loss, outcome.perturbed_loss)
         )
 
     index, factored = jnp.zeros((), jnp.int32), recipe.options["factored"]
     plans = sweep.plan_pieces(both_gradients, batch, size, index, factored=factored)
-    plan, _, width = schedule.choose(plans, batch.size // size, step.most_groups_at_once(recipe), 1)
+    plan, _, width = schedule.choose(plans, batch.size // size, recipe.most_groups_at_once, 1)
     passes = [jax.tree.leaves(x, is_leaf=engine.is_lazy) for x in plan.results[0][0]]
     reasons = [jax.tree.leaves(x) for x in plan.reasons[0][0]]
     rows = tuple(
         _leaf_plan(path, leaf, [x[i] for x in passes], [x[i] for x in reasons])
-        for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(weights))
+        for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(trainable))
     )
     if not factored or batch.size < 2 * size:
         reason = "the batch is a single group" if factored else "factored=False"

@@ -1,0 +1,169 @@
+"""What a batch is: arrays with a row for each example, and scalars that the examples share."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_sam._base import checks
+from optax_sam._base.trees import PyTree
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "<absent>"
+
+
+# The default of a `batch` argument, since `None` is a batch like any other.
+ABSENT: Any = _Absent()
+
+
+class Shared(NamedTuple):
+    """Marks an argument, such as a model's state, that is no part of the batch by any shape."""
+
+    value: PyTree
+
+
+class Batch(NamedTuple):
+    """A batch or a piece of one, as the loops see it."""
+
+    data: PyTree  # Arrays with a row for each example.
+    weights: jax.Array | None
+    keys: list[jax.Array]
+
+    @property
+    def size(self) -> int:
+        return len(jax.tree.leaves(self.data)[0])
+
+    def map_examples(self, fn: Callable[[jax.Array], jax.Array]) -> "Batch":
+        data, weights = jax.tree.map(fn, (self.data, self.weights))
+        return self._replace(data=data, weights=weights)
+
+    def fold_keys(self, index: Any) -> "Batch":
+        def fold(keys: jax.Array) -> jax.Array:
+            return jax.vmap(fold)(keys) if keys.ndim else jax.random.fold_in(keys, index)
+
+        return self._replace(keys=[fold(keys) for keys in self.keys])
+
+    def as_padding(self) -> "Batch":
+        """One example of weight 0, which stands in for an empty batch."""
+        zeros = self.map_examples(lambda x: jnp.zeros_like(x, shape=(1, *x.shape[1:])))
+        return zeros._replace(weights=jnp.zeros(1))
+
+
+def has_rows(leaf: Any) -> bool:
+    """Whether a leaf of a batch is split. The others are shared by all examples."""
+    return checks.is_array(leaf) and leaf.ndim > 0
+
+
+def _own_shape(node: Any) -> tuple[int, ...] | None:
+    """The shape of something other than an array that acts as one, such as a sparse matrix."""
+    shape = None if checks.is_array(node) else getattr(node, "shape", None)
+    if not (isinstance(shape, tuple) and shape and all(isinstance(n, int) for n in shape)):
+        return None
+    entries = [math.prod(x.shape[1:]) for x in jax.tree.leaves(node) if has_rows(x)]
+    of_one_example = any(count % (math.prod(shape) or 1) == 0 for count in entries)
+    return None if of_one_example and not hasattr(node, "dtype") else shape
+
+
+def _is_opaque(node: Any) -> bool:
+    """Whether `node` has a leading axis of its own, which its leaves' does not decide."""
+    shape = _own_shape(node)
+    if shape is None:
+        return False
+
+    def lengthen(x: Any) -> Any:
+        return jax.ShapeDtypeStruct((len(x) + 1, *x.shape[1:]), x.dtype) if has_rows(x) else x
+
+    try:
+        return bool(jax.tree.map(lengthen, node).shape != (shape[0] + 1, *shape[1:]))
+    except Exception:  # A node may object to leaves that do not fit it, in any way.
+        return True
+
+
+def _is_scalar_list(node: Any) -> bool:
+    """Whether `node` is a list or tuple of several numbers or strings."""
+    return (
+        type(node) in (list, tuple)
+        and len(node) > 1
+        and jax.tree_util.all_leaves(node)
+        and not any(has_rows(x) or _own_shape(x) for x in node)
+    )
+
+
+class Part(NamedTuple):
+    """Something in an argument that has a leading axis."""
+
+    name: str
+    value: Any
+    size: int
+
+    def __str__(self) -> str:
+        if checks.is_array(self.value):
+            return f"{self.name} is {checks.describe(self.value)}"
+        kind = type(self.value).__name__
+        return f"{self.name} is a {kind} of shape {getattr(self.value, 'shape', (self.size,))}"
+
+
+def parts(name: str, tree: PyTree) -> list[Part]:
+    """The arrays in `tree` that are not scalars, and what acts as one."""
+    nodes = jax.tree.leaves_with_path(tree, lambda x: isinstance(x, Shared) or _is_opaque(x))
+    return [
+        Part(name + jax.tree_util.keystr(path), x, x.shape[0])
+        for path, x in nodes
+        if has_rows(x) or _own_shape(x)
+    ]
+
+
+def count_examples(arguments: dict[str, PyTree]) -> int:
+    """The size of the batch that the named `arguments` hold together."""
+    found = [part for name, tree in arguments.items() for part in parts(name, tree)]
+    for part in found:
+        if checks.is_array(part.value) and getattr(part.value.dtype, "kind", "") in tuple("OSTUMm"):
+            raise TypeError(
+                f"{part}, which JAX cannot compute with. Turn it into numbers, or take it out of "
+                "the batch."
+            )
+    sizes = {part.size for part in found}
+    if len(sizes) != 1:
+        listed = ", ".join(map(str, found[:12]))
+        listed = listed or f"{' and '.join(arguments)} has no leaves with an axis"
+        raise ValueError(
+            f"The arrays of a batch must share a leading example axis, but {listed}. Only scalars "
+            "are shared by all examples; pass anything else that is not per example as another "
+            "argument, or bind it with functools.partial."
+        )
+    return sizes.pop()
+
+
+def require_splittable(arguments: dict[str, PyTree], size: int) -> None:
+    """Refuses what holds examples, but not in the rows of its leaves."""
+    for name, tree in arguments.items():
+        for part in parts(name, tree):
+            if not checks.is_array(part.value):
+                raise TypeError(
+                    f"{part}, which cannot be split into examples along its leaves' leading axis. "
+                    "Pass it as a dense array or, to keep it compact, as arrays with a row for "
+                    "each example from which the loss builds it: for a BCOO, the data and indices "
+                    "of a matrix with n_batch=1."
+                )
+        for path, node in jax.tree.leaves_with_path(tree, _is_scalar_list):
+            if _is_scalar_list(node) and len(node) == size:
+                raise TypeError(
+                    f"{Part(name + jax.tree_util.keystr(path), node, size)}, as long as the "
+                    "batch, but its entries are scalars, which all examples share. If it is per "
+                    "example, make it an array; if not, pass it as another argument."
+                )
+
+
+def rows(tree: PyTree) -> list[jax.Array]:
+    """The leaves of a batch that are split."""
+    return [jnp.asarray(x) for x in jax.tree.leaves(tree) if has_rows(x)]
+
+
+def with_rows(tree: PyTree, new_rows: Sequence[jax.Array]) -> PyTree:
+    """The batch `tree`, with other examples in place of `rows(tree)`."""
+    fresh = iter(new_rows)
+    return jax.tree.map(lambda x: next(fresh) if has_rows(x) else x, tree)
