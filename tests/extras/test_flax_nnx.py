@@ -273,3 +273,34 @@ def test_the_wrong_door_is_an_error():
         optax_sam.nnx.sam_grad(oracle.loss_fn)(PARAMS, BATCH)
     with pytest.raises(ValueError, match="selects no variable"):
         optax_sam.nnx.sam_grad(plain_loss, wrt=nnx.LoRAParam)(Plain(), BATCH)
+
+
+def test_state_without_a_chain_advances_the_model_once():
+    model, reference, method = Network(), Network(), optax_sam.vasso(RHO, theta=1.0)
+    state = method.init(nnx.state(model, nnx.Param))
+    fn = nnx.jit(optax_sam.nnx.stateful_value_and_grad(loss_fn, method))
+    loss, grads, new = fn(state, model, BATCH)
+    assert jax.tree.structure(new) == jax.tree.structure(state)
+    assert_leaves_close(values(grads), two_passes(reference, BATCH))
+    assert_leaves_close(statistics(model), statistics(reference))
+    assert optax_sam.get_info(new).loss == loss
+    with pytest.raises(ValueError, match=r"method.init\(nnx.state\(model, wrt\)\)"):
+        fn(method.init(nnx.state(model)), model, BATCH)
+
+
+@pytest.mark.parametrize("options", [{}, {"ascent_stride": 2}], ids=str)
+def test_an_optimizer_with_the_automatic_radius_knows_the_loss(options):
+    model = Plain()
+    tx = optax.chain(optax_sam.sam("auto", **options), optax.sgd(0.0))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        _, grads, value_fn = optax_sam.nnx.value_and_grad_with_fn(plain_loss)(model, BATCH)
+        optimizer.update(model, grads, value_fn=value_fn, batch=BATCH)
+        return optax_sam.get_info(optimizer.opt_state)
+
+    first, second = step(model, optimizer), step(model, optimizer)
+    rows = list(range(0, 8, options.get("ascent_stride", 1)))
+    assert_leaves_close(second.loss, oracle.mean(PARAMS, BATCH, rows)[0])
+    assert second.rho > first.rho
