@@ -62,6 +62,13 @@ def number(
         raise ValueError(f"{name} must lie in {interval}, got {describe(value)}. Try {example}.")
 
 
+def as_real(value: Any) -> Any:
+    """Undoes `optax.inject_hyperparams`, which makes numbers complex if the parameters are."""
+    if not (isinstance(value, jax.Array) and jnp.iscomplexobj(value)):
+        return value
+    return jnp.where(value.imag == 0, value.real, jnp.nan)
+
+
 def whole_number(name: str, value: Any, example: str, *, low: int = 1) -> None:
     """Requires an integer of at least `low`, which may be traced."""
     number(name, value, example, low=low)

@@ -1,10 +1,10 @@
-"""Finds this library's states among an optimizer's."""
+"""This library's optimizer states, as Optax's tools see them."""
 
 from typing import Any
 
 import jax
 
-from optax_sam._base import checks
+from optax_sam._base import checks, leaves
 from optax_sam._base.trees import PyTree
 
 
@@ -19,3 +19,20 @@ def find_one(opt_state: PyTree, kinds: type | tuple[type, ...], makers: str) -> 
             "returned or, to choose among several, a part of it such as opt_state[0]."
         )
     return found[0]
+
+
+def with_whole_copies(state: PyTree, part: PyTree, params: PyTree) -> PyTree:
+    """`state`, with zeros in the gaps of each tree like `part`, a part of `params`.
+
+    `optax.tree.map_params` needs every leaf. The zeros are never read, and a state saved without
+    them serves as well.
+    """
+    structure = jax.tree.structure(part)
+
+    def is_copy(node: Any) -> bool:
+        return bool(jax.tree.structure(node) == structure)
+
+    def fill(node: Any) -> Any:
+        return leaves.fill_zeros(node, params) if is_copy(node) else node
+
+    return jax.tree.map(fill, state, is_leaf=is_copy) if jax.tree.leaves(part) else state

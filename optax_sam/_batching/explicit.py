@@ -8,6 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_sam._base.trees import PyTree
+from optax_sam._batching import any_size
 
 
 def _arrays(tree: PyTree) -> list[jax.Array]:
@@ -43,33 +44,55 @@ def unshard(x: jax.Array) -> jax.Array:
     return x if mesh is None else place(x, PartitionSpec(), mesh)
 
 
-def with_auto_axes(
-    fn: Callable[..., PyTree], operands: tuple[Any, ...], out_specs: Callable[[], PyTree]
-) -> PyTree:
-    """`fn(*operands)`, with the layout of what lies in between left to the compiler.
+OutSpecs = Callable[[], PyTree]  # Gives the results' partition specs, as a tree prefix.
 
-    `out_specs()` gives the results' partition specs, as a tree prefix.
-    """
+
+def _of_arrays(fn: Callable[..., PyTree], operands: tuple[Any, ...]) -> Callable[..., PyTree]:
+    def of_arrays(arrays: list[jax.Array]) -> PyTree:
+        fresh = iter(arrays)
+        return fn(*jax.tree.map(lambda x: next(fresh) if isinstance(x, jax.Array) else x, operands))
+
+    return of_arrays
+
+
+def _automatic(fn: Callable[..., PyTree], mesh: Any, specs: PyTree) -> Callable[..., PyTree]:
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    return jax.jit(jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=shardings))
+
+
+def in_pieces(fn: Callable[..., PyTree], operands: tuple[Any, ...], out_specs: OutSpecs) -> PyTree:
+    """`fn(*operands)`, even if it cuts the batch into pieces that the devices do not divide."""
     mesh = mesh_of(operands)
     if mesh is None:
         return fn(*operands)
-    leaves, structure = jax.tree.flatten(operands)
-
-    def of_arrays(arrays: list[jax.Array]) -> PyTree:
-        fresh = iter(arrays)
-        merged = [next(fresh) if isinstance(x, jax.Array) else x for x in leaves]
-        return fn(*jax.tree.unflatten(structure, merged))
-
-    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), out_specs())
-    automatic = jax.sharding.auto_axes(of_arrays, axes=mesh.explicit_axes, out_sharding=shardings)
+    of_arrays, arrays = _of_arrays(fn, operands), _arrays(operands)
     try:
-        return jax.jit(automatic)(_arrays(leaves))
+        return jax.jit(of_arrays)(arrays)
+    except Exception as error:  # JAX's objections to a sharding share no class.
+        try:
+            return _automatic(any_size.unsharded(of_arrays, arrays, mesh), mesh, out_specs())(
+                arrays
+            )
+        except Exception:
+            raise error from None
+
+
+def with_auto_axes(
+    fn: Callable[..., PyTree], operands: tuple[Any, ...], out_specs: OutSpecs
+) -> PyTree:
+    """`fn(*operands)`, with the layout of what lies in between left to the compiler."""
+    mesh = mesh_of(operands)
+    if mesh is None:
+        return fn(*operands)
+    automatic = _automatic(_of_arrays(fn, operands), mesh, out_specs())
+    try:
+        return automatic(_arrays(operands))
     except (ValueError, TypeError) as error:
         # A mistake of the caller's is raised again by this second attempt.
-        result = jax.jit(of_arrays)(_arrays(leaves))
+        result = in_pieces(fn, operands, out_specs)
         warnings.warn(
-            "The loss names Explicit mesh axes or closes over arrays placed on them, so the pieces "
-            "of the batch run one at a time, which is exact but slow. Pass such arrays as "
+            "The loss names Explicit mesh axes or closes over arrays placed on them, so groups "
+            "and examples run one at a time, which is exact but slow. Pass such arrays as "
             f"arguments, or use Auto axes. JAX said: {str(error)[:200]}",
             stacklevel=2,
         )

@@ -42,6 +42,7 @@ def rho_from_learning_rate(
     rho_min: float,
     lr_max: float,
     lr_min: float = 0.0,
+    every_k: int = 1,
 ) -> optax.Schedule:
     r"""GSAM's schedule: a radius that is linear in the learning rate \(\eta_t\).
 
@@ -58,6 +59,8 @@ def rho_from_learning_rate(
         rho_min: The radius at `lr_min`.
         lr_max: The largest learning rate.
         lr_min: The smallest learning rate.
+        every_k: The `k` of `optax.chain(sam(...), optax.MultiSteps(base, k))`, in which SAM counts
+            `k` steps for each of the learning rate's.
 
     Examples:
         >>> import optax, optax_sam
@@ -76,9 +79,10 @@ def rho_from_learning_rate(
     checks.number("rho_max", rho_max, "a value of at least rho_min", low=rho_min)
     checks.number("lr_min", lr_min, "lr_min=0.0")
     checks.number("lr_max", lr_max, "the schedule's peak", low=lr_min, open_low=True)
+    checks.whole_number("every_k", every_k, "every_k=4, as given to optax.MultiSteps")
 
     def schedule(step: jax.Array) -> jax.Array:
-        position = (learning_rate(step) - lr_min) / (lr_max - lr_min)
+        position = (learning_rate(step // every_k) - lr_min) / (lr_max - lr_min)
         return rho_min + (rho_max - rho_min) * jnp.clip(position, 0, 1)
 
     return schedule

@@ -37,15 +37,8 @@ class Batching:
             checks.static_count("microbatch_size", self.microbatch_size, "microbatch_size=32")
 
 
-def _real(value: Any) -> Any:
-    """Undoes `optax.inject_hyperparams`, which makes numbers complex if the parameters are."""
-    if not (isinstance(value, jax.Array) and jnp.iscomplexobj(value)):
-        return value
-    return jnp.where(value.imag == 0, value.real, jnp.nan)
-
-
 def damping(value: Any) -> Any:
-    value = _real(value)
+    value = checks.as_real(value)
     checks.number(
         "damping", value, "damping=1e-3; without it the kernel is singular", open_low=True
     )
@@ -53,7 +46,7 @@ def damping(value: Any) -> Any:
 
 
 def momentum(value: Any) -> Any:
-    value = _real(value)
+    value = checks.as_real(value)
     checks.number("momentum", value, "momentum=0.9, or 0.0 for none", high=1.0)
     return value
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import states, trees
+from optax_sam._base import leaves, states, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._minsr.step import Solution
 
@@ -37,8 +37,10 @@ class SolverState(NamedTuple):
     solver_previous: PyTree  # The last step that did not fail, or None without momentum.
 
 
-def first_state(trainable: PyTree, has_momentum: bool) -> SolverState:
+def first_state(params: PyTree, has_momentum: bool) -> SolverState:
+    trainable = leaves.trainable(params)
     previous = jax.tree.map(lambda x: jnp.zeros_like(x, trees.wide_dtype(x.dtype)), trainable)
+    previous = states.with_whole_copies(previous, trainable, params)
     # One array to a field, since a buffer cannot be donated twice.
     counts_and_flags = (jnp.zeros((), dtype) for dtype in (jnp.int32, bool, bool, jnp.int32))
     step, failed, used_pseudo_inverse, failures = counts_and_flags
@@ -50,7 +52,8 @@ def first_state(trainable: PyTree, has_momentum: bool) -> SolverState:
 def next_state(state: SolverState, solution: Solution) -> SolverState:
     previous, failures = state.solver_previous, state.solver_failures
     if previous is not None:
-        previous = trees.where(solution.failed, previous, solution.direction)
+        old = leaves.restrict(previous, solution.direction)
+        previous = leaves.merge(trees.where(solution.failed, old, solution.direction), previous)
     return SolverState(
         optax.safe_increment(state.solver_step),
         solution.failed,

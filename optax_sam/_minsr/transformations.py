@@ -1,5 +1,6 @@
 """`minsr` and `gauss_newton`, as Optax transformations."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -41,18 +42,25 @@ class _Solver:
         return isinstance(self.momentum, jax.Array) or bool(self.momentum != 0)
 
     def init(self, params: PyTree) -> SolverState:
-        return record.first_state(inputs.trainable(params), self.has_momentum)
+        if jax.tree.leaves(params):  # `optax.tree.map_params` passes a tree without leaves.
+            inputs.trainable(params)
+        return record.first_state(params, self.has_momentum)
 
-    def _check_state(self, state: SolverState, trainable: PyTree) -> None:
+    def _previous_step(self, state: SolverState, trainable: PyTree) -> PyTree:
+        previous = state.solver_previous
+        if self.has_momentum:
+            with contextlib.suppress(ValueError):  # A state that does not fit is refused below.
+                previous = leaves.restrict(previous, trainable)
         found, wanted = (
             jax.tree.map(jnp.shape, tree)
-            for tree in (state.solver_previous, trainable if self.has_momentum else None)
+            for tree in (previous, trainable if self.has_momentum else None)
         )
         if found != wanted:
             raise ValueError(
                 f"state was made for other params or another momentum: its previous step has the "
                 f"shapes {found}, but {wanted} is needed. Make a new one with tx.init(params)."
             )
+        return previous
 
     def update(
         self,
@@ -64,13 +72,11 @@ class _Solver:
         local_energies: Any = None,
     ) -> tuple[PyTree, SolverState]:
         trainable = inputs.trainable(params)
-        self._check_state(state, trainable)
+        previous = self._previous_step(state, trainable)
         inputs.check_weights(weights, count, is_whole=not self.batching.axis_name)
         damping = self.damping(state.solver_step) if callable(self.damping) else self.damping
         settings = inputs.damping(damping), inputs.momentum(self.momentum)
-        system = step.System(
-            params, samples, weights, local_energies, *settings, state.solver_previous
-        )
+        system = step.System(params, samples, weights, local_energies, *settings, previous)
         solution = step.take(self.model, self.batching, system)
         direction = trees.cast_like(
             trees.nan_unless(~solution.failed, solution.direction), trainable

@@ -1,1 +1,1 @@
-"""The SAM step, and its two doors: a pure function and an Optax transformation."""
+"""The SAM step, as functions and as an Optax transformation. Start at `formula.py`."""

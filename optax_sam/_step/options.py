@@ -1,6 +1,7 @@
 """The options that every method and every way to call it share, declared once."""
 
 import difflib
+import functools
 import inspect
 import math
 import textwrap
@@ -103,7 +104,8 @@ def is_valid_rho(rho: Scalar) -> jax.Array:
 def takes_options(fn: Callable[_P, _R]) -> Callable[_P, _R]:
     """Spells out `**options` in a function's signature and docstring.
 
-    `help()` and `optax.inject_hyperparams` read the signature at run time.
+    `help()` and `optax.inject_hyperparams` read the signature at run time. The latter
+    makes every number complex if the parameters are, which is undone here.
     """
     signature = inspect.signature(fn)
     own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
@@ -115,7 +117,14 @@ def takes_options(fn: Callable[_P, _R]) -> Callable[_P, _R]:
         textwrap.fill(f"{name}: {meaning}", 92, initial_indent=" " * 4, subsequent_indent=" " * 8)
         for name, (_, _, meaning) in _DECLARED.items()
     ]
-    fn.__signature__ = signature.replace(parameters=own + shared)  # type: ignore[attr-defined]
+
+    @functools.wraps(fn)
+    def with_real_numbers(*args: Any, **kwargs: Any) -> _R:
+        named = {name: checks.as_real(value) for name, value in kwargs.items()}
+        return fn(*map(checks.as_real, args), **named)
+
+    spelled_out = signature.replace(parameters=own + shared)
+    with_real_numbers.__signature__ = spelled_out  # type: ignore[attr-defined]
     doc = inspect.cleandoc(fn.__doc__ or "")
-    fn.__doc__ = doc.replace("    **options: See `Options`.", "\n".join(lines))
-    return fn
+    with_real_numbers.__doc__ = doc.replace("    **options: See `Options`.", "\n".join(lines))
+    return with_real_numbers

@@ -70,6 +70,7 @@ def auto_rho(strength: optax.ScalarOrSchedule = _DEFAULT_STRENGTH) -> AutoRho:
         >>> print(f"{optax_sam.get_info(state).rho:.1f}")
         0.5
     """
+    strength = checks.as_real(strength)
     if not callable(strength):
         _check_strength(strength)
     return AutoRho(strength)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import states
+from optax_sam._base import leaves, states
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._step.ascent import Outcome
 from optax_sam._step.method import Memory
@@ -73,7 +73,7 @@ def next_state(state: State, outcome: Outcome, rho: Scalar) -> State:
         sam_step=optax.safe_increment(state.sam_step),
         sam_readings=jnp.where(known, readings, 0),
         sam_readings_known=known,
-        sam_memory=outcome.memory,
+        sam_memory=leaves.merge(outcome.memory, state.sam_memory),
     )
 
 

@@ -5,19 +5,25 @@ from typing import Any
 
 import jax
 
-from optax_sam._base import channels_last, devices, leaves, trees
+from optax_sam._base import channels_last, devices, leaves, states, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._loss.bound import Convention, Pass
 from optax_sam._loss.call import Call
 from optax_sam._step import options, radius, record, step
 from optax_sam._step.ascent import Inputs, Outcome
-from optax_sam._step.method import Method
+from optax_sam._step.method import Memory, Method
 from optax_sam._step.record import AutoSamState, State
 
 
 def init(method: Method, params: PyTree) -> State:
-    dtype = trees.real_dtype(leaves.trainable(params))
-    state = record.first_state(method.init(params), dtype)
+    trainable, memory = leaves.trainable(params), method.init(params)
+    if jax.tree.leaves(memory) and jax.tree.leaves(params):
+        memory = Memory(
+            states.with_whole_copies(memory.perturbation_state, method.chosen(params), params),
+            states.with_whole_copies(memory.combination_state, trainable, params),
+        )
+    dtype = trees.real_dtype(trainable)
+    state = record.first_state(memory, dtype)
     return AutoSamState(*state, radius.init(dtype)) if method.is_automatic else state
 
 
@@ -43,7 +49,8 @@ def advance(
         rho = method.rho(count) if callable(method.rho) else method.rho
         options.check_rho(rho)
     measures = method.from_history and (count + 1) % radius.HISTORY_PERIOD == 0
-    inputs = Inputs(rho, state.sam_memory, first, measures)
+    used = jax.eval_shape(lambda: method.init(call.params))
+    inputs = Inputs(rho, leaves.restrict(state.sam_memory, used), first, measures)
 
     def with_ascent() -> tuple[Outcome, State]:
         outcome = step.step(method, call, convention, inputs)
@@ -67,7 +74,7 @@ def advance(
 
     def branch(take: Callable[[], tuple[Outcome, State]]) -> tuple[Outcome, State]:
         outcome, new = channels_last.call(take)
-        shared = Outcome(outcome.grads, new.sam_memory, outcome.aux, outcome.loss)
+        shared = Outcome(outcome.grads, outcome.memory, outcome.aux, outcome.loss)
         # Both branches must vary over the same devices.
         mesh = devices.find(method.options["axis_name"], call._replace(params=None))
         return mesh._replace(local_axes=mesh.local_axes.difference(mesh.names)).local((shared, new))

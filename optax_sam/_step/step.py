@@ -29,14 +29,11 @@ def step(method: Method, call: Call, convention: Convention, inputs: Inputs) -> 
         return _run(method, bind(method, call, convention), inputs)
 
     if method.options["m"] is None:
-        return run(method, call, inputs)
-
-    def out_specs() -> Outcome:
-        specs = explicit.specs_of((leaves.trainable(call.params), inputs.memory))
-        return Outcome(*specs, *[PartitionSpec()] * (len(Outcome._fields) - len(specs)))
+        return _on_mesh(method, functools.partial(run, method), call, inputs)
 
     def run_groups(method: Method) -> Outcome:
-        return explicit.with_auto_axes(functools.partial(run, method), (call, inputs), out_specs)
+        specs = functools.partial(_out_specs, call, inputs)
+        return explicit.with_auto_axes(functools.partial(run, method), (call, inputs), specs)
 
     p = method.options["p"]
     if checks.is_traced(p) and method.options["factored"]:
@@ -49,6 +46,21 @@ def step(method: Method, call: Call, convention: Convention, inputs: Inputs) -> 
 
 def plain_step(method: Method, call: Call, convention: Convention, inputs: Inputs) -> Outcome:
     """The step without an ascent, of a method that takes one only now and then."""
+    return _on_mesh(method, functools.partial(_plain_step, method, convention), call, inputs)
+
+
+def _out_specs(call: Call, inputs: Inputs) -> Outcome:
+    specs = explicit.specs_of((leaves.trainable(call.params), inputs.memory))
+    return Outcome(*specs, *[PartitionSpec()] * (len(Outcome._fields) - len(specs)))
+
+
+def _on_mesh(method: Method, run: Callable[..., Outcome], call: Call, inputs: Inputs) -> Outcome:
+    if not method.cuts_batch:
+        return run(call, inputs)
+    return explicit.in_pieces(run, (call, inputs), functools.partial(_out_specs, call, inputs))
+
+
+def _plain_step(method: Method, convention: Convention, call: Call, inputs: Inputs) -> Outcome:
     loss = bind(method, call, convention)
     params, whole = _whole(method, loss)
     first = inputs.first or whole.evaluate(params, keep_aux=True)

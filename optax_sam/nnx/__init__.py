@@ -1,7 +1,8 @@
 """SAM and per-example gradients for Flax NNX models.
 
-Every function takes `wrt`, a filter for the variables that are trained. Each example, group or
-microbatch gets a dropout mask of its own, and random streams advance once a call. The
+Every function takes `wrt`, a filter for the variables that are trained; `None` is `nnx.Param`,
+with a warning if the model has LoRA adapters. Each example, group or microbatch gets a dropout mask
+of its own, and random streams advance once a call. The
 per-example functions leave BatchNorm statistics as they are.
 """
 

@@ -62,7 +62,7 @@ def _for_models(
 
 @_options_of(gradients.per_example_grad)
 def per_example_grad(
-    loss_fn: Callable[..., Any], *, wrt: Any = nnx.Param, **options: Any
+    loss_fn: Callable[..., Any], *, wrt: Any = None, **options: Any
 ) -> Callable[..., Any]:
     """`optax_sam.per_example_grad` for `loss_fn(model, *args)`, over the `wrt` variables.
 
@@ -82,7 +82,7 @@ def per_example_sam_grad(
     loss_fn: Callable[..., Any],
     rho: Scalar = pure.DEFAULT_RHO,
     *,
-    wrt: Any = nnx.Param,
+    wrt: Any = None,
     **options: Any,
 ) -> Callable[..., Any]:
     """`optax_sam.per_example_sam_grad` for `loss_fn(model, *args)`, over the `wrt` variables.
@@ -100,7 +100,7 @@ def per_example_sam_grad(
 
 @_options_of(reductions.per_example_grad_norms)
 def per_example_grad_norms(
-    loss_fn: Callable[..., Any], *, wrt: Any = nnx.Param, **options: Any
+    loss_fn: Callable[..., Any], *, wrt: Any = None, **options: Any
 ) -> Callable[..., Any]:
     """`optax_sam.per_example_grad_norms` for `loss_fn(model, *args)`, over the `wrt` variables.
 
@@ -117,7 +117,7 @@ def per_example_grad_norms(
 
 @_options_of(reductions.clipped_grad_sum)
 def clipped_grad_sum(
-    loss_fn: Callable[..., Any], clip_norm: Scalar, *, wrt: Any = nnx.Param, **options: Any
+    loss_fn: Callable[..., Any], clip_norm: Scalar, *, wrt: Any = None, **options: Any
 ) -> Callable[..., Any]:
     """`optax_sam.clipped_grad_sum` for `loss_fn(model, *args)`, over the `wrt` variables.
 
@@ -134,7 +134,7 @@ def clipped_grad_sum(
 
 @_options_of(reductions.per_example_gram)
 def per_example_gram(
-    loss_fn: Callable[..., Any], *, wrt: Any = nnx.Param, **options: Any
+    loss_fn: Callable[..., Any], *, wrt: Any = None, **options: Any
 ) -> Callable[..., Any]:
     """`optax_sam.per_example_gram` for `loss_fn(model, *args)`, over the `wrt` variables.
 
@@ -151,7 +151,7 @@ def per_example_gram(
 
 @_options_of(reductions.per_example_grad_moments)
 def per_example_grad_moments(
-    loss_fn: Callable[..., Any], *, wrt: Any = nnx.Param, **options: Any
+    loss_fn: Callable[..., Any], *, wrt: Any = None, **options: Any
 ) -> Callable[..., Any]:
     """`optax_sam.per_example_grad_moments` for `loss_fn(model, *args)`, over the `wrt` variables.
 

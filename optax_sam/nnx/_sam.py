@@ -25,10 +25,15 @@ from optax_sam.nnx._stateful import Snapshot
 def _reject_metrics(changes: Any) -> None:
     if any(isinstance(x, nnx.metrics.MetricState) for _, x in nnx.to_flat_state(changes)):
         raise TypeError(
-            "loss_fn updates an nnx.metrics object, which would count a part of the batch "
+            "loss_fn updates an nnx.metrics object, which would count one piece of the batch "
             "only. Return its values as aux, with has_aux=True and aux_reduce='concat', and "
             "update it outside the loss."
         )
+
+
+def _wrt_of(method: Method, wrt: Any) -> Any:
+    """A mask is as much a choice of the variables to perturb as `wrt` is."""
+    return nnx.Param if wrt is None and method.options["mask"] is not None else wrt
 
 
 def _step_on_model(
@@ -68,7 +73,7 @@ def sam_value_and_grad(
     loss_fn: Callable[..., Any],
     rho: Scalar = pure.DEFAULT_RHO,
     *,
-    wrt: Any = nnx.Param,
+    wrt: Any = None,
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
     aux_reduce: aux_data.AuxReduce = None,
@@ -99,7 +104,8 @@ def sam_value_and_grad(
     recipe = pure.stateless_method(rho, method, options)
 
     def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        snapshot, run = Snapshot(model, wrt, args, kwargs), functools.partial(pure.run, recipe)
+        snapshot = Snapshot(model, _wrt_of(recipe, wrt), args, kwargs)
+        run = functools.partial(pure.run, recipe)
         return _step_on_model(loss_fn, snapshot, recipe, convention, run)
 
     return value_and_grad
@@ -110,7 +116,7 @@ def sam_grad(
     loss_fn: Callable[..., Any],
     rho: Scalar = pure.DEFAULT_RHO,
     *,
-    wrt: Any = nnx.Param,
+    wrt: Any = None,
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
     aux_reduce: aux_data.AuxReduce = None,
@@ -139,7 +145,7 @@ def stateful_value_and_grad(
     loss_fn: Callable[..., Any],
     method: optax.GradientTransformation,
     *,
-    wrt: Any = nnx.Param,
+    wrt: Any = None,
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
     aux_reduce: aux_data.AuxReduce = None,
@@ -166,7 +172,7 @@ def stateful_value_and_grad(
     recipe = transformation.method_of(method)
 
     def value_and_grad(state: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        snapshot = Snapshot(model, wrt, args, kwargs)
+        snapshot = Snapshot(model, _wrt_of(recipe, wrt), args, kwargs)
         # The caller's state may mirror the model's variables, where the step sees bare arrays.
         arrays, structure = jax.tree.flatten(state)
         bare: Any = jax.tree.structure(
@@ -176,7 +182,7 @@ def stateful_value_and_grad(
             raise ValueError(
                 f"state has {len(arrays)} arrays, but this method and model need "
                 f"{bare.num_leaves}. Make it with method.init(nnx.state(model, wrt)), where "
-                f"wrt is {wrt!r}."
+                f"wrt is {wrt or nnx.Param!r}."
             )
         run = functools.partial(pure.run_with_state, recipe, jax.tree.unflatten(bare, arrays))
         value, grads, new = _step_on_model(loss_fn, snapshot, recipe, convention, run)
@@ -215,7 +221,7 @@ class _ValueFn(transformation.KnowsLoss):
 def value_and_grad_with_fn(
     loss_fn: Callable[..., Any],
     *,
-    wrt: Any = nnx.Param,
+    wrt: Any = None,
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
 ) -> Callable[..., tuple[Any, Any, Callable[..., jax.Array]]]:

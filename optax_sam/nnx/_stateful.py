@@ -1,6 +1,7 @@
 """Runs a loss of NNX objects as a pure function, and writes back what one pass changed."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,17 @@ def _same(variable: Any, values: list[Any] | None) -> bool:
     return values is not None and list(map(id, now)) == list(map(id, values))
 
 
+def _warn_of_frozen_variables(variables: Any) -> None:
+    is_adapter = [isinstance(x, nnx.LoRAParam) for _, x in nnx.to_flat_state(variables)]
+    if any(is_adapter) and not all(is_adapter):
+        warnings.warn(
+            "The model has LoRA adapters, but wrt was not given, so its other parameters are "
+            "perturbed too and count in every norm. Pass the optimizer's filter: "
+            "wrt=nnx.LoRAParam if they are frozen, or wrt=nnx.Param if they are trained.",
+            stacklevel=4,
+        )
+
+
 class Snapshot:
     """A model, and the NNX objects among the other arguments, as they were before any pass.
 
@@ -49,6 +61,8 @@ class Snapshot:
 
     def __init__(self, model: Any, wrt: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         _, self._variables, _ = nnx_models.split(model, wrt)
+        if wrt is None:
+            _warn_of_frozen_variables(self._variables)
         self._nodes = [model]
 
         def set_aside(x: Any) -> Any:

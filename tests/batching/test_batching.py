@@ -195,7 +195,7 @@ def test_bad_batches_are_errors(args, options, message, per_example):
         make(loss_fn, microbatch_size=2, **options)(PARAMS, *args)
 
 
-def test_the_optax_door_refuses_an_extra_that_looks_per_example():
+def test_a_chain_refuses_an_extra_that_looks_per_example():
     tx = optax_sam.sam(m=2)
     with pytest.raises(ValueError, match=r"y is an array.*put it in the batch"):
         tx.update(None, tx.init(PARAMS), PARAMS, value_fn=lambda p, x, y: 0.0, batch=X, y=Y)

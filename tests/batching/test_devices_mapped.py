@@ -57,7 +57,7 @@ def test_value_gradient_and_aux_equal_one_device(layout, options):
     ],
     ids=str,
 )
-def test_the_optax_door_weighs_devices_by_their_tokens(layout, options):
+def test_a_chain_weighs_devices_by_their_tokens(layout, options):
     tx = optax_sam.sam(RHO, axis_name="data", example_weights=weights_of, **options)
 
     def update(params, batch):

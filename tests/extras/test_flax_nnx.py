@@ -76,11 +76,11 @@ def by_groups(size):
     return oracle.average(results, np.ones(len(results)))
 
 
-def pure_door(model, optimizer, batch):
+def as_a_function(model, optimizer, batch):
     optimizer.update(model, optax_sam.nnx.sam_grad(loss_fn, RHO)(model, batch))
 
 
-def optax_door(model, optimizer, batch):
+def in_a_chain(model, optimizer, batch):
     _, grads, value_fn = optax_sam.nnx.value_and_grad_with_fn(loss_fn)(model, batch)
     optimizer.update(model, grads, value_fn=value_fn, batch=batch)
 
@@ -96,13 +96,13 @@ def with_jax_jit(step):
 
 
 @pytest.mark.parametrize("jit", [nnx.jit, with_jax_jit])
-@pytest.mark.parametrize("door", [pure_door, optax_door])
-def test_one_mask_and_one_update_of_statistics_and_counts_a_step(door, jit):
+@pytest.mark.parametrize("way", [as_a_function, in_a_chain])
+def test_one_mask_and_one_update_of_statistics_and_counts_a_step(way, jit):
     base = optax.sgd(optax.constant_schedule(RATE))
-    tx = optax.chain(optax_sam.sam(RHO), base) if door is optax_door else base
+    tx = optax.chain(optax_sam.sam(RHO), base) if way is in_a_chain else base
     model, reference, traces = Network(), Network(), []
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-    step = jit(lambda *args: traces.append(door(*args)))
+    step = jit(lambda *args: traces.append(way(*args)))
     for _ in range(3):
         step(model, optimizer, BATCH)
         for name, grad in two_passes(reference, BATCH).items():
@@ -113,17 +113,17 @@ def test_one_mask_and_one_update_of_statistics_and_counts_a_step(door, jit):
     assert (optimizer.step[...], count, model.stream.count[...], len(traces)) == (3, 3, 3, 1)
 
 
-def test_groups_get_their_own_masks_in_the_pure_door():
+def test_groups_get_their_own_masks_as_a_function():
     model = Network()
     grads = nnx.jit(optax_sam.nnx.sam_grad(loss_fn, RHO, m=4))(model, BATCH)
     assert_leaves_close((values(grads), statistics(model)), by_groups(4))
     assert model.stream.count[...] == 1
 
 
-def test_groups_get_their_own_masks_in_the_optax_door():
+def test_groups_get_their_own_masks_in_a_chain():
     model, reference = Network(), Network()
     optimizer = nnx.Optimizer(model, optax_sam.sam(RHO, m=4), wrt=nnx.Param)
-    nnx.jit(optax_door)(model, optimizer, BATCH)
+    nnx.jit(in_a_chain)(model, optimizer, BATCH)
     plain_pass(reference, BATCH)
     expected = jax.tree.map(np.add, PARAMS, by_groups(4)[0]), statistics(reference)
     assert_leaves_close((values(nnx.state(model, nnx.Param)), statistics(model)), expected)
@@ -266,7 +266,7 @@ def test_new_variables_and_metrics_are_recorded_once():
         nnx.jit(optax_sam.nnx.sam_grad(sowing, m=4))(Plain(), BATCH, metric)
 
 
-def test_the_wrong_door_is_an_error():
+def test_a_model_given_to_the_plain_function_is_an_error():
     with pytest.raises(TypeError, match=r"Use optax_sam\.nnx\.sam_value_and_grad"):
         optax_sam.sam_grad(loss_fn)(Network(), BATCH)
     with pytest.raises(TypeError, match=r"must be an nnx\.Module"):
@@ -304,3 +304,15 @@ def test_an_optimizer_with_the_automatic_radius_knows_the_loss(options):
     rows = list(range(0, 8, options.get("ascent_stride", 1)))
     assert_leaves_close(second.loss, oracle.mean(PARAMS, BATCH, rows)[0])
     assert second.rho > first.rho
+
+
+@pytest.mark.parametrize("name", ["sam_grad", "value_and_grad_with_fn", "per_example_grad_norms"])
+def test_lora_without_wrt_warns(name):
+    def trace(**options):
+        fn = getattr(optax_sam.nnx, name)(plain_loss, **options)
+        jax.eval_shape(lambda: jax.tree.leaves(fn(Plain(last=nnx.LoRAParam), BATCH)))
+
+    with pytest.warns(UserWarning, match="wrt=nnx.LoRAParam"):
+        trace()
+    trace(wrt=nnx.Param)  # Any warning is an error here.
+    trace(wrt=nnx.LoRAParam)

@@ -41,22 +41,22 @@ SIGNATURES = {
 
 @pytest.mark.parametrize("name", SIGNATURES)
 @pytest.mark.parametrize("m", [None, 2])
-def test_both_doors_find_the_batch(name, m):
+def test_function_and_chain_find_the_batch(name, m):
     loss_fn, args, where = SIGNATURES[name]
 
     @jax.jit
-    def both_doors():
+    def both_ways():
         model = fresh_model()
         pure = optax_sam.nnx.sam_grad(loss_fn, 0.5, m=m, **where)(model, *args())
         optimizer = nnx.Optimizer(model, optax.chain(optax_sam.sam(0.5, m=m)), wrt=nnx.Param)
         _, _, value_fn = optax_sam.nnx.value_and_grad_with_fn(loss_fn, **where)(model, *args())
         return pure, optimizer.update(model, None, value_fn=value_fn, batch=(X, Y))
 
-    for grads in both_doors():
+    for grads in both_ways():
         assert_close(flat(grads), expected_gradient(m or 4), 1e-5)
 
 
-def test_mistakes_in_the_optax_door_point_to_the_fix():
+def test_mistakes_in_a_chain_point_to_the_fix():
     model = fresh_model()
     optimizer = nnx.Optimizer(model, optax_sam.sam(), wrt=nnx.Param)
     _, grads, value_fn = optax_sam.nnx.value_and_grad_with_fn(squared_error)(model, X, Y)

@@ -193,7 +193,7 @@ def test_state_saved_by_a_release_still_opens(name):
 
 
 @pytest.mark.parametrize("name", ["asam", "fisher_sam", "usam", "gsam", "gnp", "wsam"])
-def test_stateless_methods_run_in_the_pure_door(name):
+def test_stateless_methods_run_as_a_function(name):
     params, batch = reference_params(), reference_batches()[0]
     grads = jax.jit(optax_sam.sam_grad(classifier_loss, method=make(name)))(params, batch)
     assert_close(optax.tree.add_scale(params, -0.1, grads), trained(name, 1)[0], 1e-6)

@@ -1,4 +1,4 @@
-"""The Optax door, among other links and in a training loop."""
+"""`sam` as a transformation, among other links and in a training loop."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""The pure door, on a whole batch."""
+"""`sam_grad` and `sam_value_and_grad`, on a whole batch."""
 
 import inspect
 import warnings
