@@ -27,10 +27,10 @@ def with_whole_copies(state: PyTree, part: PyTree, params: PyTree) -> PyTree:
     `optax.tree.map_params` needs every leaf. The zeros are never read, and a state saved without
     them serves as well.
     """
-    structure = jax.tree.structure(part)
+    structure: Any = jax.tree.structure(part)
 
     def is_copy(node: Any) -> bool:
-        return bool(jax.tree.structure(node) == structure)
+        return bool(structure == jax.tree.structure(node))
 
     def fill(node: Any) -> Any:
         return leaves.fill_zeros(node, params) if is_copy(node) else node

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import checks, leaves, trees
+from optax_sam._base import checks, leaves, nnx_models, trees
 from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._minsr import inputs, record, step
@@ -42,7 +42,8 @@ class _Solver:
         return isinstance(self.momentum, jax.Array) or bool(self.momentum != 0)
 
     def init(self, params: PyTree) -> SolverState:
-        if jax.tree.leaves(params):  # `optax.tree.map_params` passes a tree without leaves.
+        # `optax.tree.map_params` passes a tree without leaves.
+        if jax.tree.leaves(params, is_leaf=nnx_models.is_model):
             inputs.trainable(params)
         return record.first_state(params, self.has_momentum)
 
