@@ -9,22 +9,23 @@ import jax
 from optax_sam._base.trees import PyTree
 
 
-def _nnx() -> Any:
+def library() -> Any:
+    """`flax.nnx`, or None if nobody has imported it."""
     return sys.modules.get("flax.nnx")
 
 
 def is_model(value: Any) -> bool:
-    return _nnx() is not None and isinstance(value, _nnx().Module)
+    return library() is not None and isinstance(value, library().Module)
 
 
 def is_state(value: Any) -> bool:
-    return _nnx() is not None and isinstance(value, _nnx().State)
+    return library() is not None and isinstance(value, library().State)
 
 
 def split(model: Any, wrt: Any) -> tuple[Any, Any, Any]:
     """The model's graph, its `wrt` variables and the rest, copied so that later calls of the
     model do not show in them."""
-    nnx = _nnx()
+    nnx = library()
     if not is_model(model):
         raise TypeError(
             f"model must be an nnx.Module, got a {type(model).__name__}. For a tree of "
@@ -41,7 +42,7 @@ def split(model: Any, wrt: Any) -> tuple[Any, Any, Any]:
 
 def rebuild(graph: Any, *states: Any) -> Any:
     """A model with variables of its own, which may be changed at the current trace level."""
-    return _nnx().merge(graph, *states, copy=True)
+    return library().merge(graph, *states, copy=True)
 
 
 def as_pure(
@@ -63,13 +64,13 @@ def as_pure(
     def pure_loss(chosen: PyTree, *args: Any, **kwargs: Any) -> Any:
         return loss_fn(rebuild(graph, chosen, rest), *args, **kwargs)
 
-    return pure_loss, _nnx().as_pure(chosen)
+    return pure_loss, library().as_pure(chosen)
 
 
 def reject_stateful(params: Any, name: str) -> None:
     """Refuses a model whose statistics or random streams would be taken for parameters."""
     for model in filter(is_model, jax.tree.leaves(params, is_leaf=is_model)):
-        nnx = _nnx()
+        nnx = library()
         others = jax.tree.leaves_with_path(nnx.state(model, nnx.Not(nnx.Param)))
         if others:
             raise TypeError(

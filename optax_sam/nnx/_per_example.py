@@ -10,10 +10,10 @@ from flax import nnx
 
 from optax_sam._base import devices
 from optax_sam._base.trees import Scalar
+from optax_sam._loss.snapshot import Snapshot
 from optax_sam._methods import per_example as per_example_sam
 from optax_sam._per_example import gradients, reductions
 from optax_sam._step import pure
-from optax_sam.nnx._stateful import Snapshot
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax
-import jax.numpy as jnp
 import optax
 from flax import nnx
 
@@ -14,58 +13,16 @@ from optax_sam._base import leaves, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._batching import aux_data
 from optax_sam._loss.batch import ABSENT, Shared
-from optax_sam._loss.bound import Convention
 from optax_sam._loss.call import BatchArgnums, Call, Slot, batch_slots
-from optax_sam._step import pure, stateful, transformation
+from optax_sam._loss.snapshot import Snapshot
+from optax_sam._step import on_model, pure, stateful, transformation
 from optax_sam._step.method import Method
 from optax_sam._step.options import Options, takes_options
-from optax_sam.nnx._stateful import Snapshot
-
-
-def _reject_metrics(changes: Any) -> None:
-    if any(isinstance(x, nnx.metrics.MetricState) for _, x in nnx.to_flat_state(changes)):
-        raise TypeError(
-            "loss_fn updates an nnx.metrics object, which would count one piece of the batch "
-            "only. Return its values as aux, with has_aux=True and aux_reduce='concat', and "
-            "update it outside the loss."
-        )
 
 
 def _wrt_of(method: Method, wrt: Any) -> Any:
     """A mask is as much a choice of the variables to perturb as `wrt` is."""
     return nnx.Param if wrt is None and method.options["mask"] is not None else wrt
-
-
-def _step_on_model(
-    loss_fn: Callable[..., Any],
-    snapshot: Snapshot,
-    method: Method,
-    convention: Convention,
-    run: Callable[[Call, Convention], tuple[Any, ...]],
-) -> tuple[Any, ...]:
-    """`run`'s value, gradient and other results, with the model's state advanced once."""
-    pure_loss = snapshot.pure(loss_fn, bool(convention.has_aux))
-
-    @functools.wraps(pure_loss)
-    def with_marker(*args: Any, **kwargs: Any) -> Any:
-        loss, (aux, changes) = pure_loss(*args, **kwargs)
-        if method.cuts_batch or method.options["axis_name"]:
-            _reject_metrics(changes)
-        # Averaged like the statistics, the marker is 0 only if there is nothing but padding.
-        return loss, aux_data.WithState(aux, (changes, jnp.ones(())))
-
-    modes = aux_data.WithState(convention.aux_reduce, aux_data.STATE)
-    (loss, (aux, (changes, marker))), grads, *others = run(
-        snapshot.call(with_marker), convention._replace(has_aux=True, aux_reduce=modes)
-    )
-
-    def settle(new: Any, old: Any) -> Any:
-        new = aux_data.restore_state(new, old)
-        may_be_padding = method.needs_batch and aux_data.is_floating(new)
-        return jnp.where(marker > 0, new, old) if may_be_padding else new
-
-    snapshot.write_back(changes, settle)
-    return ((loss, aux) if convention.has_aux else loss), snapshot.as_variables(grads), *others
 
 
 @takes_options
@@ -106,7 +63,8 @@ def sam_value_and_grad(
     def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         snapshot = Snapshot(model, _wrt_of(recipe, wrt), args, kwargs)
         run = functools.partial(pure.run, recipe)
-        return _step_on_model(loss_fn, snapshot, recipe, convention, run)
+        value, grads = on_model.step(loss_fn, snapshot, recipe, convention, run)
+        return value, snapshot.as_variables(grads)
 
     return value_and_grad
 
@@ -185,8 +143,9 @@ def stateful_value_and_grad(
                 f"wrt is {wrt or nnx.Param!r}."
             )
         run = functools.partial(pure.run_with_state, recipe, jax.tree.unflatten(bare, arrays))
-        value, grads, new = _step_on_model(loss_fn, snapshot, recipe, convention, run)
-        return value, grads, jax.tree.unflatten(structure, jax.tree.leaves(new))
+        value, grads, new = on_model.step(loss_fn, snapshot, recipe, convention, run)
+        new = jax.tree.unflatten(structure, jax.tree.leaves(new))
+        return value, snapshot.as_variables(grads), new
 
     return value_and_grad
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from flax import nnx
 
 from optax_sam._base import checks, nnx_models
 from optax_sam._base.trees import PyTree
@@ -20,6 +19,7 @@ class _Place(int):
 
 
 def _is_node(x: Any) -> bool:
+    nnx = nnx_models.library()
     return isinstance(x, (nnx.Pytree, nnx.Variable))
 
 
@@ -28,6 +28,7 @@ def _is_place(x: Any) -> bool:
 
 
 def _variables(node: Any, only: Any = ...) -> dict[tuple[Any, ...], Any]:
+    nnx = nnx_models.library()
     return dict(nnx.to_flat_state(nnx.state(node, only)))
 
 
@@ -37,6 +38,7 @@ def _same(variable: Any, values: list[Any] | None) -> bool:
 
 
 def _warn_of_frozen_variables(variables: Any) -> None:
+    nnx = nnx_models.library()
     is_adapter = [isinstance(x, nnx.LoRAParam) for _, x in nnx.to_flat_state(variables)]
     if any(is_adapter) and not all(is_adapter):
         warnings.warn(
@@ -60,6 +62,7 @@ class Snapshot:
     """
 
     def __init__(self, model: Any, wrt: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        nnx = nnx_models.library()
         _, self._variables, _ = nnx_models.split(model, wrt)
         if wrt is None:
             _warn_of_frozen_variables(self._variables)
@@ -82,6 +85,7 @@ class Snapshot:
         self, loss_fn: Callable[..., Any], has_aux: bool, keep: Any = ...
     ) -> Callable[..., tuple[Any, Any]]:
         """The loss as `(loss, (aux, changes))`, with the changes to `keep` variables."""
+        nnx = nnx_models.library()
 
         def pure_loss(params: PyTree, *args: Any, model_state: Any, **kwargs: Any) -> Any:
             nodes = nnx_models.rebuild(self._graph, nnx.State({0: params}), model_state.value)
@@ -103,6 +107,7 @@ class Snapshot:
 
     def write_back(self, changes: Any, settle: Callable[[Any, Any], Any] | None = None) -> None:
         """Updates the caller's objects. `settle(new, old)` gives each changed array's value."""
+        nnx = nnx_models.library()
         old, flat = _variables(self._nodes), dict(nnx.to_flat_state(changes))
         if settle is not None:
             flat |= {k: jax.tree.map(settle, v, old[k]) for k, v in flat.items() if k in old}
