@@ -1,0 +1,52 @@
+"""What the automatic radius adds to a step, and what a stride or a mask takes off it."""
+
+import jax
+
+import optax_sam
+from speed import timing
+from speed.steps import _adam, _ours
+from speed.timing import MODELS, against, ratio
+
+
+def step_time(models, seconds):
+    methods = [optax_sam.sam(rho, ascent_stride=n) for n in (None, 4) for rho in (0.05, "auto")]
+    row = timing.table(
+        "A step with the automatic radius, and with `ascent_stride=4`",
+        *("Model", "Adam (ms)", "SAM / Adam", "Auto / SAM", "Stride / Adam", "Both / Adam"),
+    )
+    for name in models:
+        loss_fn, params, batch = problem = MODELS[name]()
+        adam = _adam(params, batch, jax.value_and_grad(loss_fn))
+        ours = fixed, auto, *strided = [_ours(m, *problem, own_gradient=False) for m in methods]
+        timing.race([adam, *ours], 5 * seconds)
+        row(
+            name,
+            f"{adam.ms:.0f}",
+            f"{ratio(fixed, adam):.2f}",
+            against(ratio(auto, fixed), 1.03),
+            *(against(ratio(candidate, adam), 1.4) for candidate in strided),
+        )
+
+
+def _operations(fn, *args):
+    return jax.jit(fn).lower(*args).compile().cost_analysis()["flops"]
+
+
+def _norms_only(params):
+    return jax.tree.map_with_path(lambda path, _: "Norm" in jax.tree_util.keystr(path), params)
+
+
+def operations(models, seconds):
+    methods = {
+        "Stride": (optax_sam.sam(0.05, ascent_stride=4), 1.3),
+        "Stride, automatic": (optax_sam.sam("auto", ascent_stride=4), 1.35),
+        "Normalisation layers only": (optax_sam.sam(0.05, mask=_norms_only), 1.7),
+    }
+    row = timing.table("Operations, in gradients", "Model", *methods)
+    for name in models:
+        loss_fn, params, batch = MODELS[name]()
+        plain, cells = _operations(jax.grad(loss_fn), params, batch), []
+        for method, goal in methods.values():
+            fn = optax_sam.stateful_value_and_grad(loss_fn, method)
+            cells.append(against(_operations(fn, method.init(params), params, batch) / plain, goal))
+        row(name, *cells)
