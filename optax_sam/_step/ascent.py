@@ -84,16 +84,19 @@ def ascend(method: Method, objective: Objective, params: PyTree, inputs: Inputs)
         eps, pull_back, extras = jax.vjp(ascent.perturb, grads, params, has_aux=True)
         return eps, (*extras, pull_back)
 
-    def second_pass(moved: PyTree) -> tuple[Pass, PyTree]:
-        """The pass over all examples, and its gradient on those of the first."""
+    def second_pass(moved: PyTree) -> tuple[Pass, list[PyTree]]:
+        """The pass over all examples, and its parts' gradients, the first pass's part first."""
         if not method.is_automatic or split.rest is None:
             whole = objective.evaluate(moved)
-            return whole, whole.grads
+            return whole, [whole.grads]
         # On other examples than the first gradient's, the change would be sampling noise.
         own, rest = split.chosen.evaluate(moved), split.rest.evaluate(moved)
-        return trees.add(trees.scale(split.share, own), rest, 1 - split.share), own.grads
+        return trees.add(trees.scale(split.share, own), rest, 1 - split.share), [
+            own.grads,
+            rest.grads,
+        ]
 
-    first, (second, comparable), (state, length, pull_back) = formula.two_passes(
+    first, (second, (own, *rest)), (state, length, pull_back) = formula.two_passes(
         params, first_pass, perturbation, second_pass
     )
     grads = trees.widen(second.grads)
@@ -106,11 +109,18 @@ def ascend(method: Method, objective: Objective, params: PyTree, inputs: Inputs)
     )
 
     grad_norm = trees.norm(ascent.chosen(first.grads))
-    response = None
+    ok, response = _is_sound(ascent, first, grad_norm), None
     if method.is_automatic:
-        measure = radius.measure_group if objective.is_group else radius.measure
-        response = measure(ascent.chosen(first.grads), ascent.chosen(comparable), grad_norm, length)
-    grads = trees.nan_unless(_is_sound(ascent, first, grad_norm), grads)
+        compared = ascent.chosen(first.grads), ascent.chosen(own)
+        if objective.is_group:
+            response = radius.measure_group(*compared, grad_norm, length)
+        else:
+            # The response shows a NaN in what it compares. To look at the result instead would
+            # keep the compiler from fusing it into the optimizer's update.
+            unseen = grads if pull_back else (leaves.complement(own, compared[1]), rest)
+            response = radius.measure(*compared, grad_norm, length)
+            response = trees.nan_unless(ok & trees.all_finite(unseen), response)
+    grads = trees.nan_unless(ok, grads)
     share = None if method.options["ascent_stride"] is None else split.share
     memory = Memory(state, combined)
     return Outcome(grads, memory, first.aux, first.loss, second.loss, grad_norm, response, share)

@@ -86,7 +86,7 @@ class Response(NamedTuple):
 
 def measure(first: PyTree, second: PyTree, first_norm: jax.Array, length: jax.Array) -> Response:
     """The response of a whole batch, in one pass over its gradients that cannot overflow."""
-    relative = trees.divide(trees.add(second, first, -1.0), first_norm)
+    relative = trees.scale(1 / trees.as_divisor(first_norm), trees.add(second, first, -1.0))
     return Response(trees.inner(relative, relative), jnp.sign(first_norm), length)
 
 
@@ -115,9 +115,14 @@ def rho(state: RadiusState, strength: Scalar) -> jax.Array:
 
 
 def update(
-    state: RadiusState, strength: Scalar, response: Response, params: PyTree, *, from_history: bool
+    state: RadiusState,
+    strength: Scalar,
+    response: Response,
+    params_norm: jax.Array,
+    *,
+    from_history: bool,
 ) -> RadiusState:
-    """The state after one response to an ascent from `params`, the perturbed leaves."""
+    """The state after one response to an ascent, from perturbed leaves of the given norm."""
     ratio, settled = state
     squared_change, squared_gradient, length = (jnp.asarray(x, ratio.dtype) for x in response)
     steps, scale = (HISTORY_PERIOD, _HISTORY_SCALE) if from_history else (1, 1.0)
@@ -132,7 +137,7 @@ def update(
     move = gain * jnp.clip(error, -2, 2 if from_history else 1)
 
     # Where no radius brings the change asked for, as on a linear loss, the radius must stop.
-    params_norm = jnp.sqrt(trees.inner(params, params)).astype(ratio.dtype)
+    params_norm = params_norm.astype(ratio.dtype)
     longest = jnp.where(change < _NOISE, _LONGEST_IF_FLAT, jnp.maximum(_LONGEST, 2 * params_norm))
     move = jnp.minimum(
         move, jnp.maximum(jnp.log(longest / jnp.where(length > 0, length, 1)), -gain)

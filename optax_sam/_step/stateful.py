@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from optax_sam._base import channels_last, devices, leaves, states, trees
 from optax_sam._base.trees import PyTree
@@ -44,7 +45,10 @@ def advance(
     count = state.sam_step
     if isinstance(state, AutoSamState):
         strength = method.rho.strength_at(count)
-        rho = radius.rho(state.sam_radius, strength)
+        chosen = method.chosen(call.params)
+        params_norm = jnp.sqrt(trees.inner(chosen, chosen))
+        # Were the step not to wait for this norm, donated parameters would be copied to take it.
+        rho = trees.nan_unless(~jnp.isnan(params_norm), radius.rho(state.sam_radius, strength))
     else:
         rho = method.rho(count) if callable(method.rho) else method.rho
         options.check_rho(rho)
@@ -57,12 +61,14 @@ def advance(
         new = record.next_state(state, outcome, rho)
         if isinstance(new, AutoSamState):
             assert outcome.response is not None
-            chosen, from_history = method.chosen(call.params), method.from_history
-            new = new._replace(
-                sam_radius=radius.update(
-                    new.sam_radius, strength, outcome.response, chosen, from_history=from_history
-                )
+            moved = radius.update(
+                new.sam_radius,
+                strength,
+                outcome.response,
+                params_norm,
+                from_history=method.from_history,
             )
+            new = new._replace(sam_radius=moved)
         return outcome, new
 
     def without_ascent() -> tuple[Outcome, State]:

@@ -93,7 +93,7 @@ def _run(method: Method, loss: Loss, inputs: Inputs) -> Outcome:
         outcome = _over_groups(method, loss, params, inputs)
 
     memory, response = aux_data.restore_state(outcome.memory, inputs.memory), outcome.response
-    if jax.tree.leaves(inputs.memory) or method.is_automatic:
+    if jax.tree.leaves(memory) or (method.is_automatic and method.options["m"] is not None):
         learned = trees.all_finite(outcome.grads) & _has_examples(loss)
         memory = trees.where(learned, memory, inputs.memory)
         response = trees.nan_unless(learned, response)
