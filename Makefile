@@ -3,14 +3,17 @@
 PYTHON ?= python3
 VENV := .venv/$(shell $(PYTHON) -c 'import sys; print("py%d.%d" % sys.version_info[:2])')
 
-.PHONY: demo test lint docs bench bench-hessian bench-minsr bench-methods check-wheel
+.PHONY: demo test test-slow lint docs bench bench-hessian bench-minsr bench-methods check-wheel
 .PRECIOUS: $(VENV)-%/ready
 
 demo: $(VENV)-examples/ready
 	$(<D)/bin/python examples/demo.py $(ARGS)
 
 test: $(VENV)-dev/ready
-	$(<D)/bin/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	$(<D)/bin/python -m pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: $(VENV)-dev/ready
+	$(<D)/bin/python -m pytest -q -n 2 --dist loadfile -m slow $(ARGS)
 
 lint: $(VENV)-dev/ready
 	$(<D)/bin/ruff check .
