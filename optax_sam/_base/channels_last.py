@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_sam._base import jaxprs
+from optax_sam._base import hardware, jaxprs
 
 _CONVOLUTION = "conv_general_dilated"
 
@@ -54,7 +54,7 @@ def evaluate(
     # A sharding that `jit` was given as `in_shardings` does not show while tracing.
     mesh = jax.sharding.get_abstract_mesh()
     may_be_sharded = bool(mesh.auto_axes) or (mesh.empty and jax.device_count() > 1)
-    rewrites = (in_loop and jax.default_backend() == "cpu") or (in_vmap and may_be_sharded)
+    rewrites = (in_loop and hardware.is_cpu()) or (in_vmap and may_be_sharded)
     return jaxprs.evaluate(program, operands, _bind if rewrites else jaxprs.bind)
 
 

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_sam._base import hardware
+
 PyTree = Any
 Scalar = float | jax.Array
 
@@ -125,7 +127,7 @@ def _norm_rescaled_if_needed(x: jax.Array) -> jax.Array:
 def overflow_free_leaf_norm(x: jax.Array) -> jax.Array:
     """One array's Euclidean norm. The factored engine knows this call by its name."""
     # On a CPU, a pass over a large array costs more than a branch. Elsewhere, branches stall.
-    if x.size >= _LARGE and jax.default_backend() == "cpu":
+    if x.size >= _LARGE and hardware.is_cpu():
         return _norm_rescaled_if_needed(x)
     return rescaled_norm(x)
 

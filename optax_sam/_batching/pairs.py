@@ -8,14 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from optax_sam import _factored as engine
-from optax_sam._base import trees, varying
+from optax_sam._base import hardware, trees, varying
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import explicit, schedule, windows
 from optax_sam._loss.batch import Batch
-
-# Gradients are recomputed for each pair of blocks, so large blocks are worth more memory.
-_BUDGET = 256 * schedule.MIB
 
 
 class References(NamedTuple):
@@ -75,7 +72,8 @@ def gram(
     dtype = trees.real_dtype([jnp.zeros((), x.dtype) for x in types])
     if most_at_once is None:
         pair_bytes = engine.pair_bytes(types) * (1 if references is None else 4)
-        most_at_once = min(_BUDGET // plan.bytes_per_piece, math.isqrt(_BUDGET // pair_bytes))
+        budget = hardware.gram_budget()
+        most_at_once = min(budget // plan.bytes_per_piece, math.isqrt(budget // pair_bytes))
     height, width = (
         schedule.even_width(b.size, 1 if alone else most_at_once) for b in (rows, columns)
     )

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax
 
 from optax_sam import _factored as engine
+from optax_sam._base import hardware
+from optax_sam._base.hardware import MIB
 from optax_sam._base.trees import PyTree
-
-MIB = 2**20
 
 
 class Schedule(NamedTuple):
@@ -25,11 +25,10 @@ def shards(data: PyTree) -> int:
 
 def budget(plan: engine.Plan) -> int:
     """The bytes to spend on the pieces in flight on one device."""
-    if jax.default_backend() != "cpu":
-        return max(2048 * MIB, 2 * plan.dense_bytes)
     # A CPU is fastest on what fits its cache. But each step also makes a pass over the sums,
     # which a large model must spread over enough examples.
-    return max(32 * MIB, 2 * plan.dense_bytes) if plan.is_factored else 16 * MIB
+    on_cpu = max(32 * MIB, 2 * plan.dense_bytes) if plan.is_factored else 16 * MIB
+    return hardware.batch_budget(on_cpu)
 
 
 def even_width(count: int, most: int) -> int:

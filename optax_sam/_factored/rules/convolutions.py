@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optax_sam._base import hardware
 from optax_sam._factored import lazy, low_rank, products
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Value
@@ -95,7 +96,7 @@ def _convolve(site: Site, image: Value, kernel: Value) -> Value | jax.Array:
     try:
         product = multiply_matrices(site, Dense(patches, True), kernel, dimensions, None)
     except Unfactorable as refusal:
-        if jax.default_backend() != "cpu":
+        if not hardware.is_cpu():
             raise
         out = _multiply(patches, jnp.asarray(kernel.array), dimensions, site).transpose(order)
         return Dense(out, varies=True, why=str(refusal))
