@@ -4,7 +4,7 @@ import jax
 
 import optax_sam
 from speed import timing
-from speed.steps import _adam, _ours
+from speed.steps import adam_step, library_step
 from speed.timing import MODELS, against, ratio
 
 
@@ -16,8 +16,10 @@ def step_time(models, seconds):
     )
     for name in models:
         loss_fn, params, batch = problem = MODELS[name]()
-        adam = _adam(params, batch, jax.value_and_grad(loss_fn))
-        ours = fixed, auto, *strided = [_ours(m, *problem, own_gradient=False) for m in methods]
+        adam = adam_step(params, batch, jax.value_and_grad(loss_fn))
+        ours = fixed, auto, *strided = [
+            library_step(m, *problem, own_gradient=False) for m in methods
+        ]
         timing.race([adam, *ours], 5 * seconds)
         row(
             name,

@@ -8,7 +8,7 @@ from speed import timing
 from speed.timing import MODELS, WORKLOADS, against, ratio
 
 
-def _adam(params, batch, gradient, steps=1):
+def adam_step(params, batch, gradient, steps=1):
     tx = optax.adam(1e-3)
 
     def update(params, state, batch):
@@ -18,7 +18,7 @@ def _adam(params, batch, gradient, steps=1):
     return timing.training(tx, update, params, batch, steps)
 
 
-def _ours(method, loss_fn, params, batch, *, own_gradient, steps=1):
+def library_step(method, loss_fn, params, batch, *, own_gradient, steps=1):
     tx = optax.chain(method, optax.adam(1e-3))
 
     def update(params, state, batch):
@@ -29,13 +29,13 @@ def _ours(method, loss_fn, params, batch, *, own_gradient, steps=1):
     return timing.training(tx, update, params, batch, steps)
 
 
-def _by_hand(loss_fn, params, batch):
+def hand_written_step(loss_fn, params, batch):
     def gradient(params, batch):
         loss, grads = jax.value_and_grad(loss_fn)(params, batch)
         ascended = optax.tree.add_scale(params, 0.05 / optax.tree.norm(grads), grads)
         return loss, jax.grad(loss_fn)(ascended, batch)
 
-    return _adam(params, batch, gradient)
+    return adam_step(params, batch, gradient)
 
 
 def _contrib(loss_fn, params, batch):
@@ -72,8 +72,8 @@ def sam_step(models, seconds):
     )
     for name in models or WORKLOADS:
         problem = MODELS[name]()
-        ours = _ours(optax_sam.sam(0.05), *problem, own_gradient=True)
-        peers = _by_hand(*problem), _contrib(*problem)
+        ours = library_step(optax_sam.sam(0.05), *problem, own_gradient=True)
+        peers = hand_written_step(*problem), _contrib(*problem)
         timing.race([ours, *peers], 2 * seconds)
         copy = sum(x.nbytes for x in jax.tree.leaves(problem[1])) / 2**20
         extra = (ours.mib - min(peer.mib for peer in peers)) / copy
@@ -96,9 +96,9 @@ def cheap_methods(models, seconds):
     )
     for name in models or WORKLOADS:
         loss_fn, params, batch = MODELS[name]()
-        adam = _adam(params, batch, jax.value_and_grad(loss_fn), steps)
+        adam = adam_step(params, batch, jax.value_and_grad(loss_fn), steps)
         ours = [
-            _ours(method, loss_fn, params, batch, own_gradient=False, steps=steps)
+            library_step(method, loss_fn, params, batch, own_gradient=False, steps=steps)
             for method, _ in methods.values()
         ]
         by_hand = _momentum_by_hand(loss_fn, params, batch, steps)
