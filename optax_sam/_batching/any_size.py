@@ -60,3 +60,18 @@ def unsharded(
     with jax.sharding.use_abstract_mesh(unit):
         program, structure = jaxprs.trace(fn, types)
     return lambda arrays: jax.tree.unflatten(structure, jaxprs.evaluate(program, arrays, _bind))
+
+
+def with_closure_in_view(fn: Callable[[PyTree], PyTree], like: PyTree) -> tuple[Any, PyTree]:
+    """`fn` as a pytree of the arrays in its closure, with no axis named, and its result's type.
+
+    Only arguments can be moved from Explicit axes to Auto ones.
+    """
+    program, structure = jaxprs.trace(fn, jax.tree.map(_plain_type, like))
+
+    def replay(constants: list[Any], tree: PyTree) -> PyTree:
+        closed = program._replace(constants=dict(zip(program.constants, constants, strict=True)))
+        return jax.tree.unflatten(structure, jaxprs.evaluate(closed, jax.tree.leaves(tree), _bind))
+
+    types = jax.tree.unflatten(structure, [atom.aval for atom in program.outputs])
+    return jax.tree_util.Partial(replay, list(program.constants.values())), types

@@ -66,6 +66,42 @@ def as_row(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.asarray(x)[None], tree)
 
 
+def bind(settings: Settings, call: Call, *, is_local: bool = False) -> Examples:
+    """`is_local` says that each example's result is its own, so that devices need not talk."""
+    convention = Convention(
+        settings.has_aux, settings.batch_argnums, keep_batch_dim=settings.keep_batch_dim
+    )
+    loss = bound.bind(call, convention, devices.Devices(), settings.example_weights)
+    must_name = not is_local or bool(loss.batch.keys)
+    mesh = devices.find(settings.axis_name, call._replace(params=None), must_name=must_name)
+    trainable = mesh.local(leaves.require_trainable(call.params))
+    return Examples(settings, dataclasses.replace(loss, devices=mesh), trainable)
+
+
+def evaluate(
+    settings: Settings,
+    run: Callable[..., tuple[PyTree, PyTree]],
+    result_specs: Callable[[PyTree, Any], PyTree],
+    call: Call,
+    *operands: Any,
+) -> tuple[PyTree, PyTree]:
+    """`run(call, *operands)`, which gives the result and the examples' aux, on any mesh.
+
+    `result_specs` gives the result's sharding under Explicit axes, from the parameters' specs and
+    the batch's mesh axis.
+    """
+    nnx_models.reject_stateful(call.params, settings.name)
+
+    def out_specs() -> PyTree:
+        data = call.named(batch_slots(call, settings.batch_argnums))
+        batches.count_examples(data)
+        axis = explicit.spec_of(batches.rows(data)[0])[0]
+        specs = explicit.specs_of(leaves.fill_zeros(leaves.trainable(call.params), call.params))
+        return result_specs(specs, axis), PartitionSpec(axis)
+
+    return explicit.with_auto_axes(run, (call, *operands), out_specs)
+
+
 def per_example_function(
     settings: Settings,
     compute: Callable[[Examples], tuple[PyTree, PyTree]],
@@ -73,39 +109,14 @@ def per_example_function(
     *,
     is_local: bool = False,
 ) -> Callable[..., Any]:
-    """The function that users call.
-
-    Args:
-        settings: The user's arguments.
-        compute: Gives the result and the examples' aux.
-        result_specs: Gives the result's sharding under Explicit axes, from the parameters' specs
-            and the batch's mesh axis.
-        is_local: Whether each example's result is its own, so that devices need not talk.
-    """
-
-    convention = Convention(
-        settings.has_aux, settings.batch_argnums, keep_batch_dim=settings.keep_batch_dim
-    )
+    """The function that users call; see `bind` and `evaluate`."""
 
     def run(call: Call) -> tuple[PyTree, PyTree]:
-        loss = bound.bind(call, convention, devices.Devices(), settings.example_weights)
-        must_name = not is_local or bool(loss.batch.keys)
-        mesh = devices.find(settings.axis_name, call._replace(params=None), must_name=must_name)
-        trainable = mesh.local(leaves.require_trainable(call.params))
-        return compute(Examples(settings, dataclasses.replace(loss, devices=mesh), trainable))
+        return compute(bind(settings, call, is_local=is_local))
 
     def per_example(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        nnx_models.reject_stateful(params, settings.name)
         call = Call(settings.loss_fn, params, args, kwargs)
-
-        def out_specs() -> PyTree:
-            data = call.named(batch_slots(call, settings.batch_argnums))
-            batches.count_examples(data)
-            axis = explicit.spec_of(batches.rows(data)[0])[0]
-            specs = explicit.specs_of(leaves.fill_zeros(leaves.trainable(params), params))
-            return result_specs(specs, axis), PartitionSpec(axis)
-
-        result, aux = explicit.with_auto_axes(run, (call,), out_specs)
+        result, aux = evaluate(settings, run, result_specs, call)
         return (result, aux) if settings.has_aux else result
 
     return per_example

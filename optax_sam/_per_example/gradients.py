@@ -16,7 +16,7 @@ from optax_sam._loss.weights import ExampleWeights
 from optax_sam._per_example.examples import Examples, Settings, as_row, per_example_function
 
 
-def _stacked_specs(specs: PyTree, axis: Any) -> PyTree:
+def stacked_specs(specs: PyTree, axis: Any) -> PyTree:
     def mesh_axes(entries: Any) -> set[Any]:
         return set(jax.tree.leaves(list(entries)))
 
@@ -37,7 +37,7 @@ def stacking(settings: Settings, gradient: Callable[[Examples, Batch], Any]) -> 
         size = examples.loss.batch.size
         return leaves.fill_zeros(grads, examples.loss.params, (size,)), aux
 
-    return per_example_function(settings, compute, _stacked_specs, is_local=True)
+    return per_example_function(settings, compute, stacked_specs, is_local=True)
 
 
 def per_example_grad(

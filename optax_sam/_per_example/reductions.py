@@ -1,5 +1,6 @@
 """Reductions of per-example gradients, in memory bounded by the microbatch."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from optax_sam._batching.outputs import Outputs
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.call import BatchArgnums
 from optax_sam._loss.weights import ExampleWeights
+from optax_sam._per_example import mapping
 from optax_sam._per_example.examples import Examples, Settings, as_row, per_example_function
 
 
@@ -56,15 +58,8 @@ def per_example_grad_norms(
     """
     batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
     settings = Settings("per_example_grad_norms", loss_fn, has_aux, *batching, factored)
-
-    def compute(examples: Examples) -> tuple[PyTree, PyTree]:
-        def of_example(piece: Batch) -> Outputs:
-            _, aux, grads = examples.differentiate(piece)
-            return Outputs(rows=as_row((trees.norm(grads), aux)))
-
-        return examples.sweep(of_example).rows
-
-    return per_example_function(settings, compute, _by_example, is_local=True)
+    norms = functools.partial(mapping.compute, fn=lambda g: trees.norm(leaves.trainable(g)))
+    return per_example_function(settings, norms, _by_example, is_local=True)
 
 
 def clipped_grad_sum(

@@ -15,6 +15,7 @@ with checks.needs_extra("optax_sam.nnx", "flax"):
         per_example_grad_moments,
         per_example_grad_norms,
         per_example_gram,
+        per_example_map,
         per_example_sam_grad,
     )
     from optax_sam.nnx._sam import (
@@ -30,6 +31,7 @@ __all__ = [
     "per_example_grad_moments",
     "per_example_grad_norms",
     "per_example_gram",
+    "per_example_map",
     "per_example_sam_grad",
     "sam_grad",
     "sam_value_and_grad",

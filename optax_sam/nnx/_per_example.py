@@ -12,7 +12,7 @@ from optax_sam._base import devices
 from optax_sam._base.trees import Scalar
 from optax_sam._loss.snapshot import Snapshot
 from optax_sam._methods import per_example as per_example_sam
-from optax_sam._per_example import gradients, reductions
+from optax_sam._per_example import gradients, mapping, reductions
 from optax_sam._step import pure
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -34,8 +34,14 @@ def _options_of(original: Callable[..., Any]) -> Callable[[_Function], _Function
 
 
 def _for_models(
-    make: Callable[..., Any], loss_fn: Callable[..., Any], wrt: Any, *own: Any, **options: Any
+    make: Callable[..., Any],
+    loss_fn: Callable[..., Any],
+    wrt: Any,
+    *own: Any,
+    takes_fn: bool = False,
+    **options: Any,
 ) -> Callable[..., Any]:
+    """With `takes_fn`, `own` is a function of the gradient, whose result is left as it is."""
     make(loss_fn, *own, **options)  # Checks the arguments now, not at the first call.
     has_aux = options.pop("has_aux", False)
 
@@ -43,18 +49,20 @@ def _for_models(
         snapshot = Snapshot(model, wrt, args, kwargs)
         # Statistics of single examples mean nothing, so only the random streams advance.
         pure_loss = snapshot.pure(loss_fn, has_aux, keep=nnx.RngCount)
-        result, (aux, changes) = make(pure_loss, *own, has_aux=True, **options)(
+        adapted = (lambda grads: own[0](snapshot.as_variables(grads)),) if takes_fn else own
+        result, (aux, changes) = make(pure_loss, *adapted, has_aux=True, **options)(
             snapshot.params, *snapshot.args, model_state=snapshot.state, **snapshot.kwargs
         )
         mesh = devices.find(options.get("axis_name"), args, must_name=False)
         snapshot.write_back(
             changes, lambda new, old: jnp.maximum(mesh.max(new.max(0, initial=0)), old)
         )
-        result = jax.tree.map(
-            lambda x: snapshot.as_variables(x) if isinstance(x, nnx.State) else x,
-            result,
-            is_leaf=lambda x: isinstance(x, nnx.State),
-        )
+        if not takes_fn:
+            result = jax.tree.map(
+                lambda x: snapshot.as_variables(x) if isinstance(x, nnx.State) else x,
+                result,
+                is_leaf=lambda x: isinstance(x, nnx.State),
+            )
         return (result, aux) if has_aux else result
 
     return per_example
@@ -96,6 +104,27 @@ def per_example_sam_grad(
         (4, 3, 2)
     """
     return _for_models(per_example_sam.per_example_sam_grad, loss_fn, wrt, rho, **options)
+
+
+@_options_of(mapping.per_example_map)
+def per_example_map(
+    loss_fn: Callable[..., Any], fn: Callable[[Any], Any], *, wrt: Any = None, **options: Any
+) -> Callable[..., Any]:
+    """`optax_sam.per_example_map` for `loss_fn(model, *args)`, over the `wrt` variables.
+
+    `fn` gets each gradient in the form that `nnx.grad` gives.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, optax_sam
+        >>> from flax import nnx
+        >>> fn = optax_sam.nnx.per_example_map(
+        ...     lambda model, x: model(x).mean(), lambda g: jax.tree.map(jnp.linalg.norm, g)
+        ... )
+        >>> result = fn(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), jnp.ones((4, 3)))
+        >>> result["kernel"].shape
+        (4,)
+    """
+    return _for_models(mapping.per_example_map, loss_fn, wrt, fn, takes_fn=True, **options)
 
 
 @_options_of(reductions.per_example_grad_norms)
