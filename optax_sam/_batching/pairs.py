@@ -1,17 +1,18 @@
-"""The loop over pairs of microbatches that fills a Gram matrix."""
+"""The loops over pairs of microbatches that fill a Gram matrix."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from optax_sam import _factored as engine
-from optax_sam._base import hardware, trees, varying
+from optax_sam._base import hardware, varying
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import explicit, schedule, windows
+from optax_sam._batching import explicit, outputs, schedule, sweep, vectors, windows
+from optax_sam._batching.outputs import Outputs
+from optax_sam._batching.vectors import VectorFn, Vectors
 from optax_sam._loss.batch import Batch
 
 
@@ -25,8 +26,17 @@ class References(NamedTuple):
     chosen: jax.Array  # For each of this device's examples, the one to subtract.
 
 
+def block_size(source: Vectors, count: int, most_at_once: int | None, *, shifted: bool) -> int:
+    """How many of `count` examples make a block of `gram`; `shifted` is with references."""
+    if most_at_once is None:
+        pair_bytes = engine.pair_bytes(source.types) * (4 if shifted else 1)
+        budget = hardware.gram_budget()
+        most_at_once = min(budget // source.plan.bytes_per_piece, math.isqrt(budget // pair_bytes))
+    return schedule.even_width(count, 1 if source.alone else most_at_once)
+
+
 def gram(
-    fn: Callable[[Batch], tuple[PyTree, PyTree]],
+    fn: VectorFn,
     batch: Batch,
     devices: Devices,
     most_at_once: int | None,
@@ -42,68 +52,38 @@ def gram(
         matrix, aux = gram(fn, batch.as_padding(), devices, most_at_once, factored)
         return matrix[:0, :0], jax.tree.map(lambda x: x[:0], aux)
 
-    def of_piece(piece: tuple[PyTree, list[jax.Array]]) -> tuple[Any, Any]:
-        vector, aux = fn(Batch(piece[0], None, piece[1]))
-        return (vector,), aux
-
-    def run(data: PyTree, keys: list[jax.Array]) -> tuple[PyTree, PyTree]:
-        (vectors,), aux = plan.run(devices.local((jax.tree.map(lambda x: x[:, None], data), keys)))
-        return vectors, aux
-
-    def keys_of(indices: jax.Array) -> list[jax.Array]:
-        return jax.vmap(lambda index: batch.fold_keys(index).keys)(indices)
-
-    indices = jnp.arange(batch.size, dtype=jnp.int32) + devices.index * batch.size
-    chosen = None if references is None else references.chosen
-    # Whatever is per example travels as data, so that it is sliced and gathered alike. That
-    # goes for keys too, since another device may have been given other ones.
-    rows = Batch(devices.local((batch.data, keys_of(indices), chosen)), batch.weights, [])
-    rows = rows.map_examples(explicit.unshard_rows)
-    columns = rows.map_examples(devices.gather)
-    alone = explicit.mesh_of(batch) is not None
-    first = windows.take(rows, 0, 1).data
-    _, plan = engine.make_plan(
-        of_piece,
-        (first[0], [keys[0] for keys in first[1]]),
-        factored=factored and not alone,
-        objections=[engine.gram_pays],
-    )
-    types = jax.tree.leaves(plan.results[0], is_leaf=engine.is_lazy)
-    dtype = trees.real_dtype([jnp.zeros((), x.dtype) for x in types])
-    if most_at_once is None:
-        pair_bytes = engine.pair_bytes(types) * (1 if references is None else 4)
-        budget = hardware.gram_budget()
-        most_at_once = min(budget // plan.bytes_per_piece, math.isqrt(budget // pair_bytes))
+    source = vectors.plan(fn, batch, devices, factored)
+    chosen = references and explicit.unshard_rows(devices.local(references.chosen))
+    rows = source.examples._replace(data=(*source.examples.data, chosen))
+    columns, dtype = rows.map_examples(devices.gather), source.dtype
     height, width = (
-        schedule.even_width(b.size, 1 if alone else most_at_once) for b in (rows, columns)
+        block_size(source, x.size, most_at_once, shifted=references is not None)
+        for x in (rows, columns)
     )
     if references is not None:
         count = len(jax.tree.leaves(references.data)[0])
-        offsets, _ = run(references.data, keys_of(jnp.zeros(count, jnp.int32)))
+        keys = vectors.keys_of(batch, jnp.zeros(count, jnp.int32))
+        offsets, _ = source.run(references.data, keys)
 
-    def block(source: Batch, start: Any, size: int) -> tuple[PyTree, PyTree]:
-        (data, keys, chosen), weights, _ = windows.take(source, start, size)
-        vectors, aux = run(data, keys)
+    def block(examples: Batch, start: Any, size: int) -> tuple[PyTree, PyTree]:
+        examples = windows.take(examples, start, size)
+        data, keys, chosen = examples.data
+        found, aux = source.run(data, keys)
         if references is not None:
-            vectors = engine.subtract_rows(vectors, offsets, chosen)
-        # Even without weights, this gives a vector that all examples share an example axis.
-        keep = jnp.ones(size, bool) if weights is None else weights != 0
-        vectors, aux = engine.drop_pieces((vectors, aux), keep)
-        if alone:  # A product over an Explicit axis does not type.
-            vectors = jax.tree.map(explicit.unshard, vectors)
-        return vectors, aux
+            found = engine.subtract_rows(found, offsets, chosen)
+        return source.drop((found, aux), examples)
 
     if width == height == columns.size:
-        vectors, aux = block(rows, 0, height)
-        return engine.gram(vectors, vectors, dtype), aux
+        found, aux = block(rows, 0, height)
+        return engine.gram(found, found, dtype), aux
 
     symmetric = rows.size == columns.size
 
     def fill_rows(matrix: jax.Array, top: jax.Array) -> tuple[jax.Array, PyTree]:
-        vectors, aux = block(rows, top, height)
+        found, aux = block(rows, top, height)
 
         def fill(matrix: jax.Array, left: jax.Array) -> jax.Array:
-            products = engine.gram(vectors, block(columns, left, width)[0], dtype)
+            products = engine.gram(found, block(columns, left, width)[0], dtype)
             matrix = jax.lax.dynamic_update_slice(matrix, products, (top, left))
             return (
                 jax.lax.dynamic_update_slice(matrix, products.T, (left, top))
@@ -116,15 +96,98 @@ def gram(
 
         return jax.lax.scan(visit, matrix, _starts(columns.size, width))[0], aux
 
-    axes = varying.axes_of(columns).union(*(varying.of_type(x) for x in jax.tree.leaves(types)))
+    axes = varying.axes_of(columns) | source.varying_axes
     empty = varying.over(axes, jnp.zeros((rows.size, columns.size), dtype))
     matrix, aux = jax.lax.scan(fill_rows, empty, _starts(rows.size, height))
+    return matrix, _join(aux, rows.size)
+
+
+def _plan_alike(
+    sides: list[tuple[VectorFn, Batch]], devices: Devices, factored: bool
+) -> list[Vectors]:
+    """Plans in which each leaf is factored for both batches or for neither."""
+    dense: set[int] = set()
+    while True:
+        found = [vectors.plan(*side, devices, factored, dense) for side in sides]
+        pairs = enumerate(zip(*(x.types for x in found), strict=True))
+        unlike = {place for place, pair in pairs if not engine.can_pair(*pair)}
+        if not unlike:
+            return found
+        dense |= unlike
+
+
+def cross_gram(
+    first: tuple[VectorFn, Batch],
+    second: tuple[VectorFn, Batch],
+    devices: Devices,
+    most_at_once: int | None,
+    factored: bool,
+) -> tuple[jax.Array, PyTree]:
+    """As `gram`, between this device's part of one batch and all of another, with the first's aux.
+
+    A block of the smaller batch is held while the larger streams past. If one block is all of it,
+    no vector is computed twice.
+    """
+    sides = [(fn, batch if batch.size else batch.as_padding()) for fn, batch in (first, second)]
+    rows, columns = _plan_alike(sides, devices, factored)
+    columns = columns._replace(examples=columns.examples.map_examples(devices.gather))
+    if rows.examples.size >= columns.examples.size:
+        matrix, aux, _ = _stream(rows, columns, most_at_once)
+    else:
+        transposed, _, aux = _stream(columns, rows, most_at_once)
+        matrix = transposed.T
+    height, width = first[1].size, second[1].size * devices.count
+    return matrix[:height, :width], jax.tree.map(lambda x: x[:height], aux)
+
+
+def _stream(
+    passing: Vectors, held: Vectors, most_at_once: int | None
+) -> tuple[jax.Array, PyTree, PyTree]:
+    """The `(passing, held)` matrix, and the aux of each."""
+    count, shards = passing.examples.size, schedule.shards(passing.examples.data)
+    size = block_size(held, held.examples.size, most_at_once, shifted=False)
+    _, lanes, width = schedule.choose(
+        (passing.plan, passing.plan), count, 1 if passing.alone else most_at_once, shards
+    )
+    if most_at_once is None:
+        pair_bytes = max(engine.pair_bytes(x.types) for x in (passing, held))
+        most = schedule.budget(passing.plan) // (size * pair_bytes)
+        width = schedule.even_width(count // lanes, min(width, most))
+    window = windows.reader(passing.examples, 1, lanes, width, shards)
+
+    @jax.jit  # So that it is traced once, for its types and for the loop.
+    def against_block(start: jax.Array) -> tuple[jax.Array, PyTree, PyTree]:
+        block, held_aux = held.of(windows.take(held.examples, start, size))
+
+        def compute(start: Any, _: Any) -> Outputs:
+            found, aux = passing.of(window(start).map_examples(lambda x: x[:, 0]))
+            return Outputs(rows=(engine.gram(found, block, passing.dtype), aux))
+
+        products, aux = sweep.loop(compute, lanes, count // lanes, width, 1).rows
+        return products, aux, held_aux
+
+    starts = _starts(held.examples.size, size)
+    if len(starts) == 1:
+        return against_block(starts[0])
+
+    def step(_: PyTree, start: jax.Array) -> tuple[PyTree, PyTree]:
+        products, aux, held_aux = against_block(start)
+        return aux, (products.T, held_aux)
+
+    no_aux = outputs.neutral(Outputs(rows=jax.eval_shape(against_block, starts[0])[1])).rows
+    aux, blocks = jax.lax.scan(step, no_aux, starts)
+    transposed, held_aux = _join(blocks, held.examples.size)
+    return transposed.T, aux, held_aux
+
+
+def _join(stacked: PyTree, count: int) -> PyTree:
+    """The rows of the blocks at `_starts`, without those that the last repeats."""
 
     def join(blocks: jax.Array) -> jax.Array:
-        whole = blocks[:-1].reshape((len(blocks) - 1) * height, *blocks.shape[2:])
-        return jnp.concatenate([whole, blocks[-1, len(whole) - rows.size :]])
+        whole = blocks[:-1].reshape((len(blocks) - 1) * blocks.shape[1], *blocks.shape[2:])
+        return jnp.concatenate([whole, blocks[-1, len(whole) - count :]])
 
-    return matrix, jax.tree.map(join, aux)
+    return jax.tree.map(join, stacked)
 
 
 def _starts(count: int, size: int) -> jax.Array:

@@ -85,15 +85,15 @@ def _equal_pieces(
 
     lazy_types, dense_types = plan.results
     types = Outputs(*lazy_types, *dense_types)
-    if width == depth:
-        return compute(0, 0), types
-    return _loop(compute, lanes, depth, width, size), types
+    return loop(compute, lanes, depth, width, size), types
 
 
-def _loop(
+def loop(
     compute: Callable[[Any, Any], Outputs], lanes: int, depth: int, width: int, size: int
 ) -> Outputs:
     """Merges `compute(start, done)` over the windows, and writes their rows in place."""
+    if width == depth:
+        return compute(0, 0)
     compute = jax.jit(compute)  # So that it is traced once, for its types and for the loop.
     zero = jnp.zeros((), jnp.int32)
     shapes = jax.eval_shape(compute, zero, zero)

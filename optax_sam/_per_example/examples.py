@@ -51,6 +51,10 @@ class Examples(NamedTuple):
     def differentiate(self, piece: Batch) -> Pass:
         return self.loss.differentiate(self.trainable, piece)
 
+    def gradient_and_aux(self, piece: Batch) -> tuple[PyTree, PyTree]:
+        _, aux, grads = self.differentiate(piece)
+        return grads, aux
+
     def sweep(self, fn: Callable[[Batch], Outputs]) -> Outputs:
         return sweep.over_pieces(
             fn,

@@ -157,12 +157,8 @@ def per_example_gram(
     settings = Settings("per_example_gram", loss_fn, has_aux, *batching, factored)
 
     def compute(examples: Examples) -> tuple[PyTree, PyTree]:
-        def of_example(piece: Batch) -> tuple[PyTree, PyTree]:
-            _, aux, grads = examples.differentiate(piece)
-            return grads, aux
-
         batch, devices = examples.loss.batch, examples.loss.devices
-        matrix, aux = pairs.gram(of_example, batch, devices, microbatch_size, factored)
+        matrix, aux = pairs.gram(examples.gradient_and_aux, batch, devices, microbatch_size, factored)
         # Where an example's tokens cancel, its squared norm can round to below zero.
         own = jnp.arange(batch.size)[:, None] + devices.index * batch.size
         return jnp.where((own == jnp.arange(matrix.shape[1])[None]) & (matrix < 0), 0, matrix), aux

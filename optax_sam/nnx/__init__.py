@@ -11,6 +11,7 @@ from optax_sam._base import checks
 with checks.needs_extra("optax_sam.nnx", "flax"):
     from optax_sam.nnx._per_example import (
         clipped_grad_sum,
+        per_example_cross_gram,
         per_example_grad,
         per_example_grad_moments,
         per_example_grad_norms,
@@ -27,6 +28,7 @@ with checks.needs_extra("optax_sam.nnx", "flax"):
 
 __all__ = [
     "clipped_grad_sum",
+    "per_example_cross_gram",
     "per_example_grad",
     "per_example_grad_moments",
     "per_example_grad_norms",

@@ -12,7 +12,7 @@ from optax_sam._base import devices
 from optax_sam._base.trees import Scalar
 from optax_sam._loss.snapshot import Snapshot
 from optax_sam._methods import per_example as per_example_sam
-from optax_sam._per_example import gradients, mapping, reductions
+from optax_sam._per_example import cross, gradients, mapping, reductions
 from optax_sam._step import pure
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -176,6 +176,23 @@ def per_example_gram(
         (4, 4)
     """
     return _for_models(reductions.per_example_gram, loss_fn, wrt, **options)
+
+
+@_options_of(cross.per_example_cross_gram)
+def per_example_cross_gram(
+    loss_fn: Callable[..., Any], *, wrt: Any = None, **options: Any
+) -> Callable[..., Any]:
+    """`optax_sam.per_example_cross_gram` for `loss_fn(model, *args)`, over the `wrt` variables.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax_sam
+        >>> from flax import nnx
+        >>> fn = optax_sam.nnx.per_example_cross_gram(lambda model, x: model(x).mean())
+        >>> result = fn(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), jnp.ones((4, 3)), jnp.ones((2, 3)))
+        >>> result.shape
+        (4, 2)
+    """
+    return _for_models(cross.per_example_cross_gram, loss_fn, wrt, **options)
 
 
 @_options_of(reductions.per_example_grad_moments)
