@@ -43,6 +43,16 @@ def drop(results: Outputs, keep: jax.Array) -> Outputs:
     return dropped._replace(largest=results.largest)
 
 
+def drop_from_sums(results: Outputs, keep: jax.Array) -> Outputs:
+    """Zeroes the dense summands not kept, since a share of 0 turns an infinity into NaN."""
+
+    def of_leaf(x: Any) -> Any:
+        return x if engine.is_lazy(x) else engine.drop_pieces(x, keep)
+
+    mean, total = jax.tree.map(of_leaf, (results.mean, results.total), is_leaf=engine.is_lazy)
+    return results._replace(mean=mean, total=total)
+
+
 def reduce(results: Outputs, shares: jax.Array) -> Outputs:
     """The partial results of pieces that were computed side by side."""
     counted = shares != 0

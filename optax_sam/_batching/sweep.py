@@ -81,6 +81,8 @@ def _equal_pieces(
             weights = pieces.weights.sum(1)
             results = outputs.drop(results, weights != 0)
         # The last window is moved back to fit, and must not count what it repeats.
+        if depth % width:
+            results = outputs.drop_from_sums(results, places >= done)
         return outputs.reduce(results, jnp.where(places >= done, weights / total, 0))
 
     lazy_types, dense_types = plan.results

@@ -158,7 +158,9 @@ def per_example_gram(
 
     def compute(examples: Examples) -> tuple[PyTree, PyTree]:
         batch, devices = examples.loss.batch, examples.loss.devices
-        matrix, aux = pairs.gram(examples.gradient_and_aux, batch, devices, microbatch_size, factored)
+        matrix, aux = pairs.gram(
+            examples.gradient_and_aux, batch, devices, microbatch_size, factored
+        )
         # Where an example's tokens cancel, its squared norm can round to below zero.
         own = jnp.arange(batch.size)[:, None] + devices.index * batch.size
         return jnp.where((own == jnp.arange(matrix.shape[1])[None]) & (matrix < 0), 0, matrix), aux

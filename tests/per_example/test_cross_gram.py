@@ -55,6 +55,7 @@ def test_sequences_of_which_only_the_short_are_factored():
     assert_leaves_close(actual, np.einsum("npq,mpq->nm", first, second))
 
 
+@pytest.mark.slow
 def test_the_other_batch_follows_the_batch_and_gets_keys_alike():
     def noisy(z, scale, x, y, key):
         return (scale * (x * y * z) * jax.random.normal(key)).real.sum()
@@ -73,6 +74,7 @@ def test_the_other_batch_follows_the_batch_and_gets_keys_alike():
     assert_leaves_close(actual, (expected, expected))
 
 
+@pytest.mark.slow
 def test_both_batches_are_split_over_mapped_devices():
     fn = make(axis_name=layouts.MAPPED["two_axes"], microbatch_size=2)
     batches = part(slice(12)), part(slice(4, 8))
@@ -81,6 +83,7 @@ def test_both_batches_are_split_over_mapped_devices():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.slow
 def test_each_device_takes_its_part_of_the_larger_batch_under_jit(kind):
     mesh = layouts.make_mesh(kind)
     args = (
@@ -102,6 +105,7 @@ def test_memory_is_bounded_even_if_no_gradient_is_factored(sizes, mib):
     assert compiled.memory_analysis().temp_size_in_bytes < mib * 2**20
 
 
+@pytest.mark.slow
 def test_an_nnx_models_random_streams_advance_once():
     model = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0)), nnx.Linear(4, 1, rngs=nnx.Rngs(0)))
     twin, x = nnx.clone(model), np.float32(np.arange(12).reshape(3, 4))

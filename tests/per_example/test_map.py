@@ -89,6 +89,7 @@ def test_an_infinite_result_stays_so_where_the_last_microbatch_repeats_it():
     assert jax.jit(fn)(1.0, np.float32([1, 0, 1])) == (np.inf, np.inf)
 
 
+@pytest.mark.slow
 def test_fn_gets_what_per_example_grad_gives_and_may_return_keys():
     def awkward(params, x, key):
         x = x * jax.random.normal(key)
@@ -114,6 +115,7 @@ def test_memory_does_not_grow_with_the_batch_when_fn_needs_dense_gradients():
 
 
 @pytest.mark.parametrize("layout", ["two_axes", "pmap"])
+@pytest.mark.slow
 def test_mapped_devices_share_sums_and_keep_their_rows(layout):
     fn = make(axis_name=layouts.MAPPED[layout], microbatch_size=1 if layout == "pmap" else None)
     results = layouts.on_each_device(layout, fn, PARAMS, PADDED)
@@ -128,6 +130,7 @@ def test_only_sums_need_an_axis_name():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.slow
 def test_sharded_arrays_stay_sharded_and_fn_may_close_over_some(kind):
     def run(params, batch):
         def fn(grads):
