@@ -1,10 +1,12 @@
 """The loops over pairs of microbatches that fill a Gram matrix."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from optax_sam import _factored as engine
 from optax_sam._base import hardware, varying
@@ -24,6 +26,21 @@ class References(NamedTuple):
 
     data: PyTree  # The same on every device.
     chosen: jax.Array  # For each of this device's examples, the one to subtract.
+
+
+class Blocks(NamedTuple):
+    """How `gram` goes about its work."""
+
+    source: Vectors
+    size: int
+
+
+class GramTransformation(optax.GradientTransformationExtraArgs):
+    """An Optax transformation that fills a Gram matrix, and can tell `explain` how."""
+
+    factored: bool
+    # Of the user's function of one sample, the parameters and the samples.
+    blocks: Callable[[Callable[..., Any], PyTree, PyTree], Blocks]
 
 
 def block_size(source: Vectors, count: int, most_at_once: int | None, *, shifted: bool) -> int:
@@ -110,7 +127,7 @@ def _plan_alike(
     while True:
         found = [vectors.plan(*side, devices, factored, dense) for side in sides]
         pairs = enumerate(zip(*(x.types for x in found), strict=True))
-        unlike = {place for place, pair in pairs if not engine.can_pair(*pair)}
+        unlike = {place for place, (x, y) in pairs if engine.is_lazy(x) != engine.is_lazy(y)}
         if not unlike:
             return found
         dense |= unlike

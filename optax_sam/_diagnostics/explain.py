@@ -1,23 +1,19 @@
 """Reports what the factored engine does with a model."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Unpack
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from optax_sam import _factored as engine
-from optax_sam._base import checks, leaves, nnx_models, trees
+from optax_sam._base import checks, hardware, trees
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import schedule, stride, sweep
-from optax_sam._batching.outputs import Outputs
-from optax_sam._loss.batch import Batch
-from optax_sam._loss.bound import Convention
+from optax_sam._diagnostics import findings
 from optax_sam._loss.call import BatchArgnums, Call
-from optax_sam._step import assembly, step, transformation
-from optax_sam._step.ascent import Inputs, ascend
+from optax_sam._per_example import mapping
 from optax_sam._step.options import Options, takes_options
 
 
@@ -79,16 +75,20 @@ class Explanation:
         return "\n".join([*lines, repr(self)])
 
 
-def _leaf_plan(path: Any, leaf: jax.Array, passes: list[Any], reasons: list[str]) -> LeafPlan:
+def _leaf_plan(path: Any, leaf: jax.Array, place: int, found: findings.Finding) -> LeafPlan:
+    passes = [x[place] for x in found.passes]
     factored = all(map(engine.is_lazy, passes))
-    if factored:
+    if found.why_all_dense:
+        factored, reason = False, found.why_all_dense
+    elif factored:
         rank = passes[0].rank
         reason = f"rank {rank}" if rank else "its gradient is the same for every group"
     elif leaf.ndim < 2:
         reason = "it is not a matrix"
     else:
+        reasons = (x[place] for x in found.reasons)
         reason = next(filter(None, reasons), "no matrix product or lookup makes its gradient")
-    held = max(map(engine.bytes_per_piece, passes[:1] if factored else [leaf]))
+    held = engine.bytes_per_piece(passes[0] if factored else leaf)
     name = jax.tree_util.keystr(path)
     return LeafPlan(name, leaf.shape, factored, reason, held, trees.size_in_bytes(leaf))
 
@@ -100,21 +100,32 @@ def explain(
     *args: Any,
     batch_argnums: BatchArgnums = None,
     method: optax.GradientTransformation | None = None,
+    fn: mapping.Function | None = None,
+    reduce: PyTree = None,
+    keep_batch_dim: bool | None = None,
     wrt: Any = None,
+    device_memory: int | None = None,
     **options: Unpack[Options],
 ) -> Explanation:
-    """Prints, for each leaf, whether SAM with groups of `m` keeps it factored, why, and its memory.
+    """Prints, for each leaf, whether its gradient stays factored, why, and its memory.
 
-    It only traces the loss. With `m=1`, the default here, the answer holds for the per-example
-    norms and the clipped sum too.
+    It only traces the loss. By default it explains SAM with groups of `m`. With `m=1`, the default
+    here, the answer holds for the per-example norms and the clipped sum too.
 
     Args:
         loss_fn: The batch loss, which may return `(loss, aux)`.
         params: Its first argument, which may be an NNX model.
         *args: Its other arguments, the batch first.
         batch_argnums: The positions of the arguments that hold the batch.
-        method: A method to explain in place of SAM, with its own options.
+        method: A method to explain in place of SAM, with its own options. For `minsr` and
+            `gauss_newton`, `loss_fn` is `log_psi` or `residual_fn`, and a group is one row of the
+            Jacobian: one for each real number that a sample gives.
+        fn: A function of one example's gradient, to explain `per_example_map` in place of SAM.
+        reduce: With `fn`, as for `per_example_map`.
+        keep_batch_dim: With `fn`, as for `per_example_map`.
         wrt: For an NNX model, the variables that are trained; `None` is `nnx.Param`.
+        device_memory: Shows the plan for a GPU or TPU on which JAX may use so many bytes, in place
+            of that for the device at hand.
         **options: See `Options`.
 
     Returns:
@@ -133,41 +144,17 @@ def explain(
         1 of 2 leaves factored; 8 of 8 groups at once, in about ... KiB
     """
     checks.function("loss_fn", loss_fn, "explain(loss_fn, params, batch, m=1)")
-    if method is None:
-        recipe = assembly.make(0.05, {**options, "m": options.get("m") or 1})
-    elif options:
-        raise TypeError(f"Give {', '.join(options)} to method, as in method=asam(0.5, m=1).")
-    else:
-        recipe = transformation.method_of(method)
-    if recipe.options["m"] is None:
-        raise ValueError("method has m=None, so no groups to explain. Try method=asam(0.5, m=1).")
-    loss_fn, params = nnx_models.as_pure(loss_fn, params, wrt)
-    trainable, memory = leaves.require_trainable(params), recipe.init(params)
-    convention = Convention(has_aux=None, batch_argnums=batch_argnums)
-    loss = step.bind(recipe, Call(loss_fn, params, args, {}), convention)
-    batch = loss.batch if loss.batch.size else loss.batch.as_padding()
-    size = min(recipe.options["m"], batch.size)
-
-    def both_gradients(group: Batch) -> Outputs:
-        objective = step.group_objective(recipe, loss, group)
-        first = stride.split(objective, recipe.options["ascent_stride"]).chosen.evaluate(trainable)
-        outcome = ascend(recipe, objective, trainable, Inputs(0.05, memory, first))
-        return Outputs(
-            mean=(first.grads, outcome.grads), total=(first.loss, outcome.perturbed_loss)
-        )
-
-    index, factored = jnp.zeros((), jnp.int32), recipe.options["factored"]
-    plans = sweep.plan_pieces(both_gradients, batch, size, index, factored=factored)
-    plan, _, width = schedule.choose(plans, batch.size // size, recipe.most_groups_at_once, 1)
-    passes = [jax.tree.leaves(x, is_leaf=engine.is_lazy) for x in plan.results[0][0]]
-    reasons = [jax.tree.leaves(x) for x in plan.reasons[0][0]]
-    rows = tuple(
-        _leaf_plan(path, leaf, [x[i] for x in passes], [x[i] for x in reasons])
-        for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(trainable))
-    )
-    if not factored or batch.size < 2 * size:
-        reason = "the batch is a single group" if factored else "factored=False"
-        rows = tuple(row._replace(reason=reason) for row in rows)
-    report = Explanation(rows, -(-batch.size // size), width, width * plan.bytes_per_piece)
+    planned_for: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if device_memory is not None:
+        checks.static_count("device_memory", device_memory, "device_memory=80 * 2**30, in bytes")
+        planned_for = hardware.accelerator(device_memory)
+    given = {"batch_argnums": batch_argnums, "keep_batch_dim": keep_batch_dim, "reduce": reduce}
+    given = {name: x for name, x in (given | {"method": method}).items() if x is not None}
+    with planned_for:
+        found = findings.find(Call(loss_fn, params, args, {}), fn, wrt, given | options)
+    named = enumerate(jax.tree.leaves_with_path(found.trainable))
+    rows = tuple(_leaf_plan(path, leaf, place, found) for place, (path, leaf) in named)
+    at_once = found.groups_at_once
+    report = Explanation(rows, found.groups, at_once, at_once * found.bytes_per_group)
     print(report)
     return report

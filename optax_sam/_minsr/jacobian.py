@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from optax_sam._base import leaves, trees
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import pairs, sweep
+from optax_sam._batching import pairs, sweep, vectors
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss import batch as batches
 from optax_sam._loss.batch import Batch
@@ -76,15 +76,20 @@ class Jacobian:
         origins = jax.tree.map(lambda x: self.devices.gather(x)[chosen], self.rows.data)
         return dataclasses.replace(self, origins=origins)
 
+    def _row_and_value(self, piece: Batch) -> tuple[PyTree, jax.Array]:
+        return self.value_and_row(*jax.tree.map(lambda x: x[0], piece.data))[::-1]
+
+    def blocks(self, *, shifted: bool) -> pairs.Blocks:
+        """How `kernel_and_values` will work, on these rows or on the shifted ones."""
+        source = vectors.plan(self._row_and_value, self.rows, self.devices, self.batching.factored)
+        size = pairs.block_size(source, self.rows.size, self._most_at_once, shifted=shifted)
+        return pairs.Blocks(source, size)
+
     def kernel_and_values(self) -> tuple[jax.Array, jax.Array]:
         """The inner products of all rows, and the model's outputs."""
-
-        def of_piece(piece: Batch) -> tuple[PyTree, jax.Array]:
-            return self.value_and_row(*jax.tree.map(lambda x: x[0], piece.data))[::-1]
-
         references = self.origins and pairs.References(self.origins, self.rows.data[1])
         kernel, values = pairs.gram(
-            of_piece,
+            self._row_and_value,
             self.rows,
             self.devices,
             self._most_at_once,

@@ -52,20 +52,28 @@ def _energy_target(local_energies: jax.Array, shares: jax.Array, outputs: int) -
     return 2 * weighting.center(parts, shares).astype(shares.dtype)
 
 
+def _epsilon(trainable: PyTree) -> float:
+    return max(float(jnp.finfo(trees.real_dtype(x)).eps) for x in jax.tree.leaves(trainable))
+
+
+def needs_shift(trainable: PyTree) -> bool:
+    """Shifting the rows doubles the rank of the factors. Float64 has the digits to do without."""
+    return bool(_epsilon(trainable) > jnp.finfo(jnp.float64).eps)
+
+
 def _take(model: Model, batching: Batching, system: System) -> Solution:
     params, samples, weights, local_energies, *_, previous = system
     mesh = devices.find(batching.axis_name, system)
     trainable = leaves.trainable(params)
     dtype = trees.real_dtype(trainable)
-    epsilon = max(float(jnp.finfo(trees.real_dtype(x)).eps) for x in jax.tree.leaves(trainable))
+    epsilon = _epsilon(trainable)
     damping, momentum = (jnp.asarray(x, dtype) for x in (system.damping, system.momentum))
     shares = weighting.shares(weights, len(batches.rows(samples)[0]), mesh, dtype)
     roots = jnp.sqrt(shares)
     centers = local_energies is not None
 
     rows = jacobian.of_model(model, params, samples, weights, mesh, batching)
-    # Shifting doubles the rank of the factors. Float64 has the digits to do without.
-    if centers and epsilon > jnp.finfo(jnp.float64).eps:
+    if centers and needs_shift(trainable):
         rows = rows.shifted(shares)
 
     kernel, values = rows.kernel_and_values()

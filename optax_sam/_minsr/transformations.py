@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import optax
 
 from optax_sam._base import checks, leaves, nnx_models, trees
-from optax_sam._base.devices import AxisName
+from optax_sam._base.devices import AxisName, Devices
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._minsr import inputs, record, step
+from optax_sam._batching import pairs
+from optax_sam._minsr import inputs, jacobian, record, step
 from optax_sam._minsr.record import SolverState
 
 _MISPLACED = {
@@ -83,6 +84,20 @@ class _Solver:
             trees.nan_unless(~solution.failed, solution.direction), trainable
         )
         return leaves.fill_zeros(direction, params), record.next_state(state, solution)
+
+
+def _transformation(
+    solver: _Solver, update: Any, as_model: Callable[[Any], inputs.Model], *, centers: bool
+) -> pairs.GramTransformation:
+    def blocks(fn: Callable[..., Any], params: PyTree, samples: PyTree) -> pairs.Blocks:
+        shifted = step.needs_shift(inputs.trainable(params)) and centers
+        inputs.sample_count("the batch", samples)
+        rows = jacobian.of_model(as_model(fn), params, samples, None, Devices(), solver.batching)
+        return rows.blocks(shifted=shifted)
+
+    transformation = pairs.GramTransformation(solver.init, update)
+    transformation.factored, transformation.blocks = solver.batching.factored, blocks
+    return transformation
 
 
 def _require(call: str, **arguments: Any) -> None:
@@ -175,7 +190,7 @@ def minsr(
         inputs.one_per_sample("local_energies", local_energies, count)
         return solver.update(state, params, samples, count, weights, local_energies)
 
-    return optax.GradientTransformationExtraArgs(solver.init, update)
+    return _transformation(solver, update, inputs.wave_function, centers=True)
 
 
 def gauss_newton(
@@ -243,4 +258,4 @@ def gauss_newton(
         checks.misplaced("gauss_newton's update", extra_args, _MISPLACED)
         return solver.update(state, params, batch, inputs.sample_count("batch", batch), weights)
 
-    return optax.GradientTransformationExtraArgs(solver.init, update)
+    return _transformation(solver, update, inputs.residuals, centers=False)
