@@ -6,16 +6,13 @@ from typing import Any, Self
 
 import optax
 
-from optax_sam._base import checks
+from optax_sam._base import checks, float8
 from optax_sam._loss.batch import ABSENT
 
 with checks.needs_extra("optax_sam.linen", "flax"):
     from flax.training import train_state
 
 __all__ = ["TrainState"]
-
-# Flax's float8 layers keep their scales under this key, and replace them with their gradients.
-_OVERWRITTEN = "_overwrite_with_gradient"
 
 
 class TrainState(train_state.TrainState):
@@ -63,17 +60,17 @@ class TrainState(train_state.TrainState):
         if batch is not ABSENT:
             extras["batch"] = batch
         tx = optax.with_extra_args_support(self.tx)
-        overwrites = isinstance(self.params, Mapping) and _OVERWRITTEN in self.params
+        overwrites = isinstance(self.params, Mapping) and float8.COLLECTION in self.params
         params: Any = self.params
         scales = {}
         if overwrites:
             if grads is None:
                 raise ValueError(
-                    f"grads is None, but params[{_OVERWRITTEN!r}] is replaced by its gradient. "
-                    "Pass jax.grad(value_fn)(params, batch)."
+                    f"grads is None, but params[{float8.COLLECTION!r}] is replaced by its "
+                    "gradient. Pass jax.grad(value_fn)(params, batch)."
                 )
-            value_fn = _with_scales(value_fn, params[_OVERWRITTEN])
-            params, scales = params["params"], {_OVERWRITTEN: grads[_OVERWRITTEN]}
+            value_fn = _with_scales(value_fn, params[float8.COLLECTION])
+            params, scales = params["params"], {float8.COLLECTION: grads[float8.COLLECTION]}
             grads = grads["params"]
         updates, opt_state = tx.update(grads, self.opt_state, params, value_fn=value_fn, **extras)
         params = optax.apply_updates(params, updates)
@@ -84,6 +81,6 @@ class TrainState(train_state.TrainState):
 def _with_scales(value_fn: Callable[..., Any], scales: Any) -> Callable[..., Any]:
     @functools.wraps(value_fn)
     def of_params(params: Any, *args: Any, **kwargs: Any) -> Any:
-        return value_fn({"params": params, _OVERWRITTEN: scales}, *args, **kwargs)
+        return value_fn({"params": params, float8.COLLECTION: scales}, *args, **kwargs)
 
     return of_params

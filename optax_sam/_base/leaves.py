@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_sam._base import checks
+from optax_sam._base import checks, float8
 from optax_sam._base.trees import PyTree
 
 Mask = PyTree | Callable[[PyTree], PyTree]
@@ -32,6 +32,12 @@ def _holds_settings(params: PyTree) -> bool:
     functions or flags. Such a tree is a model object, and only its arrays are parameters.
     """
     return not all(checks.is_array(x) or _is_number(x) for x in jax.tree.leaves(params))
+
+
+def looks_filtered(params: PyTree) -> bool:
+    """Whether `params` is a model object with gaps and no settings, as `eqx.filter` leaves it."""
+    has_gaps = any(map(_is_none, jax.tree.leaves(params, is_leaf=_is_none)))
+    return callable(params) and has_gaps and not _holds_settings(params)
 
 
 def trainable(params: PyTree) -> PyTree:
@@ -101,8 +107,8 @@ def check_mask(mask: Mask) -> None:
 
 
 def select(params: PyTree, mask: Mask) -> PyTree:
-    """The trainable leaves of `params` that `mask` chooses."""
-    part = trainable(params)
+    """The trainable leaves of `params` that `mask` chooses. A float8 scale is never one."""
+    part = float8.without_scales(trainable(params))
     if mask is None:
         return part
     # An Equinox model full of booleans is callable, yet it is a tree.

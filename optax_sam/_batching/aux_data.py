@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import checks, leaves, trees
+from optax_sam._base import checks, float8, leaves, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._batching.outputs import Outputs
+from optax_sam._loss.bound import Loss
 
 AuxReduce = PyTree
 _MODES = ("mean", "sum", "concat")
@@ -18,6 +19,8 @@ _FIX = (
 )
 # For state that every piece advances alike: floats are averaged, and counters count once.
 STATE: Any = object()
+# For float8 scales, which record the largest magnitudes seen.
+LARGEST: Any = object()
 
 
 class WithState(NamedTuple):
@@ -57,6 +60,27 @@ def _modes(aux: PyTree, aux_reduce: AuxReduce) -> list[Any]:
 
 def is_floating(x: jax.Array) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.inexact))
+
+
+def modes_for(loss: Loss, aux: PyTree) -> AuxReduce:
+    """The user's `aux_reduce`, amended so that a counter in a model's state advances once."""
+    values, structure = jax.tree.flatten(aux)
+    modes = _modes(aux, loss.convention.aux_reduce)
+
+    def amend(position: int, x: Any, mode: Any) -> Any:
+        if mode not in (None, "mean", "sum") or is_floating(jnp.asarray(x)):
+            return mode
+        counters, constants = loss.fixed_aux
+        return STATE if position in counters or (mode is None and position in constants) else mode
+
+    amended = list(map(amend, range(len(values)), values, modes))
+    return loss.convention.aux_reduce if amended == modes else structure.unflatten(amended)
+
+
+def gradient_modes(grads: PyTree) -> AuxReduce:
+    """How the gradients of pieces are put together."""
+    means = jax.tree.map(lambda _: "mean", grads)
+    return float8.with_scales(means, jax.tree.map(lambda _: LARGEST, grads))
 
 
 def validate(
@@ -104,11 +128,12 @@ def sort(aux: PyTree, aux_reduce: AuxReduce) -> Outputs:
     for x, mode in zip(map(jnp.asarray, values), _modes(aux, aux_reduce), strict=True):
         if mode == "concat":
             filed.append(("rows", x))
+        elif mode is LARGEST:  # A piece of padding may have given NaN.
+            filed.append(("largest", jax.lax.stop_gradient(jnp.where(jnp.isnan(x), 0, x))))
         elif is_floating(x):
             filed.append(("total" if mode == "sum" else "mean", x))
         elif mode is STATE:
-            x = jax.random.key_data(x) if checks.is_key(x) else x
-            filed.append(("largest", x.astype(jnp.uint8) if x.dtype == bool else x))
+            filed.append(("largest", jax.random.key_data(x) if checks.is_key(x) else x))
         elif mode == "sum":
             filed.append(("count", x.astype(int) if x.dtype.itemsize < 4 else x))
         else:
@@ -144,7 +169,7 @@ def unsort(outputs: Outputs) -> PyTree:
 
 
 def restore_state(reduced: PyTree, old: PyTree) -> PyTree:
-    """Undoes the casts by which `sort` made a state's keys and flags comparable."""
+    """Undoes the casts by which `sort` made a state's keys comparable."""
 
     def restore(x: jax.Array, like: Any) -> jax.Array:
         if checks.is_key(like) and not checks.is_key(x):

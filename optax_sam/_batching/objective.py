@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 
+from optax_sam._base import float8
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import aux_data, sweep
@@ -45,29 +46,27 @@ class Objective:
         if self._is_in_pieces or self.is_group:
             aux_data.validate(
                 result.aux,
-                self.loss.convention.aux_reduce,
+                aux_data.modes_for(self.loss, result.aux),
                 piece.size if piece.data else None,
                 lambda: self.loss.aux_of_doubled(params, piece),
             )
         return result
 
     def evaluate(self, params: PyTree, *, keep_aux: bool = False) -> Pass:
-        aux_reduce = self.loss.convention.aux_reduce if keep_aux else None
         if not self._is_in_pieces:
             loss, aux, grads = self._differentiate(params, self.batch, keep_aux)
-            loss, grads = self._average(lambda _: Outputs(mean=(loss, grads))).mean
+            loss, mean = self._average(lambda _: Outputs(mean=(loss, grads))).mean
             if keep_aux and self.batch.weights is not None:
-                aux = aux_data.drop_unless(self.batch.weights.sum() != 0, aux, aux_reduce)
-            return Pass(loss, aux, grads)
+                modes = aux_data.modes_for(self.loss, aux)
+                aux = aux_data.drop_unless(self.batch.weights.sum() != 0, aux, modes)
+            return Pass(loss, aux, float8.with_scales(mean, grads))
 
         def of_piece(piece: Batch) -> Outputs:
-            loss, aux, grads = self._differentiate(params, piece, keep_aux)
-            sorted_aux = aux_data.sort(aux, aux_reduce)
-            return sorted_aux._replace(mean=(sorted_aux.mean, loss, grads))
+            result = self._differentiate(params, piece, keep_aux)
+            modes = aux_data.modes_for(self.loss, result.aux) if keep_aux else None
+            return aux_data.sort(result, Pass(None, modes, aux_data.gradient_modes(result.grads)))
 
-        results = self._average(of_piece)
-        aux, loss, grads = results.mean
-        return Pass(loss, aux_data.unsort(results._replace(mean=aux)), grads)
+        return aux_data.unsort(self._average(of_piece))
 
     def gradient(self, params: PyTree) -> PyTree:
         """The gradient, for a caller who will pull a cotangent back through it.

@@ -27,7 +27,7 @@ class Outputs(NamedTuple):
     total: PyTree = None  # Unweighted sum.
     moments: PyTree = None  # Becomes the weighted `(mean, variance)`.
     count: PyTree = None  # Unweighted sum of integers.
-    largest: PyTree = None  # Entrywise maximum of integers.
+    largest: PyTree = None  # Entrywise maximum.
     rows: PyTree = None  # Concatenation along the example axis.
 
 
@@ -82,8 +82,12 @@ def neutral(types: Outputs) -> Outputs:
             x = explicit.place(x, like.sharding.spec, like.sharding.mesh)
         return varying.over(varying.of_type(like), x)
 
-    lowest = jax.tree.map(lambda x: full(x, jnp.iinfo(x.dtype).min), types.largest)
-    return jax.tree.map(full, types)._replace(largest=lowest)
+    def lowest(like: Any) -> jax.Array:
+        if jnp.issubdtype(like.dtype, jnp.integer):
+            return full(like, jnp.iinfo(like.dtype).min)
+        return full(like, False if like.dtype == bool else -jnp.inf)
+
+    return jax.tree.map(full, types)._replace(largest=jax.tree.map(lowest, types.largest))
 
 
 def _merge_spreads(first: _Spread, second: _Spread) -> _Spread:

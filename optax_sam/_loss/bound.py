@@ -12,10 +12,16 @@ import jax.numpy as jnp
 from optax_sam._base import checks, leaves, trees, varying
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
-from optax_sam._loss import ambiguity, weights
+from optax_sam._loss import ambiguity, counters, weights
 from optax_sam._loss import batch as batches
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.call import BatchArgnums, Call, Slot, batch_slots
+
+_IF_FILTERED = (
+    "If params is what eqx.filter or eqx.partition left of a model, it has None for its functions "
+    "and flags. Pass the whole model as params, or put it together in the loss with "
+    "eqx.combine(params, static)."
+)
 
 
 class Convention(NamedTuple):
@@ -62,6 +68,12 @@ class Loss:
         self._map_keys(collect)
         return Batch(batches.rows(self._data(self.call)), self.weights, keys)
 
+    @functools.cached_property
+    def fixed_aux(self) -> counters.Fixed:
+        """The integers in aux that are the same for every piece."""
+        params = leaves.merge(self.devices.local(leaves.trainable(self.params)), self.params)
+        return counters.find(self.call._replace(params=params), self.slots)
+
     def _data(self, call: Call) -> list[PyTree]:
         return [call.arguments[slot] for slot in self.slots]
 
@@ -88,7 +100,12 @@ class Loss:
 
     def __call__(self, trainable: PyTree, piece: Batch) -> tuple[jax.Array, PyTree]:
         name, has_aux = self.convention.name, self.convention.has_aux
-        output = self._call_on(trainable, piece)()
+        try:
+            output = self._call_on(trainable, piece)()
+        except TypeError as error:
+            if type(error) is TypeError and leaves.looks_filtered(self.params):
+                raise TypeError(f"{name} failed with: {error}. {_IF_FILTERED}") from error
+            raise
         output = checks.without_aux(output) if has_aux is None else output
         loss, aux = checks.loss_and_aux(name, output, bool(has_aux))
         _reject_hidden_axes(name, loss, trainable)

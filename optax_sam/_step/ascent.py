@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import channels_last, leaves, trees, varying
+from optax_sam._base import channels_last, float8, leaves, trees, varying
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._batching import stride
 from optax_sam._batching.objective import Objective
@@ -104,9 +104,8 @@ def ascend(method: Method, objective: Objective, params: PyTree, inputs: Inputs)
         via_grads, via_params = pull_back(trees.conj(ascent.chosen(grads)))
         correction = trees.add(split.chosen.pull_back(params, via_grads), via_params)
         grads = trees.add(grads, trees.conj(correction))
-    grads, combined = method.combination.update(
-        trees.widen(first.grads), grads, inputs.memory.combination_state
-    )
+    both = (float8.zero_scales(trees.widen(x)) for x in (first.grads, grads))
+    grads, combined = method.combination.update(*both, inputs.memory.combination_state)
 
     grad_norm = trees.norm(ascent.chosen(first.grads))
     ok, response = _is_sound(ascent, first, grad_norm), None
@@ -120,7 +119,7 @@ def ascend(method: Method, objective: Objective, params: PyTree, inputs: Inputs)
             unseen = grads if pull_back else (leaves.complement(own, compared[1]), rest)
             response = radius.measure(*compared, grad_norm, length)
             response = trees.nan_unless(ok & trees.all_finite(unseen), response)
-    grads = trees.nan_unless(ok, grads)
+    grads = float8.with_scales(trees.nan_unless(ok, grads), first.grads)
     share = None if method.options["ascent_stride"] is None else split.share
     memory = Memory(state, combined)
     return Outcome(grads, memory, first.aux, first.loss, second.loss, grad_norm, response, share)
@@ -162,5 +161,6 @@ def _from_history(ascent: _Ascent, params: PyTree) -> Outcome:
             lambda: varying.over(axes, radius.Response(zero, zero, length)),
         )
     grads = trees.nan_unless(options.is_valid_rho(inputs.rho), second.grads)
+    grads = float8.with_scales(grads, second.grads)
     memory = inputs.memory._replace(perturbation_state=state)
     return Outcome(grads, memory, second.aux, second.loss, second.loss, response=response)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from optax_sam._base import checks, devices, leaves, trees
+from optax_sam._base import checks, devices, float8, leaves, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import aux_data, explicit, groups, stride
 from optax_sam._batching.objective import Objective
@@ -64,12 +64,14 @@ def _plain_step(method: Method, convention: Convention, call: Call, inputs: Inpu
     loss = bind(method, call, convention)
     params, whole = _whole(method, loss)
     first = inputs.first or whole.evaluate(params, keep_aux=True)
-    grads = method.combination.on_skipped(trees.widen(first.grads), inputs.memory.combination_state)
+    grads = float8.zero_scales(trees.widen(first.grads))
+    grads = method.combination.on_skipped(grads, inputs.memory.combination_state)
+    grads = trees.cast_like(float8.with_scales(grads, first.grads), params)
     aux, n = first.aux, method.options["ascent_stride"]
     if n is not None:  # Both kinds of step must give the same rows.
         rows = aux_data.sort(aux, convention.aux_reduce).rows
         aux = leaves.merge(stride.chosen_rows(rows, n, method.options["m"], loss.devices), aux)
-    return Outcome(trees.cast_like(grads, params), inputs.memory, aux, first.loss)
+    return Outcome(grads, inputs.memory, aux, first.loss)
 
 
 def bind(method: Method, call: Call, convention: Convention) -> Loss:
@@ -147,13 +149,13 @@ def _group_function(
 ) -> Callable[[Batch], Outputs]:
     """The step of one group, with its results sorted for averaging."""
     params, rho, memory = loss.devices.local((params, jnp.asarray(inputs.rho), inputs.memory))
-    modes = Outcome(grads="mean", memory=aux_data.STATE, aux=loss.convention.aux_reduce)
+    modes = Outcome(grads=aux_data.gradient_modes(params), memory=aux_data.STATE)
     modes = modes._replace(response="mean")  # type: ignore[arg-type]
     n = method.options["ascent_stride"]
 
     def of_group(group: Batch) -> Outputs:
         outcome = ascend(method, group_objective(method, loss, group), params, Inputs(rho, memory))
-        results = aux_data.sort(outcome, modes)
+        results = aux_data.sort(outcome, modes._replace(aux=aux_data.modes_for(loss, outcome.aux)))
         if n is None:
             return results
         return results._replace(
