@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax
 
-from optax_sam._base import float8
+from optax_sam._base import float8, trees
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import aux_data, sweep
@@ -87,9 +87,14 @@ class Objective:
     def pull_back(self, params: PyTree, cotangent: PyTree) -> PyTree:
         """The Hessian applied to `cotangent`, piece by piece so that memory stays bounded."""
 
+        # The cotangent enters the backward pass where gradients are still scaled.
+        scale = self.loss.convention.loss_scale
+        cotangent = cotangent if scale is None else trees.scale(scale, cotangent)
+
         def of_piece(piece: Batch) -> Outputs:
             local = self.loss.devices.local
             _, pullback = jax.vjp(lambda w: self.loss.differentiate(w, piece).grads, local(params))
             return Outputs(mean=pullback(local(cotangent))[0])
 
-        return self._average(of_piece).mean
+        product = self._average(of_piece).mean
+        return product if scale is None else trees.scale(1 / scale, product)

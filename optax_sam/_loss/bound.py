@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import checks, leaves, trees, varying
+from optax_sam._base import checks, float8, leaves, trees, varying
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
 from optax_sam._loss import ambiguity, counters, weights
@@ -33,6 +33,8 @@ class Convention(NamedTuple):
     keep_batch_dim: bool = True
     name: str = "loss_fn"
     must_use_params: bool = False  # Whether a loss that ignores them draws a warning.
+    # Multiplies the loss in each backward pass. Gradients come back unscaled, and widened.
+    loss_scale: Any = None
 
 
 class Pass(NamedTuple):
@@ -117,8 +119,21 @@ class Loss:
     def differentiate(self, trainable: PyTree, piece: Batch) -> Pass:
         """This device's loss and gradient on one piece."""
         local = self.devices.local(trainable)
-        (loss, aux), grads = jax.value_and_grad(self, has_aux=True)(local, piece)
+        if self.convention.loss_scale is None:
+            (loss, aux), grads = jax.value_and_grad(self, has_aux=True)(local, piece)
+        else:
+            (loss, aux), grads = self._value_and_scaled_grad(local, piece)
         return Pass(loss, aux, trees.conj(grads))
+
+    def _value_and_scaled_grad(self, trainable: PyTree, piece: Batch) -> tuple[Any, PyTree]:
+        scale = jnp.asarray(self.convention.loss_scale)
+
+        def scaled(trainable: PyTree) -> tuple[jax.Array, Any]:
+            loss, aux = self(trainable, piece)
+            return trees.scale(scale, loss), (loss, aux)
+
+        grads, value = jax.grad(scaled, has_aux=True)(trainable)
+        return value, float8.with_scales(trees.scale(1 / trees.widen(scale), grads), grads)
 
     def aux_of_doubled(self, trainable: PyTree, piece: Batch) -> PyTree:
         """The shapes of aux for twice the examples."""

@@ -104,7 +104,11 @@ def stateless_inputs(method: Method, params: PyTree) -> Inputs:
 
 
 def convention_of(
-    loss_fn: Any, has_aux: bool, batch_argnums: BatchArgnums, aux_reduce: aux_data.AuxReduce = None
+    loss_fn: Any,
+    has_aux: bool,
+    batch_argnums: BatchArgnums,
+    aux_reduce: aux_data.AuxReduce = None,
+    loss_scale: Scalar | None = None,
 ) -> Convention:
     """What the user has said about `loss_fn`, checked."""
     checks.function("loss_fn", loss_fn, "sam_value_and_grad(loss_fn, rho=0.05)")
@@ -113,7 +117,9 @@ def convention_of(
     aux_data.check(aux_reduce)
     if aux_reduce is not None and not has_aux:
         raise ValueError(f"aux_reduce={aux_reduce!r} has no aux to reduce. Pass has_aux=True.")
-    return Convention(has_aux, batch_argnums, aux_reduce)
+    if loss_scale is not None:
+        checks.number("loss_scale", loss_scale, "loss_scale=dynamic_scale.scale", open_low=True)
+    return Convention(has_aux, batch_argnums, aux_reduce, loss_scale=loss_scale)
 
 
 def _like_jax(outcome: Outcome, call: Call, convention: Convention) -> tuple[Any, PyTree]:
@@ -161,6 +167,7 @@ def sam_value_and_grad(
             that has an array with an axis; no other may then look like part of the batch.
         aux_reduce: How aux is put together over groups, microbatches and devices: `"mean"`,
             `"sum"`, `"concat"`, or a tree prefix of them. By default floating leaves are averaged.
+            An integer that no example affects, such as a state's counter, is kept as it is.
         method: A method without state to run in place of SAM, such as `asam(0.5)`. It brings its
             own radius and options.
         **options: See `Options`.
@@ -248,6 +255,7 @@ def stateful_value_and_grad(
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
     aux_reduce: aux_data.AuxReduce = None,
+    loss_scale: Scalar | None = None,
 ) -> Callable[..., tuple[Any, PyTree, Any]]:
     """Like `sam_value_and_grad`, for any method, with the method's state passed in and out.
 
@@ -262,6 +270,9 @@ def stateful_value_and_grad(
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
         batch_argnums: As for `sam_value_and_grad`. The state does not count: `params` is 0.
         aux_reduce: As for `sam_value_and_grad`.
+        loss_scale: For float16, the factor on the loss in every backward pass. It may change from
+            step to step: the method sees unscaled gradients, and the result is unscaled too, in
+            float32 at least. After an overflow in either pass, the result is not finite.
 
     Returns:
         A function of `(state, params, *args, **kwargs)` that returns `(loss, grads, state)`, or
@@ -276,7 +287,7 @@ def stateful_value_and_grad(
         >>> print(loss, optax_sam.get_info(state).grad_norm)
         1.0 2.0
     """
-    convention = convention_of(loss_fn, has_aux, batch_argnums, aux_reduce)
+    convention = convention_of(loss_fn, has_aux, batch_argnums, aux_reduce, loss_scale)
     recipe = transformation.method_of(method)
 
     def value_and_grad(

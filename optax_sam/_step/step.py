@@ -66,7 +66,7 @@ def _plain_step(method: Method, convention: Convention, call: Call, inputs: Inpu
     first = inputs.first or whole.evaluate(params, keep_aux=True)
     grads = float8.zero_scales(trees.widen(first.grads))
     grads = method.combination.on_skipped(grads, inputs.memory.combination_state)
-    grads = trees.cast_like(float8.with_scales(grads, first.grads), params)
+    grads = _as_returned(float8.with_scales(grads, first.grads), params, loss)
     aux, n = first.aux, method.options["ascent_stride"]
     if n is not None:  # Both kinds of step must give the same rows.
         rows = aux_data.sort(aux, convention.aux_reduce).rows
@@ -99,8 +99,14 @@ def _run(method: Method, loss: Loss, inputs: Inputs) -> Outcome:
         learned = trees.all_finite(outcome.grads) & _has_examples(loss)
         memory = trees.where(learned, memory, inputs.memory)
         response = trees.nan_unless(learned, response)
-    grads = trees.cast_like(outcome.grads, params)
+    grads = _as_returned(outcome.grads, params, loss)
     return outcome._replace(grads=grads, memory=memory, response=response, share=None)
+
+
+def _as_returned(grads: PyTree, params: PyTree, loss: Loss) -> PyTree:
+    """In the parameters' dtypes, unless a loss scale says that gradients underflow there."""
+    is_scaled = loss.convention.loss_scale is not None
+    return trees.cast_like(grads, trees.widen(params) if is_scaled else params)
 
 
 def _has_examples(loss: Loss) -> Any:

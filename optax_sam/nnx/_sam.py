@@ -107,6 +107,7 @@ def stateful_value_and_grad(
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
     aux_reduce: aux_data.AuxReduce = None,
+    loss_scale: Scalar | None = None,
 ) -> Callable[..., tuple[Any, Any, Any]]:
     """`optax_sam.stateful_value_and_grad` for `loss_fn(model, *args)`, over the `wrt` variables.
 
@@ -126,7 +127,7 @@ def stateful_value_and_grad(
         >>> print(f"{optax_sam.get_info(state).grad_norm:.1f}")
         2.0
     """
-    convention = pure.convention_of(loss_fn, has_aux, batch_argnums, aux_reduce)
+    convention = pure.convention_of(loss_fn, has_aux, batch_argnums, aux_reduce, loss_scale)
     recipe = transformation.method_of(method)
 
     def value_and_grad(state: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
