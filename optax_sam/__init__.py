@@ -36,6 +36,7 @@ from optax_sam._per_example.reductions import (
     per_example_grad_norms,
     per_example_gram,
 )
+from optax_sam._step.as_loss import sam_loss
 from optax_sam._step.options import Options
 from optax_sam._step.pure import eps_hat, sam_grad, sam_value_and_grad, stateful_value_and_grad
 from optax_sam._step.radius import auto_rho
@@ -81,6 +82,7 @@ __all__ = [
     "rho_from_learning_rate",
     "sam",
     "sam_grad",
+    "sam_loss",
     "sam_value_and_grad",
     "sharpness",
     "stateful_value_and_grad",

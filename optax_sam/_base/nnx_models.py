@@ -45,6 +45,15 @@ def rebuild(graph: Any, *states: Any) -> Any:
     return library().merge(graph, *states, copy=True)
 
 
+def reject_filter(wrt: Any, params: Any) -> None:
+    """Refuses a `wrt` for `params` that are no NNX model."""
+    if wrt is not None:
+        raise TypeError(
+            f"wrt={wrt!r} chooses variables of an NNX model, but params is a "
+            f"{type(params).__name__}. Leave wrt out, and pass only the leaves you mean."
+        )
+
+
 def as_pure(
     loss_fn: Callable[..., Any], params: Any, wrt: Any = None
 ) -> tuple[Callable[..., Any], PyTree]:
@@ -53,11 +62,7 @@ def as_pure(
     Anything but an NNX model comes back unchanged.
     """
     if not is_model(params):
-        if wrt is not None:
-            raise TypeError(
-                f"wrt={wrt!r} chooses variables of an NNX model, but params is a "
-                f"{type(params).__name__}. Leave wrt out, and pass only the leaves you mean."
-            )
+        reject_filter(wrt, params)
         return loss_fn, params
     graph, chosen, rest = split(params, wrt)
 

@@ -1,0 +1,159 @@
+"""SAM as a loss, for trainers that take the gradient themselves."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_sam._base import checks, devices, float8, jaxprs, leaves, nnx_models, trees, varying
+from optax_sam._base.trees import PyTree, Scalar
+from optax_sam._batching import aux_data
+from optax_sam._loss.bound import Convention
+from optax_sam._loss.call import BatchArgnums, Call
+from optax_sam._loss.snapshot import Snapshot
+from optax_sam._step import backward_rule, on_model, pure, step, value
+from optax_sam._step.method import Method
+from optax_sam._step.options import Options, takes_options
+
+
+def _has_short_range(program: jaxprs.Program) -> bool:
+    """Whether the program computes in float16 or float8, where the loss's scale matters."""
+    equations = (equation for inner in jaxprs.walk(program) for equation in inner.equations)
+    dtypes = {jaxprs.dtype(atom) for equation in equations for atom in equation.outvars}
+    return any(jnp.issubdtype(x, jnp.floating) and jnp.finfo(x).nexp < 8 for x in dtypes)
+
+
+def _frozen_check(method: Method, params: PyTree) -> Callable[[list[bool]], None]:
+    chosen = dict(jax.tree.leaves_with_path(method.chosen(params))).keys()
+    paths = [path for path, _ in jax.tree.leaves_with_path(leaves.trainable(params))]
+    is_chosen = [path in chosen for path in paths]
+
+    def check(differentiated: list[bool]) -> None:
+        triples = zip(paths, is_chosen, differentiated, strict=True)
+        frozen = [path for path, perturbed, trained in triples if perturbed and not trained]
+        if frozen and any(differentiated):
+            warnings.warn(
+                f"sam_loss perturbs params{jax.tree_util.keystr(frozen[0])}, which is not being "
+                "differentiated. If it is frozen, leave it out with mask= or, for an NNX model, "
+                "pass the optimizer's filter, such as wrt=nnx.LoRAParam.",
+                stacklevel=2,
+            )
+
+    return check
+
+
+def _evaluate(method: Method, call: Call, convention: Convention) -> tuple[jax.Array, PyTree]:
+    """The loss and aux, with the method's step as the loss's derivative."""
+    inputs = pure.stateless_inputs(method, call.params)
+    params, structure = jax.tree.flatten(leaves.trainable(call.params))
+    # Under `shard_map`, JAX requires that a gradient vary over the same axes as its parameter.
+    mesh = devices.find(method.options["axis_name"], call._replace(params=None))
+    axes = mesh.local_axes.difference(mesh.names) | (mesh.local_axes & varying.axes_of(params))
+    params = varying.over(axes, params)
+    templates = []
+
+    def at(params: list[jax.Array]) -> Call:
+        return call._replace(
+            params=leaves.merge(jax.tree.unflatten(structure, params), call.params)
+        )
+
+    def arrays(loss: Any, aux: PyTree) -> list[jax.Array]:
+        return [varying.over(axes, loss), *filter(checks.is_array, jax.tree.leaves(aux))]
+
+    def plain(params: list[jax.Array]) -> list[jax.Array]:
+        loss, aux = value.evaluate(method, at(params), convention)
+        templates.append(jax.tree.map(lambda x: ... if checks.is_array(x) else x, aux))
+        return arrays(loss, aux)
+
+    plain_program, _ = jaxprs.trace(plain, params)
+    # A loop over pieces gives the value along with the gradients. If those waited for the
+    # cotangent, the value would take a pass of its own.
+    waits = not method.cuts_batch or _has_short_range(plain_program)
+
+    def sam(params: list[jax.Array], cotangent: jax.Array) -> list[jax.Array]:
+        size = trees.as_divisor(jnp.abs(trees.widen(jax.lax.stop_gradient(cotangent))))
+        scaled = convention._replace(loss_scale=size if waits else None)
+        outcome = step.step(method, at(params), scaled, inputs)
+        grads = trees.scale(cotangent, trees.conj(outcome.grads))
+        grads = jax.tree.leaves(float8.with_scales(grads, outcome.grads))
+        grads = varying.over(axes, trees.cast_like(grads, params))
+        return arrays(outcome.loss, outcome.aux) + grads
+
+    sam_program, _ = jaxprs.trace(sam, params, plain_program.outputs[0].aval)
+    loss, *results = backward_rule.attach(
+        plain_program,
+        sam_program,
+        params,
+        _frozen_check(method, call.params),
+        step_has_value=method.options["ascent_stride"] is None,
+    )
+    fresh = map(jnp.asarray, results)
+    return jnp.asarray(loss), jax.tree.map(lambda x: next(fresh) if x is ... else x, templates[0])
+
+
+@takes_options
+def sam_loss(
+    loss_fn: Callable[..., Any],
+    rho: Scalar = pure.DEFAULT_RHO,
+    *,
+    has_aux: bool = False,
+    wrt: Any = None,
+    batch_argnums: BatchArgnums = None,
+    aux_reduce: aux_data.AuxReduce = None,
+    method: optax.GradientTransformation | None = None,
+    **options: Unpack[Options],
+) -> Callable[..., Any]:
+    r"""A loss with the value of `loss_fn`, whose gradient in the parameters is SAM's.
+
+    It goes wherever a trainer takes a loss. Calling it takes one forward pass, and
+    `jax.value_and_grad` of it takes two gradients. Both run at the scale by which the caller
+    multiplies the loss, so dynamic loss scaling covers them both.
+
+    Derivatives in other arguments or in closed-over values, and those of aux, are `loss_fn`'s own,
+    at the unperturbed parameters. Forward mode and a derivative in `rho` are errors, though the
+    gradient can be differentiated in any way. `loss_fn` must work under `jax.jit`.
+
+    Args:
+        loss_fn: Maps `(params, *args, **kwargs)` to a scalar. `params` may be an Equinox or NNX
+            model. The statistics and random streams of the latter advance once a call.
+        rho: The radius, which may be traced.
+        has_aux: Whether `loss_fn`, and so the result, returns `(loss, aux)`.
+        wrt: For an NNX model, the variables that are trained. `None` is `nnx.Param`.
+        batch_argnums: As for `sam_value_and_grad`.
+        aux_reduce: As for `sam_value_and_grad`.
+        method: A method without state to run in place of SAM, such as `asam(0.5)`.
+        **options: See `Options`.
+
+    Returns:
+        A function with `loss_fn`'s arguments and results. With `axis_name`, its value and gradient
+        are means over the devices. With `ascent_stride`, the value is still that of all examples,
+        which takes a forward pass of its own.
+
+    Examples:
+        >>> import jax, optax_sam
+        >>> loss = optax_sam.sam_loss(lambda a: a**2, rho=0.05)
+        >>> print("%.2f %.2f" % jax.value_and_grad(loss)(1.0))
+        1.00 2.10
+    """
+    convention = pure.convention_of(loss_fn, has_aux, batch_argnums, aux_reduce)
+    recipe = pure.stateless_method(rho, method, options)
+
+    def run(call: Call, convention: Convention) -> tuple[Any]:
+        return (_evaluate(recipe, call, convention),)
+
+    @functools.wraps(loss_fn, updated=())  # Callers read its signature.
+    def loss(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
+        if nnx_models.is_model(params):
+            trained = nnx_models.library().Param if wrt is None else wrt
+            snapshot = Snapshot(params, trained, args, kwargs)
+            return on_model.step(loss_fn, snapshot, recipe, convention, run)[0]
+        nnx_models.reject_filter(wrt, params)
+        nnx_models.reject_stateful(params, "sam_value_and_grad")
+        result = _evaluate(recipe, Call(loss_fn, params, args, kwargs), convention)
+        return result if has_aux else result[0]
+
+    return loss
