@@ -130,8 +130,8 @@ class Method:
             self.has_warned = True
             path, dtype = coarse[0]
             warnings.warn(
-                f"params{path} is {dtype}, in which params + eps often rounds back to params, so "
-                "part of SAM's ascent is lost. Keep the parameters in float32, and compute in "
-                f"{dtype} inside the loss.",
+                f"params{path} is {dtype}, so params + eps may be rounded at random. That keeps "
+                "the ascent on average, but adds noise that can be longer than it. For the exact "
+                f"ascent, keep the parameters in float32, and compute in {dtype} inside the loss.",
                 stacklevel=2,
             )
