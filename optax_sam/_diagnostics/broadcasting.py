@@ -9,9 +9,9 @@ from jax.extend import source_info_util
 from optax_sam._base import flow, jaxprs
 from optax_sam._base.flow import Marks
 from optax_sam._base.jaxprs import Equation
-from optax_sam._diagnostics.problem import Problem
+from optax_sam._diagnostics.flat_loss import FlatLoss
 
-_WEIGHT, _DATA = "weight", "data"
+_LEARNED, _DATA = "learned", "data"
 # Calls are included for the likes of jnp.where, which broadcast their operands inside.
 _BROADCASTING = jaxprs.INLINE_CALLS | {"add", "sub", "mul", "div", "max", "min", "pow"}
 
@@ -37,10 +37,10 @@ def _outer(equation: Equation, operands: Sequence[Marks]) -> _Outer | None:
     if table != [n, n] or any(math.prod(shape) != n for shape, _ in arrays):
         return None
     # Masks have no learned side, and pairwise distances have two.
-    learned = [(shape, marks) for shape, marks in arrays if _WEIGHT in marks]
+    learned = [(shape, marks) for shape, marks in arrays if _LEARNED in marks]
     if len(learned) != 1:
         return None
-    # Bare weights against data are a layer that happens to be as wide as the batch is long.
+    # Bare parameters against data are a layer that happens to be as wide as the batch is long.
     ((shape, marks),) = learned
     if _DATA not in marks and not (shape == (n, 1) and equation.primitive.name == "sub"):
         return None
@@ -50,7 +50,7 @@ def _outer(equation: Equation, operands: Sequence[Marks]) -> _Outer | None:
 def _rule(equation: Equation, operands: Sequence[Marks]) -> Marks | None:
     name = equation.primitive.name
     if name == "stop_gradient":  # It turns a prediction into a target.
-        return operands[0] - {_WEIGHT}
+        return operands[0] - {_LEARNED}
     if name in flow.LAYERS:  # What feeds another layer is a feature, unless it is being squared.
         one_sided = operands[0] ^ operands[1]
         return flow.union(operands) - {x for x in one_sided if isinstance(x, _Outer)}
@@ -59,10 +59,10 @@ def _rule(equation: Equation, operands: Sequence[Marks]) -> Marks | None:
     return None
 
 
-def warnings(problem: Problem) -> list[str]:
+def warnings(loss: FlatLoss) -> list[str]:
     data = flow.mark(_DATA)
-    inputs = [flow.mark(_WEIGHT)] * len(problem.weights) + [data] * len(problem.data)
-    (marks,) = flow.follow(problem.traced, inputs, _rule, captured=data)
+    inputs = [flow.mark(_LEARNED)] * len(loss.params) + [data] * len(loss.data)
+    (marks,) = flow.follow(loss.traced, inputs, _rule, captured=data)
     # A loss such as cross-entropy makes the one mistake in several operations.
     sources = dict(sorted((x for x in marks if isinstance(x, _Outer)), reverse=True))
     return [

@@ -1,7 +1,7 @@
 """Runs every check and gathers the findings."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,15 +9,20 @@ import numpy as np
 
 from optax_sam._base import checks
 from optax_sam._diagnostics import (
-    batch,
     broadcasting,
     connectivity,
+    examples,
+    flat_loss,
     independence,
     precision,
     randomness,
+    summation,
+    zero_factors,
 )
-from optax_sam._diagnostics.problem import Problem, build, differentiate
-from optax_sam._diagnostics.report import Diagnosis
+from optax_sam._diagnostics.flat_loss import Backward, FlatLoss
+from optax_sam._diagnostics.report import Diagnosis, Findings, Unchecked, listed
+from optax_sam._loss import measured
+from optax_sam._loss.call import BatchArgnums, Call
 
 _WHILE_LOOP = (
     "jax.grad cannot differentiate this loss: the parameters pass through a while_loop, or a "
@@ -30,31 +35,33 @@ def diagnose(
     params: Any,
     *args: Any,
     rho: float = 0.05,
-    batch_argnums: int | Sequence[int] | None = None,
+    batch_argnums: BatchArgnums = None,
     wrt: Any = None,
+    **kwargs: Any,
 ) -> Diagnosis:
     """Finds gradients that do not flow, and faults that would make SAM silently wrong.
 
     Where a loss does not depend on a parameter, JAX returns zeros and says nothing. This names
     the leaves that are disconnected (from the traced program, so for every input), or whose
     gradient is zero or not finite (on these arguments). It also warns of an `(n, 1)` prediction
-    broadcast against an `(n,)` target, examples that are not independent, a random key captured
-    in a closure, and parameters too coarse to hold the perturbation.
+    broadcast against an `(n,)` target, examples that are not independent, a sum in place of a
+    mean, a random key captured in a closure, and parameters too coarse to hold the perturbation.
 
-    Call it once before training, outside `jax.jit`. It compiles the gradient once and evaluates
-    it up to five times.
+    Call it once before training, outside `jax.jit`. It compiles the gradient once and the loss
+    twice, and evaluates each a few times.
 
     Args:
-        loss_fn: Called as `loss_fn(params, *args)`, and traced as by `jax.jit`. Returns a scalar
-            loss or `(loss, aux)`.
+        loss_fn: Called as `loss_fn(params, *args, **kwargs)`, and traced as by `jax.jit`. Returns
+            a scalar loss or `(loss, aux)`.
         params: Any pytree, or an NNX model, which is left unchanged. Only floating and complex
             leaves are examined.
         *args: The other arguments of `loss_fn`, with a real batch of two or more examples.
         rho: The radius of SAM's Euclidean ball, for the check of precision.
         batch_argnums: The argument or arguments whose leading axis runs over the examples,
-            counting `params` as 0. By default, the first whose arrays share a leading axis, other
-            than keys, NNX models and running statistics.
+            counting `params` as 0. By default they are found as for the per-example functions. If
+            those would refuse the call, a note says why, and the likely batch is checked.
         wrt: For an NNX model, the variables that are trained. `None` means `nnx.Param`.
+        **kwargs: The keyword arguments of `loss_fn`.
 
     Returns:
         A `Diagnosis`. Print it, or test its `ok`.
@@ -71,55 +78,92 @@ def diagnose(
     """
     checks.function("loss_fn", loss_fn, "diagnose(loss_fn, params, batch)")
     checks.number("rho", rho, "rho=0.05")
-    examples = batch.find(args, batch_argnums)
-    # An accelerator's fast matrix products would blur the test of independence.
+    call = measured.call_of(loss_fn, params, args, kwargs, wrt)
+    flat_loss.require_values("diagnose", call)
+    # An accelerator's fast matrix products would blur the tests that compare batches.
     with jax.default_matmul_precision("highest"):
-        return _examine(build(loss_fn, params, args, wrt), examples, float(rho))
+        return _examine(call, batch_argnums, float(rho))
 
 
-def _examine(problem: Problem, examples: batch.Batch | None, rho: float) -> Diagnosis:
-    backward = differentiate(problem)
-    reasons = connectivity.disconnected(problem, backward)
-    broadcasts = broadcasting.warnings(problem)
-    warnings = broadcasts + randomness.warnings(problem)
-    skipped, zero, non_finite = [], [], []
-    if problem.untrainable:
-        skipped.append(f"Leaves that are not floating: {', '.join(problem.untrainable)}.")
+def _examine(call: Call, batch_argnums: BatchArgnums, rho: float) -> Diagnosis:
+    slots = examples.likely_slots(call, batch_argnums)
+    loss = flat_loss.flatten(call)
+    backward = flat_loss.differentiate(loss)
+    reasons = connectivity.disconnected(loss, backward)
+    broadcasts = broadcasting.warnings(loss)
+    findings = Findings(warnings=broadcasts + randomness.warnings(loss))
+    if loss.untrainable:
+        findings.skipped.append(f"Leaves that are not floating: {', '.join(loss.untrainable)}.")
+    if refusal := examples.refusal(call, batch_argnums):
+        findings.notes.append(
+            "m, microbatch_size, ascent_stride and the per-example functions refuse this call, "
+            f"although SAM on the whole batch takes it: {refusal}"
+        )
 
+    zero, non_finite = list[int](), list[int]()
     if backward is None:
-        warnings.append(_WHILE_LOOP)
-        skipped.append("Gradient values, independence and precision: there is no gradient.")
+        findings.warnings.append(_WHILE_LOOP)
+        findings.skipped.append("Gradient values, the batch and precision: there is no gradient.")
     else:
-        value, grads = backward.value_and_grad(problem.data)
-        flowing = {i for i, grad in enumerate(grads) if np.asarray(grad).any()}
+        zero, non_finite = _check_gradient(loss, backward, rho, findings)
         # A custom rule may return a gradient that ignores its cotangent.
-        reasons = {i: reason for i, reason in reasons.items() if i not in flowing}
-        zero = [i for i, g in enumerate(grads) if g.size and i not in flowing and i not in reasons]
-        non_finite = [i for i, grad in enumerate(grads) if not np.isfinite(grad).all()]
-        if not math.isfinite(value) and not non_finite:
-            warnings.append(
-                f"The loss is {value}, although its gradient is finite. Look for a NaN or "
-                "infinite target, overflow, or the logarithm of zero."
-            )
-
-        if non_finite or not flowing:
-            skipped.append("Precision: it needs a gradient that is finite and not zero.")
-        elif rho > 0:
-            warnings += precision.warnings(problem.weights, grads, rho)
-
-        try:
-            if examples is None:
-                raise independence.Inconclusive("no argument looks like a batch")
+        reasons = {i: reason for i, reason in reasons.items() if i in zero}
+        zero = [i for i in zero if i not in reasons]
+        with findings.checking("Whether the loss is a mean over independent examples"):
+            batch = examples.find(call, loss, slots, are_given=batch_argnums is not None)
             if broadcasts:
-                raise independence.Inconclusive("the broadcast mixes them, so mend that first")
-            warnings += independence.warnings(problem, backward, examples)
-        except independence.Inconclusive as why:
-            skipped.append(f"Independence of the examples: {why}.")
+                raise Unchecked("the broadcast mixes them, so mend that first")
+            _check_mean(loss, backward, batch, findings, is_refused=refusal is not None)
 
     return Diagnosis(
-        reasons={problem.paths[i]: why for i, why in reasons.items() if problem.weights[i].size},
-        zero=[problem.paths[i] for i in zero],
-        non_finite=[problem.paths[i] for i in non_finite],
-        warnings=warnings,
-        skipped=skipped,
+        reasons={loss.paths[i]: why for i, why in reasons.items() if loss.params[i].size},
+        zero=[loss.paths[i] for i in zero],
+        non_finite=[loss.paths[i] for i in non_finite],
+        **vars(findings),
     )
+
+
+def _check_gradient(
+    loss: FlatLoss, backward: Backward, rho: float, findings: Findings
+) -> tuple[list[int], list[int]]:
+    """The leaves whose gradient is zero and stays so, and those whose gradient is not finite."""
+    value, grads = backward.value_and_grad(loss.params, loss.data)
+    flows = [bool(np.asarray(grad).any()) for grad in grads]
+    zero = [i for i, grad in enumerate(grads) if grad.size and not flows[i]]
+    non_finite = [i for i, grad in enumerate(grads) if not np.isfinite(grad).all()]
+    if not math.isfinite(value) and not non_finite:
+        findings.warnings.append(
+            f"The loss is {value}, although its gradient is finite. Look for a NaN or "
+            "infinite target, overflow, or the logarithm of zero."
+        )
+    if non_finite or not any(flows):
+        findings.skipped.append("Precision: it needs a gradient that is finite and not zero.")
+        return zero, non_finite
+
+    if rho > 0:
+        findings.warnings += precision.warnings(loss.params, grads, rho)
+    if waiting := zero_factors.waiting(loss, backward, grads, zero):
+        findings.notes.append(
+            f"The gradient of {listed([loss.paths[i] for i in waiting])} is zero only because "
+            "another factor starts at zero, as in LoRA. It flows once that factor has moved."
+        )
+    return [i for i in zero if i not in waiting], non_finite
+
+
+def _check_mean(
+    loss: FlatLoss,
+    backward: Backward,
+    batch: examples.Examples,
+    findings: Findings,
+    *,
+    is_refused: bool,
+) -> None:
+    interactions = []
+    with findings.checking("Independence of the examples"):
+        interactions = independence.warnings(loss, backward, batch)
+    findings.warnings += interactions
+    with findings.checking("Whether the loss is a mean or a sum"):
+        if found := summation.find(loss, batch, independent=not interactions):
+            # No term of a call that cannot be split is divided in silence.
+            is_fault = found.is_whole or not is_refused
+            (findings.warnings if is_fault else findings.notes).append(found.message)

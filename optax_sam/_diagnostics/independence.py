@@ -13,60 +13,54 @@ program and one dropout mask.
 
 from collections.abc import Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from optax_sam._base import checks, flow, jaxprs
-from optax_sam._diagnostics.batch import Batch
-from optax_sam._diagnostics.problem import Backward, Problem
+from optax_sam._base import flow, jaxprs
+from optax_sam._diagnostics import flat_loss
+from optax_sam._diagnostics.examples import Examples
+from optax_sam._diagnostics.flat_loss import Backward, FlatLoss
+from optax_sam._diagnostics.report import Unchecked
 
 # The gap between the segments that rounding can explain, relative to the gradients.
 _TOLERANCE = 1e-3
 _TOLERANCE_IN_EPSILONS = 8
 
 
-class Inconclusive(Exception):
-    """The test cannot be made on this batch. The message says why."""
-
-
-def warnings(problem: Problem, backward: Backward, batch: Batch) -> list[str]:
-    if batch.size < 2:
-        raise Inconclusive("the batch has fewer than two examples")
-    if _gap(*_corners(problem, backward, batch)) <= _tolerance(backward.traced):
+def warnings(loss: FlatLoss, backward: Backward, examples: Examples) -> list[str]:
+    if examples.size < 2:
+        raise Unchecked("the batch has fewer than two examples", curable=True)
+    tolerance = max(_TOLERANCE, _TOLERANCE_IN_EPSILONS * flat_loss.epsilon(backward.traced))
+    if _gap(*_corners(loss, backward, examples)) <= tolerance:
         return []
     return [
         "The examples are not independent: the loss is not a weighted mean over the leading axis "
-        f"of argument {' and '.join(map(str, batch.argnums))}. Look for BatchNorm in training mode "
-        "or a contrastive loss. SAM on the whole batch is sound, but m, microbatch_size, axis_name "
-        "and per-example gradients would change what the loss means. If the examples are in "
-        "another argument, pass batch_argnums."
+        f"of {examples.name}. Look for BatchNorm in training mode or a contrastive loss. SAM on "
+        "the whole batch is sound, but m, microbatch_size, axis_name and per-example gradients "
+        "would change what the loss means. If the examples are in another argument, pass "
+        "batch_argnums."
     ]
 
 
-def _corners(problem: Problem, backward: Backward, batch: Batch) -> list[np.ndarray]:
+def _corners(loss: FlatLoss, backward: Backward, examples: Examples) -> list[np.ndarray]:
     """The value and gradient, as one vector, on (a,b), (a',b'), (a',b) and (a,b')."""
-    rows = np.arange(batch.size)
-    first_half = rows < batch.size // 2
+    rows = np.arange(examples.size)
+    first_half = rows < examples.size // 2
     # Copies of one example move batch statistics far, however large the batch is.
-    copies = np.where(first_half, batch.size - 1, 0)
+    copies = np.where(first_half, examples.size - 1, 0)
     reliable = _reliable_gradients(backward.traced)
     values, gradients = [], []
     for replaced in (False, True, first_half, ~first_half):
-        chosen = np.where(replaced, copies, rows)
-        value, grads = backward.value_and_grad(
-            [
-                _take(x, chosen) if argnum in batch.argnums and x.ndim else x
-                for x, argnum in zip(problem.data, problem.argnums, strict=True)
-            ]
-        )
+        data = examples.take(loss.data, np.where(replaced, copies, rows))
+        value, grads = backward.value_and_grad(loss.params, data)
         flat = np.concatenate([np.ravel(np.asarray(grads[i])) for i in reliable])
         values.append(value)
         gradients.append(flat.view(flat.real.dtype))
     if not (np.isfinite(values).all() and all(np.isfinite(g).all() for g in gradients)):
-        raise Inconclusive("the loss or its gradient is not finite on some of the examples")
+        raise Unchecked("the loss or its gradient is not finite on some examples", curable=True)
     if len(set(values)) == 1 and all(np.array_equal(gradients[0], g) for g in gradients[1:]):
-        raise Inconclusive("exchanging examples changes neither the loss nor its gradient")
+        raise Unchecked(
+            "exchanging examples changes neither the loss nor its gradient", curable=True
+        )
     value_scale = _scale([abs(value) for value in values])
     gradient_scale = _scale([float(np.linalg.norm(g.astype(float))) for g in gradients])
     return [
@@ -88,7 +82,7 @@ def _reliable_gradients(traced: jaxprs.Program) -> list[int]:
     _, *gradients = flow.follow(traced, [flow.UNMARKED] * len(traced.inputs), rule)
     reliable = [i for i, marks in enumerate(gradients) if not marks]
     if not reliable:
-        raise Inconclusive("every gradient is summed in half precision")
+        raise Unchecked("every gradient is summed in half precision")
     return reliable
 
 
@@ -96,14 +90,6 @@ def _scale(sizes: list[float]) -> float:
     """The second largest size. BatchNorm can blow one corner up, which would hide the gap."""
     *_, second, largest = sorted(sizes)
     return second or largest or 1.0
-
-
-def _take(x: jax.Array | np.ndarray, rows: np.ndarray) -> jax.Array | np.ndarray:
-    """`x[rows]`, placed as `x` is, so that the compiled program is used again."""
-    if not isinstance(x, jax.Array):
-        return x[rows]
-    taken = x[rows] if checks.is_key(x) else np.asarray(x)[rows]
-    return jax.device_put(taken, x.sharding if x.committed else None)
 
 
 def _gap(p: np.ndarray, q: np.ndarray, r: np.ndarray, s: np.ndarray) -> float:
@@ -121,14 +107,3 @@ def _gap(p: np.ndarray, q: np.ndarray, r: np.ndarray, s: np.ndarray) -> float:
         pairs.append(np.array([end, nearest(across, offset - end * along)]))
         pairs.append(np.array([nearest(along, offset - end * across), end]))
     return min(float(np.linalg.norm(offset - t * along - u * across)) for t, u in pairs)
-
-
-def _tolerance(traced: jaxprs.Program) -> float:
-    dtypes = {
-        jaxprs.dtype(atom)
-        for inner in jaxprs.walk(traced)
-        for equation in inner.equations
-        for atom in equation.outvars
-    }
-    epsilons = [float(jnp.finfo(x).eps) for x in dtypes if jnp.issubdtype(x, jnp.inexact)]
-    return max(_TOLERANCE, _TOLERANCE_IN_EPSILONS * max(epsilons, default=0.0))

@@ -4,35 +4,35 @@ import jax
 import jax.numpy as jnp
 
 from optax_sam._base import trees
-from optax_sam._diagnostics.problem import Arrays
+from optax_sam._diagnostics.flat_loss import Arrays
 
 _LARGEST_RELATIVE_ERROR = 0.05
 
 
 @jax.jit
-def _perturb(weights: Arrays, grads: Arrays, rho: float) -> tuple[Arrays, Arrays]:
+def _perturb(params: Arrays, grads: Arrays, rho: float) -> tuple[Arrays, Arrays]:
     eps = trees.scale(rho, trees.conj(trees.normalize(grads)))
-    return eps, trees.cast_like(trees.add(weights, eps), weights)
+    return eps, trees.cast_like(trees.add(params, eps), params)
 
 
 # Compiled apart from `_perturb`, since XLA may drop a rounding that is followed by a widening.
 @jax.jit
-def _damage(weights: Arrays, perturbed: Arrays, eps: Arrays) -> tuple[jax.Array, jax.Array]:
+def _damage(params: Arrays, perturbed: Arrays, eps: Arrays) -> tuple[jax.Array, jax.Array]:
     """The error relative to `eps`, and the share of the nonzero entries of `eps` that are lost."""
-    moves = trees.add(perturbed, weights, -1.0)
+    moves = trees.add(perturbed, params, -1.0)
     error = trees.norm(trees.add(moves, eps, -1.0)) / trees.norm(eps)
     wanted = sum(jnp.sum(e != 0, dtype=jnp.float32) for e in eps)
     moved = sum(jnp.sum(move != 0, dtype=jnp.float32) for move in moves)
     return error, 1 - jnp.divide(moved, wanted)
 
 
-def warnings(weights: Arrays, grads: Arrays, rho: float) -> list[str]:
+def warnings(params: Arrays, grads: Arrays, rho: float) -> list[str]:
     """Requires finite gradients, not all zero, and a positive `rho`."""
-    eps, perturbed = _perturb(weights, grads, rho)
-    error, unmoved = map(float, _damage(weights, perturbed, eps))
+    eps, perturbed = _perturb(params, grads, rho)
+    error, unmoved = map(float, _damage(params, perturbed, eps))
     if not error > _LARGEST_RELATIVE_ERROR:
         return []
-    dtype = max((x.dtype for x in weights), key=lambda dtype: float(jnp.finfo(dtype).eps))
+    dtype = max((x.dtype for x in params), key=lambda dtype: float(jnp.finfo(dtype).eps))
     fix = (
         f"Keep the parameters in float32, and compute in {dtype} inside the model."
         if jnp.finfo(dtype).bits < 32

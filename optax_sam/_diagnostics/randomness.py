@@ -2,27 +2,31 @@
 
 from collections.abc import Sequence
 
-from optax_sam._base import flow
+from optax_sam._base import flow, jaxprs
 from optax_sam._base.flow import Marks
 from optax_sam._base.jaxprs import Equation
-from optax_sam._diagnostics.problem import Problem
+from optax_sam._diagnostics.flat_loss import FlatLoss
 
 _PASSED, _CAPTURED = "passed", "captured"
-_DRAWS = frozenset({"random_bits", "random_gamma"})
+DRAWS = frozenset({"random_bits", "random_gamma"})
+
+
+def draws(traced: jaxprs.Program) -> bool:
+    return any(x.primitive.name in DRAWS for inner in jaxprs.walk(traced) for x in inner.equations)
 
 
 def _rule(equation: Equation, operands: Sequence[Marks]) -> Marks | None:
     name = equation.primitive.name
     if name == "random_fold_in":  # Folding in a step number leaves the key out of SAM's sight.
         return operands[0] | (operands[1] - {_PASSED})
-    if name in _DRAWS and _PASSED not in operands[0]:
+    if name in DRAWS and _PASSED not in operands[0]:
         return flow.union(operands) | {_CAPTURED}
     return None
 
 
-def warnings(problem: Problem) -> list[str]:
-    inputs = [flow.UNMARKED] * len(problem.weights) + [flow.mark(_PASSED)] * len(problem.data)
-    (marks,) = flow.follow(problem.traced, inputs, _rule)
+def warnings(loss: FlatLoss) -> list[str]:
+    inputs = [flow.UNMARKED] * len(loss.params) + [flow.mark(_PASSED)] * len(loss.data)
+    (marks,) = flow.follow(loss.traced, inputs, _rule)
     if _CAPTURED not in marks:
         return []
     return [

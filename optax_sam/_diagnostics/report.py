@@ -1,5 +1,6 @@
 """The result of `diagnose`, and how it prints."""
 
+import contextlib
 import dataclasses
 import textwrap
 from collections.abc import Iterator
@@ -31,7 +32,7 @@ _ADVICE: dict[Reason, str] = {
 }
 _ZERO_ADVICE = (
     "These are connected, but their gradient is all zero here. Look for dead ReLUs, saturated "
-    "activations, a branch not taken, or a later layer that starts at zero (as LoRA's does)."
+    "activations, a branch not taken, or two factors that both start at zero."
 )
 _NON_FINITE_ADVICE = (
     "Their gradient holds NaN or infinity. Look for such values in the inputs, for overflow, and "
@@ -39,6 +40,20 @@ _NON_FINITE_ADVICE = (
     "jax.debug_nans(True) finds the operation."
 )
 _MOST_PATHS_PRINTED = 12
+
+
+class Unchecked(Exception):
+    """A check cannot be made. The message says why."""
+
+    def __init__(self, why: str, *, curable: bool = False) -> None:
+        super().__init__(why)
+        self.curable = curable  # Whether the same loss could be checked with other arguments.
+
+
+def listed(paths: list[str]) -> str:
+    """A few of the leaves, for a sentence."""
+    more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
+    return ", ".join(f"params{path}" for path in paths[:3]) + more
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -51,10 +66,15 @@ class Diagnosis:
     Attributes:
         reasons: For each disconnected leaf, one of `"unused"`, `"closure"`, `"stop_gradient"`,
             `"integer operation"` and `"custom derivative"`.
-        zero: Leaves that are connected, but whose gradient is exactly zero on this batch.
+        zero: Leaves that are connected, but whose gradient is exactly zero on this batch. Those
+            that only wait for a factor that starts at zero, as in LoRA, are in `notes` instead.
         non_finite: Leaves whose gradient holds NaN or infinity.
         warnings: Other faults, each with its remedy.
-        skipped: What could not be checked, and why. It has no bearing on `ok`.
+        notes: What is worth knowing but is no fault, such as that the functions which split the
+            batch would refuse this call. They have no bearing on `ok`.
+        skipped: What was not checked, and why.
+        incomplete: Whether a check was skipped that other arguments would allow, such as a batch
+            of two or more distinct examples.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -69,6 +89,8 @@ class Diagnosis:
     non_finite: list[str]
     warnings: list[str]
     skipped: list[str]
+    notes: list[str] = dataclasses.field(default_factory=list)
+    incomplete: bool = False
 
     @property
     def disconnected(self) -> list[str]:
@@ -77,8 +99,12 @@ class Diagnosis:
 
     @property
     def ok(self) -> bool:
-        """Whether no leaf is disconnected, zero or not finite, and there is no warning."""
-        return not (self.reasons or self.zero or self.non_finite or self.warnings)
+        """Whether there is no faulty leaf and no warning, and the report is not `incomplete`."""
+        return not (self._has_faults or self.incomplete)
+
+    @property
+    def _has_faults(self) -> bool:
+        return bool(self.reasons or self.zero or self.non_finite or self.warnings)
 
     def __bool__(self) -> bool:
         raise TypeError("A Diagnosis is neither true nor false. Test report.ok instead.")
@@ -86,16 +112,44 @@ class Diagnosis:
     def __repr__(self) -> str:
         return "\n".join(self._lines())
 
+    def _headline(self) -> str:
+        if self._has_faults:
+            return "not ok"
+        if self.incomplete:
+            return "incomplete, since not everything could be checked"
+        if self.skipped:
+            return "no fault found, but not everything was checked"
+        return "ok, with notes" if self.notes else "ok"
+
     def _lines(self) -> Iterator[str]:
-        yield "Diagnosis: ok" if self.ok else "Diagnosis: not ok"
+        yield f"Diagnosis: {self._headline()}"
         for reason, advice in _ADVICE.items():
             paths = [path for path, found in self.reasons.items() if found == reason]
             yield from _section(f"Disconnected ({reason})", paths, advice)
         yield from _section("Zero gradient", self.zero, _ZERO_ADVICE)
         yield from _section("Non-finite gradient", self.non_finite, _NON_FINITE_ADVICE)
-        for title, texts in (("Warning", self.warnings), ("Not checked", self.skipped)):
+        sections = {"Warning": self.warnings, "Note": self.notes, "Not checked": self.skipped}
+        for title, texts in sections.items():
             for text in texts:
-                yield f"{title}:\n{_paragraph(text)}"
+                yield f"{title}:\n{paragraph(text)}"
+
+
+@dataclasses.dataclass
+class Findings:
+    """The sentences of a diagnosis, as the checks add them."""
+
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    skipped: list[str] = dataclasses.field(default_factory=list)
+    incomplete: bool = False
+
+    @contextlib.contextmanager
+    def checking(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Unchecked as why:
+            self.skipped.append(f"{what}: {why}.")
+            self.incomplete |= why.curable
 
 
 def _section(title: str, paths: list[str], advice: str) -> Iterator[str]:
@@ -104,9 +158,9 @@ def _section(title: str, paths: list[str], advice: str) -> Iterator[str]:
         yield from (f"    params{path}" for path in paths[:_MOST_PATHS_PRINTED])
         if len(paths) > _MOST_PATHS_PRINTED:
             yield f"    and {len(paths) - _MOST_PATHS_PRINTED} more"
-        yield _paragraph(advice)
+        yield paragraph(advice)
 
 
-def _paragraph(text: str) -> str:
+def paragraph(text: str) -> str:
     lines = textwrap.wrap(text, 86, break_long_words=False, break_on_hyphens=False)
     return textwrap.indent("\n".join(lines), "  ")
