@@ -1,15 +1,22 @@
 import os
 import sys
 
-# Four virtual devices, and quick compilation, which is where these tests spend their time.
-os.environ["XLA_FLAGS"] = (
-    "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
-)
+# In the environment, so that the programs that tests start have them too.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # The tests' time goes on compiling.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
 os.environ["MPLBACKEND"] = "Agg"
 
 import hypothesis
 import jax
 import pytest
+
+# Four virtual devices, which stand in when the default back end has fewer.
+jax.config.update("jax_num_cpu_devices", 4)
+if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms.split(","):
+    jax.config.update("jax_platforms", f"{jax.config.jax_platforms},cpu")
+# The tolerances are those of float32, and by default an accelerator multiplies with fewer bits.
+if jax.default_backend() != "cpu":
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile("seeded", deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -18,6 +25,13 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def on_cpu():
+    """For a test of a CPU's budgets or of what its compiler does."""
+    with jax.default_device(jax.devices("cpu")[0]):
         yield
 
 

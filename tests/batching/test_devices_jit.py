@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import optax_sam
+from optax_sam._base import hardware
 
 HIDDEN = 56
 PARAMS, BATCH = oracle.make_problem(32, (48, HIDDEN, 40))
@@ -199,5 +200,6 @@ def test_sharded_steps_lower_for_cuda_and_tpu(layout):
     mesh = make_mesh(AUTO if named else layout)
     fn = layouts.shard_map(steps) if named else jax.jit(steps)
     args = place(PARAMS, mesh, P()), place(BATCH, mesh, P("data"))
-    exported = jax.export.export(fn, platforms=("cuda", "tpu"))(*args)
+    with hardware.accelerator(16 * hardware.GIB):
+        exported = jax.export.export(fn, platforms=("cuda", "tpu"))(*args)
     assert (exported.nr_devices, exported.platforms) == (4, ("cuda", "tpu"))

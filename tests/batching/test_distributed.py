@@ -27,7 +27,7 @@ def test_two_processes_equal_one_device_and_each_other(tmp_path):
         "PYTHONPATH": os.pathsep.join(sys.path),
         "JAX_PLATFORMS": "cpu",
         "JAX_CPU_COLLECTIVES_IMPLEMENTATION": "gloo",
-        "XLA_FLAGS": "--xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0",
+        "JAX_NUM_CPU_DEVICES": "2",
     }
     logs = [tmp_path / f"{process_id}.log" for process_id in range(2)]
     with contextlib.ExitStack() as stack:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 from helpers import loop_oracle as oracle
 from helpers.compare import assert_leaves_close
+from helpers.device_layouts import make_mesh
 from helpers.loop_oracle import CLIP, PER_EXAMPLE, RHO
 from jax.sharding import PartitionSpec as P
 
@@ -39,7 +40,7 @@ def loss_fn(params, batch):
 )
 def test_results_are_exact_and_stay_sharded(name, options):
     fn = getattr(optax_sam, name)(loss_fn, *PER_EXAMPLE.get(name, [RHO]), **options)
-    with jax.set_mesh(jax.make_mesh((2,), ("fsdp",))):
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit, fsdp=2)):
         result = jax.jit(fn)(jax.device_put(PARAMS, SPECS), jax.device_put(BATCH, P("fsdp")))
     expected = oracle.per_example(PARAMS, BATCH, CLIP)
     expected["sam_grad"] = oracle.sam(PARAMS, BATCH, options.get("m"))[1]

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from helpers.device_layouts import make_mesh
 
 from optax_sam import diagnose
 
@@ -123,7 +124,7 @@ def test_a_batch_that_cannot_show_independence_is_said_to_be_unchecked(x, why):
 
 
 def test_explicitly_sharded_batch():
-    mesh = jax.make_mesh((4,), ("data",), axis_types=(jax.sharding.AxisType.Explicit,))
+    mesh = make_mesh(jax.sharding.AxisType.Explicit)
     with jax.set_mesh(mesh):
         x = jax.device_put(X, jax.P("data"))
         assert_healthy(diagnose(lambda w, x: jnp.mean(jnp.tanh(x @ w)), W, x))

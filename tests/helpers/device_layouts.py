@@ -1,4 +1,4 @@
-"""Ways to run a function of `(params, batch)` on the four virtual devices."""
+"""Ways to run a function of `(params, batch)` on four devices."""
 
 import re
 
@@ -18,9 +18,20 @@ MAPPED = {
 }
 
 
+def devices(count=4):
+    """Of the default back end, or of the CPU if that has too few."""
+    return (jax.devices() if jax.device_count() >= count else jax.devices("cpu"))[:count]
+
+
 def make_mesh(kind=AxisType.Auto, **sizes):
     sizes = sizes or {"data": 4}
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), axis_types=(kind,) * len(sizes))
+    shape = tuple(sizes.values())
+    grid = np.reshape(devices(np.prod(shape)), shape)
+    return jax.sharding.Mesh(grid, tuple(sizes), axis_types=(kind,) * len(sizes))
+
+
+def pmap(fn, axis_name, count=4, **options):
+    return jax.pmap(fn, axis_name, devices=devices(count), **options)
 
 
 def place(tree, mesh, specs):
@@ -45,7 +56,7 @@ def on_each_device(layout, fn, shared, batch):
         return jax.vmap(fn, (None, 0), axis_name="inner")(shared, split(batch, 2))
 
     if layout == "pmap":
-        results = jax.pmap(fn, "data", in_axes=(None, 0))(shared, split(batch, 4))
+        results = pmap(fn, "data", in_axes=(None, 0))(shared, split(batch, 4))
     elif layout == "vmap":
         results = jax.jit(jax.vmap(fn, (None, 0), axis_name="data"))(shared, split(batch, 4))
     else:

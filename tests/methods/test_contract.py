@@ -13,6 +13,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from helpers.compare import assert_close, flat
+from helpers.device_layouts import make_mesh
 from helpers.named_methods import METHODS, make
 from helpers.problems import (
     classifier_loss,
@@ -21,7 +22,7 @@ from helpers.problems import (
     reference_params,
     training_step,
 )
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_sam
@@ -149,7 +150,7 @@ def test_a_masked_leaf_is_a_constant_that_still_gets_its_gradient(name):
 
 @every_method
 def test_devices_and_microbatches_equal_one_device(name):
-    mesh = jax.make_mesh((2,), ("data",), axis_types=(AxisType.Auto,))
+    mesh = make_mesh(data=2)
     tx = optax.chain(make(name, axis_name="data", microbatch_size=2), optax.sgd(0.1))
     step = jax.shard_map(
         training_step(tx), mesh=mesh, in_specs=(P(), P(), P("data")), out_specs=P()

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from helpers.compare import assert_close
+from helpers.device_layouts import make_mesh, pmap
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -171,7 +172,7 @@ def test_mixed_tree_with_weights_momentum_and_microbatches(problem, x64):
     ("check_vma", "options"), [(True, {"microbatch_size": 2}), (False, {"factored": False})]
 )
 def test_shard_map_equals_one_device(problem, check_vma, options):
-    mesh = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)
+    mesh = make_mesh(x=2, y=2)
     tx = problem.minsr(axis_name=("x", "y"), **options)
     specs = {"in_specs": (P(), P(), P(("x", "y"))), "out_specs": P()}
     step = jax.jit(jax.shard_map(stepper(tx), mesh=mesh, check_vma=check_vma, **specs))
@@ -180,7 +181,7 @@ def test_shard_map_equals_one_device(problem, check_vma, options):
 
 def test_pmap_equals_one_device(problem, x64):
     tx = problem.minsr(axis_name="i")
-    mapped = jax.pmap(stepper(tx), "i", in_axes=(None, None, 0))
+    mapped = pmap(stepper(tx), "i", in_axes=(None, None, 0))
 
     def step(state, params, data):
         split = jax.tree.map(lambda x: x.reshape(4, 3, *x.shape[1:]), data)
@@ -191,7 +192,7 @@ def test_pmap_equals_one_device(problem, x64):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_jit_with_sharded_samples_keeps_the_state_replicated(problem, kind):
-    mesh = jax.make_mesh((4,), ("x",), (kind,))
+    mesh = make_mesh(kind, x=4)
     tx = problem.minsr()
     compiled = jax.jit(stepper(tx))
 
@@ -216,7 +217,7 @@ def test_inject_hyperparams_with_complex_parameters(problem, x64):
 
 def test_centered_jacobian_over_devices(problem, x64):
     fn = optax_sam.centered_jacobian(mixed, axis_name="x", microbatch_size=2)
-    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    mesh = make_mesh(x=4)
     fn = jax.shard_map(fn, mesh=mesh, in_specs=(P(), P("x"), P("x")), out_specs=P("x"))
     weights = problem.data["weights"]
     parts = jax.device_get(jax.jit(fn)(problem.params, problem.data["samples"], weights))

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from jax.sharding import AxisType
+from helpers.device_layouts import make_mesh
 from jax.sharding import PartitionSpec as P
 
 import optax_sam
@@ -128,7 +128,7 @@ def on_two_devices(tx, out_specs):
     def update(data):
         return tx.update(None, tx.init(PARAMS), PARAMS, batch=data)[0]["w"]
 
-    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+    mesh = make_mesh(x=2)
     return jax.jit(jax.shard_map(update, mesh=mesh, in_specs=P("x"), out_specs=out_specs))
 
 

@@ -1,6 +1,5 @@
 """The manual's code runs, and so does every example."""
 
-import os
 import pathlib
 import re
 import subprocess
@@ -29,9 +28,8 @@ def test_page(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/[!_]*.py")), ids=lambda p: p.name)
 def test_example(script, tmp_path):
-    environment = {**os.environ, "XLA_FLAGS": "--xla_backend_optimization_level=0"}
     command = [sys.executable, script, "--quick"]
-    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout
 

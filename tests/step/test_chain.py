@@ -21,6 +21,7 @@ from helpers.problems import (
 
 import optax_sam
 from optax_sam import get_info, sam
+from optax_sam._base import hardware
 
 BASES = {
     "sgd": lambda: optax.sgd(0.1, momentum=0.9),
@@ -196,7 +197,8 @@ def test_a_step_takes_two_gradients():
 def test_a_training_step_lowers_for_accelerators(platform, options):
     tx, params = optax.chain(sam(**options), optax.adam(0.01)), reference_params()
     export = jax.export.export(jax.jit(training_step(tx)), platforms=[platform])
-    exported = export(params, tx.init(params), reference_batches()[0])
+    with hardware.accelerator(16 * hardware.GIB):
+        exported = export(params, tx.init(params), reference_batches()[0])
     assert exported.platforms == (platform,)
     assert "dot_general" in exported.mlir_module()
 

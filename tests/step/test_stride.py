@@ -7,6 +7,7 @@ import pytest
 from helpers import device_layouts as layouts
 from helpers import loop_oracle as oracle
 from helpers.compare import assert_leaves_close
+from helpers.device_layouts import make_mesh
 from helpers.loop_oracle import RHO, loss_fn, weights_of
 from jax.sharding import PartitionSpec as P
 
@@ -87,7 +88,7 @@ def test_zeros_fill_the_rows_of_a_device_with_fewer_chosen_examples(m):
 
 @pytest.mark.parametrize("n", [3, 5])
 def test_explicit_axes(n):
-    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit, data=2)):
         fn = jax.jit(optax_sam.sam_value_and_grad(loss_fn, RHO, ascent_stride=n))
         assert_leaves_close(fn(PARAMS, jax.device_put(BATCH, P("data"))), expected(BATCH, n))
 
