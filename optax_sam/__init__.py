@@ -9,6 +9,8 @@ from typing import Any
 from optax_sam import parts, sharpness
 from optax_sam._diagnostics import Diagnosis, diagnose
 from optax_sam._diagnostics.explain import Explanation, explain
+from optax_sam._diagnostics.probe_report import Probe
+from optax_sam._diagnostics.probing import probe
 from optax_sam._methods.named import (
     asam,
     fisher_sam,
@@ -49,6 +51,7 @@ __all__ = [
     "Diagnosis",
     "Explanation",
     "Options",
+    "Probe",
     "SamInfo",
     "SolverInfo",
     "asam",
@@ -79,6 +82,7 @@ __all__ = [
     "per_example_map",
     "per_example_sam_grad",
     "periodic_sam",
+    "probe",
     "rho_from_learning_rate",
     "sam",
     "sam_grad",

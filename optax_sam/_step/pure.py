@@ -69,17 +69,22 @@ def eps_hat(
     return leaves.fill_zeros(trees.cast_like(eps, chosen), grads)
 
 
-def stateless_method(
-    rho: Scalar, method: optax.GradientTransformation | None, options: Options
-) -> Method:
-    """The method that a pure function runs: SAM, or the one given."""
+def given_method(rho: Any, method: optax.GradientTransformation | None, options: Options) -> Method:
+    """The method that a function's arguments describe: SAM, or the one given."""
     if method is not None and (options or rho is not DEFAULT_RHO):
         given = ", ".join([*([] if rho is DEFAULT_RHO else ["rho"]), *options])
         raise TypeError(
             f"{given} cannot be given beside method, which has its own radius and options. Give "
             "them to the method, as in sam_grad(loss_fn, method=asam(0.5, m=8))."
         )
-    recipe = assembly.make(rho, options) if method is None else transformation.method_of(method)
+    return assembly.make(rho, options) if method is None else transformation.method_of(method)
+
+
+def stateless_method(
+    rho: Scalar, method: optax.GradientTransformation | None, options: Options
+) -> Method:
+    """The method that a pure function runs."""
+    recipe = given_method(rho, method, options)
     if recipe.is_automatic:
         raise TypeError(
             'rho is "auto", which keeps state from step to step, but a pure function keeps none. '

@@ -1,29 +1,15 @@
-"""Pictures of sharpness measurements and of per-example gradient norms.
-
-Each function draws on `ax`, or on a new figure, and returns the `Axes`. Calls with the same `ax`
-and different `label`s overlay. Values that cannot be drawn are counted on the picture.
-"""
+"""Pictures of the Hessian's spectrum, and of the loss on a line or a plane."""
 
 from typing import Any
 
+import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.axes import Axes
 
 from optax_sam._base import checks
+from optax_sam.plot._axes import given_or_new, note_missing, with_legend
 from optax_sam.sharpness import SpectralDensity, Surface
 
-try:
-    import matplotlib.pyplot as plt
-    from matplotlib.axes import Axes
-    from matplotlib.text import Text
-    from matplotlib.ticker import LogFormatter, MaxNLocator
-except ImportError as error:
-    raise ImportError(
-        "optax_sam.plot needs matplotlib. Run `pip install 'optax_sam[plot]'`."
-    ) from error
-
-__all__ = ["loss_contour", "loss_line", "loss_surface", "norm_histogram", "spectrum"]
-
-_NOTE = "optax_sam-note"
 _CURVE_POINTS = 2000
 
 
@@ -82,7 +68,7 @@ def spectrum(
     peak = 1 / (width * np.sqrt(2 * np.pi))
     curve = peak * np.exp(-0.5 * ((grid[:, None] - nodes) / width) ** 2) @ weights
 
-    ax = _axes(ax)
+    ax = given_or_new(ax)
     # The tails fall for ever, so the view ends just below the lightest peak that matters.
     at_nodes = np.interp(nodes[weights > 1e-12], grid, curve)
     bottom, top = at_nodes.min() / 30, curve.max() * 3
@@ -90,7 +76,7 @@ def spectrum(
         bottom, top = min(bottom, ax.get_ylim()[0]), max(top, ax.get_ylim()[1])
     ax.plot(grid, curve, **style)
     ax.set(yscale="log", ylim=(bottom, top), xlabel="Hessian eigenvalue", ylabel="Density")
-    return _with_legend(ax, style)
+    return with_legend(ax, style)
 
 
 def loss_line(line: Surface, ax: Axes | None = None, **style: Any) -> Axes:
@@ -117,11 +103,11 @@ def loss_line(line: Surface, ax: Axes | None = None, **style: Any) -> Axes:
         Nets](https://arxiv.org/abs/1712.09913), 2018.
     """
     offsets, losses = _grid("line", line, 1)
-    ax = _axes(ax)
+    ax = given_or_new(ax)
     ax.plot(offsets, losses, **style)
     ax.set(xlabel="Offset along the direction", ylabel="Loss")
-    _note_missing(ax, np.isnan(losses), "losses are not finite", style.get("label"))
-    return _with_legend(ax, style)
+    note_missing(ax, np.isnan(losses), "losses are not finite", style.get("label"))
+    return with_legend(ax, style)
 
 
 def loss_contour(plane: Surface, ax: Axes | None = None, **style: Any) -> Axes:
@@ -147,13 +133,13 @@ def loss_contour(plane: Surface, ax: Axes | None = None, **style: Any) -> Axes:
         Nets](https://arxiv.org/abs/1712.09913), 2018.
     """
     offsets, losses = _grid("plane", plane, 2)
-    ax = _axes(ax)
+    ax = given_or_new(ax)
     contours = ax.contour(offsets, offsets, losses.T, **{"levels": 10, **style})
     ax.set(xlabel="First direction", ylabel="Second direction", aspect="equal")
     ax.clabel(contours, fmt="%g", fontsize="small")
     if offsets[0] <= 0 <= offsets[-1]:
         ax.plot(0, 0, "+", color=plt.rcParams["text.color"])
-    _note_missing(ax, np.isnan(losses), "losses are not finite")
+    note_missing(ax, np.isnan(losses), "losses are not finite")
     return ax
 
 
@@ -180,92 +166,15 @@ def loss_surface(plane: Surface, ax: Axes | None = None, **style: Any) -> Axes:
         Nets](https://arxiv.org/abs/1712.09913), 2018.
     """
     offsets, losses = _grid("plane", plane, 2)
-    space: Any = _axes(ax, "3d")
+    space: Any = given_or_new(ax, "3d")
     if "color" not in style:
         style.setdefault("cmap", plt.rcParams["image.cmap"])
     space.plot_surface(*np.meshgrid(offsets, offsets, indexing="ij"), losses, **style)
     space.set(xlabel="First direction", ylabel="Second direction", zlabel="Loss")
     space.locator_params(nbins=4)
     space.set_box_aspect(None, zoom=0.85)  # Or the label of the vertical axis is cut off.
-    _note_missing(space, np.isnan(losses), "losses are not finite")
+    note_missing(space, np.isnan(losses), "losses are not finite")
     return space
-
-
-def norm_histogram(
-    norms: Any,
-    ax: Axes | None = None,
-    *,
-    clip_norm: float | None = None,
-    bins: int = 30,
-    **style: Any,
-) -> Axes:
-    r"""Draws a histogram of per-example gradient norms \(\|g_i\|\), on a logarithmic axis.
-
-    Args:
-        norms: A `(B,)` array, as from `per_example_grad_norms`.
-        ax: Where to draw. By default a new figure.
-        clip_norm: A clipping threshold to mark, with the share of the examples above it.
-        bins: How many bins to use.
-        **style: Passed to `Axes.hist`, such as `label` and `color`.
-
-    Returns:
-        The axes.
-
-    Examples:
-        >>> from optax_sam import plot
-        >>> ax = plot.norm_histogram([0.1, 0.5, 0.7, 4.0], clip_norm=1.0)
-        >>> ax.get_legend().get_texts()[0].get_text()
-        '25% above 1'
-    """
-    checks.static_count("bins", bins, "bins=30")
-    if clip_norm is not None:
-        checks.number("clip_norm", clip_norm, "clip_norm=1.0", open_low=True)
-    norms = np.asarray(norms)
-    if norms.ndim != 1 or norms.dtype.kind in "cOU" or np.any(norms < 0):
-        raise ValueError(
-            f"norms must be a vector of non-negative numbers, got {checks.describe(norms)}. Pass "
-            "per_example_grad_norms(loss_fn)(params, batch)."
-        )
-    norms = norms.astype(np.float64)
-    shown = norms[np.isfinite(norms) & (norms > 0)]
-    if not shown.size:
-        raise ValueError(
-            f"norms has no positive finite value among its {norms.size}, so there is nothing to "
-            "draw. Run optax_sam.diagnose to see what is wrong with the gradients."
-        )
-    ax = _axes(ax)
-    margin = max(1.05, np.sqrt(3 * shown.min() / shown.max()))  # Narrower axes crowd their labels.
-    edges = np.geomspace(shown.min() / margin, shown.max() * margin, bins + 1)
-    ax.hist(shown, edges.tolist(), **{"alpha": 0.7, **style})
-    ax.set(xscale="log", xlabel="Gradient norm", ylabel="Examples")
-    ax.xaxis.set_minor_formatter(LogFormatter())
-    ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    label = style.get("label")
-    _note_missing(ax, norms == 0, "norms are zero", label)
-    _note_missing(ax, ~np.isfinite(norms), "norms are not finite", label)
-    if clip_norm is None:
-        return _with_legend(ax, style)
-    share = f"{100 * np.mean(norms > clip_norm):.3g}% above {clip_norm:g}"
-    ax.axvline(
-        clip_norm,
-        color=plt.rcParams["text.color"],
-        linestyle="--",
-        label=f"{label}: {share}" if label else share,
-    )
-    ax.legend()
-    return ax
-
-
-def _axes(ax: Any, projection: str | None = None) -> Axes:
-    if ax is None:
-        return plt.figure(layout="constrained").add_subplot(projection=projection)
-    if not isinstance(ax, Axes) or (ax.name == "3d") != (projection == "3d"):
-        argument = "projection='3d'" if projection else ""
-        raise TypeError(
-            f"ax must be one {'3D' if projection else '2D'} Axes, got a {type(ax).__name__}. Try "
-            f"ax=plt.figure().add_subplot({argument})."
-        )
-    return ax
 
 
 def _grid(name: str, surface: Any, rank: int) -> tuple[np.ndarray, np.ndarray]:
@@ -284,23 +193,3 @@ def _grid(name: str, surface: Any, rank: int) -> tuple[np.ndarray, np.ndarray]:
     if not np.isfinite(losses).any():
         raise ValueError(f"{name} has no finite loss to draw. Check the loss, or lower span.")
     return offsets, np.where(np.isfinite(losses), losses, np.nan)
-
-
-def _note_missing(ax: Axes, missing: np.ndarray, what: str, label: str | None = None) -> None:
-    if not missing.any():
-        return
-    note = f"{f'{label}: ' if label else ''}{missing.sum()} of {missing.size} {what}"
-    for earlier in ax.findobj(Text):
-        if earlier.get_gid() == _NOTE:
-            earlier.set_text(f"{earlier.get_text()}\n{note}")
-            return
-    text = Text(0.02, 0.03, note, va="bottom", color="tab:red", fontsize="small", gid=_NOTE)
-    text.set(transform=ax.transAxes, zorder=6)
-    text.set_bbox({"facecolor": ax.get_facecolor(), "edgecolor": "none", "alpha": 0.6})
-    ax.add_artist(text)
-
-
-def _with_legend(ax: Axes, style: dict[str, Any]) -> Axes:
-    if style.get("label"):
-        ax.legend()
-    return ax

@@ -1,0 +1,98 @@
+"""Takes a method's own step at one radius after another, and keeps what each did."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_sam._base import checks, leaves, trees
+from optax_sam._base.trees import PyTree
+from optax_sam._loss.bound import Convention
+from optax_sam._loss.call import Call
+from optax_sam._step import radius, step
+from optax_sam._step.ascent import Inputs, Outcome
+from optax_sam._step.method import Method
+
+
+class Effect(NamedTuple):
+    """What an ascent of one radius did."""
+
+    rise: float
+    change: float
+    angle: float
+    slopes: dict[str, float]  # Of the loss along the ascent, from each perturbed leaf.
+
+
+class Ascents:
+    """The step of a method from its first state, compiled once for every radius."""
+
+    def __init__(self, method: Method, call: Call, convention: Convention) -> None:
+        leaves.require_trainable(call.params)
+        # A step with an automatic radius measures the change of the gradient.
+        watched = dataclasses.replace(
+            method,
+            rho=radius.auto_rho(),
+            direction=optax.identity(),
+            geometry=lambda _: _with_slopes(method.perturbation),
+        )
+
+        @jax.jit
+        def take_step(arrays: Call, rho: jax.Array) -> Outcome:
+            given = leaves.merge(arrays, call)
+            return step.step(watched, given, convention, Inputs(rho, watched.init(given.params)))
+
+        arrays = jax.tree.map(lambda x: x if checks.is_array(x) else None, call)
+        dtype = trees.real_dtype(leaves.trainable(call.params))
+        self._step = lambda rho: take_step(arrays, np.asarray(rho, dtype))
+        # With a stride, only the second pass sees every example.
+        self._plain = self._step(0.0)
+        self.loss = float(self._plain.perturbed_loss)
+        self.effects: dict[float, Effect] = {}
+        if not (math.isfinite(self.loss) and jax.jit(trees.all_finite)(self._plain.grads)):
+            raise ValueError(
+                f"The loss ({self.loss:g}) or its gradient is not finite before any ascent. "
+                "optax_sam.diagnose, with the same arguments, names the leaves."
+            )
+
+    def change(self, rho: float) -> float:
+        """Measures the radius, unless that has been done, and returns the gradient's change."""
+        if rho not in self.effects:
+            self.effects[rho] = self._effect(self._step(rho))
+        return self.effects[rho].change
+
+    def _effect(self, outcome: Any) -> Effect:
+        squared_change, squared_gradient, _ = map(float, outcome.response)
+        _, (_, slopes) = outcome.memory.perturbation_state
+        return Effect(
+            float(outcome.perturbed_loss) - self.loss,
+            math.sqrt(squared_change / squared_gradient) if squared_gradient else 0.0,
+            float(_degrees_between(self._plain.grads, outcome.grads)),
+            {jax.tree_util.keystr(at): float(x) for at, x in jax.tree.leaves_with_path(slopes)},
+        )
+
+
+def _with_slopes(perturbation: optax.GradientTransformationExtraArgs) -> Any:
+    """The same perturbation, with each leaf's slope in its state, which groups average."""
+
+    def init(params: PyTree) -> PyTree:
+        zeros = jax.tree.map(lambda x: jnp.zeros((), trees.real_dtype(x)), params)
+        return perturbation.init(params), zeros
+
+    def update(grads: PyTree, state: PyTree, params: PyTree, **extra_args: Any) -> PyTree:
+        unit, inner = perturbation.update(grads, state[0], params, **extra_args)
+        return unit, (inner, jax.tree.map(trees.inner, grads, unit))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+@jax.jit
+def _degrees_between(tree: PyTree, other: PyTree) -> jax.Array:
+    """Unlike the arc cosine, this resolves small angles. A zero tree is at 90° to any other."""
+    a, b = trees.normalize(tree), trees.normalize(other)
+    return jnp.degrees(
+        2 * jnp.arctan2(trees.norm(trees.add(a, b, -1.0)), trees.norm(trees.add(a, b)))
+    )

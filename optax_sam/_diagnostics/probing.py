@@ -1,0 +1,182 @@
+"""Chooses the radii at which to try SAM, and gathers what they do."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from optax_sam._base import checks
+from optax_sam._diagnostics import flat_loss
+from optax_sam._diagnostics.ascents import Ascents, Effect
+from optax_sam._diagnostics.probe_report import HARMFUL_CHANGE, WEAK_CHANGE, Probe
+from optax_sam._loss import measured
+from optax_sam._loss.bound import Convention
+from optax_sam._loss.call import BatchArgnums, check_batch_argnums
+from optax_sam._step import pure, radius
+from optax_sam._step.method import Method
+from optax_sam._step.options import Options
+
+# How far the search for the ends of the range goes, where the gradient hardly ever changes.
+_DECADES = 4
+_REFINEMENTS, _CLOSE_ENOUGH = 6, 0.01
+
+
+def probe(
+    loss_fn: Callable[..., Any],
+    params: Any,
+    *args: Any,
+    rho: float | str | radius.AutoRho = pure.DEFAULT_RHO,
+    radii: Sequence[float] | None = None,
+    method: optax.GradientTransformation | None = None,
+    batch_argnums: BatchArgnums = None,
+    wrt: Any = None,
+    **kwargs: Any,
+) -> Probe:
+    """Says whether a radius does anything to this model, by trying it and others on one batch.
+
+    The answer holds for these parameters. A radius does more as the gradient shrinks, so ask at a
+    checkpoint from the middle of training too. Call it outside `jax.jit`. It compiles one SAM
+    step, and takes it once for each radius.
+
+    Args:
+        loss_fn: Called as `loss_fn(params, *args, **kwargs)`, and traced as by `jax.jit`. Returns
+            a scalar loss or `(loss, aux)`.
+        params: Any pytree, or an NNX model, which is left unchanged.
+        *args: The other arguments of `loss_fn`, with a batch of the size that you train on.
+        rho: The radius to judge. `"auto"` or `auto_rho(strength)` is the one that it would reach.
+        radii: The radii to try beside it. By default, steps of 1, 2, 5, 10 from one that does
+            almost nothing to one that does harm.
+        method: A method to try in place of SAM, such as `asam(0.5)`, from its first state. It
+            brings its own radius and options.
+        batch_argnums: As for `sam_value_and_grad`.
+        wrt: For an NNX model, the variables that are trained. `None` means `nnx.Param`.
+        **kwargs: SAM's `Options`, such as `m` and `mask`. Any other goes to `loss_fn`.
+
+    Returns:
+        A `Probe`. Print it, or draw it with `optax_sam.plot.probe`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optax_sam
+        >>> report = optax_sam.probe(lambda w: w @ w, jnp.ones(4), rho=0.05)
+        >>> print(report.verdict, f"{report.change[report.radii == 0.05][0]:.3f}")
+        does almost nothing 0.025
+    """
+    checks.function("loss_fn", loss_fn, "probe(loss_fn, params, batch)")
+    check_batch_argnums(batch_argnums)
+    options: Any = {name: kwargs.pop(name) for name in Options.__annotations__ if name in kwargs}
+    recipe = pure.given_method(rho, method, options)
+    _check_method(recipe)
+    given_radii = None if radii is None else _checked(radii)
+    call = measured.call_of(loss_fn, params, args, kwargs, wrt)
+    flat_loss.require_values("probe", call)
+    automatic = recipe.rho if recipe.is_automatic else radius.auto_rho()
+    strength = float(automatic.strength)  # type: ignore[arg-type]
+    asked = None if recipe.is_automatic else float(recipe.rho)
+
+    # An accelerator's fast matrix products would pass for a change of the gradient.
+    with jax.default_matmul_precision("highest"):
+        ascents = Ascents(recipe, call, Convention(None, batch_argnums))
+        if given_radii is None:
+            _explore(ascents, asked or pure.DEFAULT_RHO, strength)
+        for value in [*(given_radii or []), *([] if asked is None else [asked])]:
+            ascents.change(value)
+        shown = set(ascents.effects)
+        auto_radius = _radius_for(ascents, strength)
+        if asked is None:
+            asked = _required(auto_radius, ascents, strength)
+            ascents.change(asked)
+
+    order = sorted(shown | {asked})
+    rise, change, angle = np.transpose([ascents.effects[value][:3] for value in order])
+    return Probe(
+        rho=asked,
+        loss=ascents.loss,
+        radii=np.array(order),
+        rise=rise,
+        change=change,
+        angle=angle,
+        shares=_shares(ascents.effects, asked),
+        auto_radius=auto_radius,
+    )
+
+
+def _check_method(recipe: Method) -> None:
+    if recipe.from_history:
+        raise ValueError(
+            "method ascends along earlier steps' gradients, as momentum_sam does, and one batch "
+            "shows none. Leave method out to probe SAM, or read get_info(state) during a run."
+        )
+    name, value = ("strength", recipe.rho.strength) if recipe.is_automatic else ("rho", recipe.rho)
+    if callable(value):
+        raise TypeError(
+            f"{name} is a schedule, but probe counts no steps. Pass its value, as in "
+            f"{name}=schedule(step)."
+        )
+
+
+def _checked(radii: Any) -> list[float]:
+    example = "radii=[0.01, 0.1, 1.0]"
+    if np.ndim(radii) != 1:
+        raise TypeError(
+            f"radii must be a list of numbers, got {checks.describe(radii)}. Try {example}."
+        )
+    for index, value in enumerate(radii):
+        checks.number(f"radii[{index}]", value, example)
+    return [float(value) for value in radii]
+
+
+def _explore(ascents: Ascents, start: float, strength: float) -> None:
+    """Tries round radii on both sides of `start`, until the change has left the useful range."""
+    low, high = (math.floor(math.log10(x)) for x in sorted([start, pure.DEFAULT_RHO]))
+    decades = range(low - _DECADES, high + _DECADES + 1)
+    grid = [float(f"{digit}e{decade}") for decade in decades for digit in (1, 2, 5)]
+    others = [x for x in grid if not math.isclose(x, start, rel_tol=0.01)]
+    for rho in (x for x in reversed(others) if x < start):
+        if ascents.change(rho) < min(WEAK_CHANGE, strength or math.inf) / 4:
+            break
+    for rho in (x for x in others if x > start):
+        if not ascents.change(rho) < 1.5 * max(HARMFUL_CHANGE, strength):
+            break
+
+
+def _radius_for(ascents: Ascents, strength: float) -> float | None:
+    """The least radius at which the change reaches `strength`, if two that were tried hold it."""
+    if not strength:
+        return 0.0
+    for low, high in itertools.pairwise(sorted(ascents.effects)):
+        if ascents.change(low) < strength <= ascents.change(high):
+            break
+    else:
+        return None
+    for _ in range(_REFINEMENTS):
+        below, above = ascents.change(low), ascents.change(high)
+        rho = low + (high - low) * (strength - below) / (above - below)
+        if not abs(ascents.change(rho) - strength) > _CLOSE_ENOUGH * strength:
+            break
+        low, high = (rho, high) if ascents.change(rho) < strength else (low, rho)
+    return rho
+
+
+def _required(auto_radius: float | None, ascents: Ascents, strength: float) -> float:
+    if auto_radius is None:
+        changes = [effect.change for effect in ascents.effects.values()]
+        raise ValueError(
+            f"rho is automatic, but the change of the gradient does not cross its strength of "
+            f"{strength:g} at the radii tried: it runs from {min(changes, default=0):.3g} to "
+            f"{max(changes, default=0):.3g}. Pass a number as rho to see them, or other radii."
+        )
+    return auto_radius
+
+
+def _shares(effects: dict[float, Effect], rho: float) -> dict[str, float]:
+    """At `rho` or, since a step that is not finite keeps no slopes, at the nearest that has any."""
+    for nearest in sorted(effects, key=lambda other: abs(other - rho)):
+        slopes = effects[nearest].slopes
+        if total := sum(slopes.values()):
+            return {path: slope / total for path, slope in slopes.items()}
+    return effects[rho].slopes

@@ -1,0 +1,18 @@
+"""Pictures of sharpness, of what a radius does, and of per-example gradient norms.
+
+Each function draws on `ax`, or on a new figure, and returns the `Axes`. Calls with the same `ax`
+and different `label`s overlay. Values that cannot be drawn are counted on the picture.
+"""
+
+try:
+    import matplotlib  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "optax_sam.plot needs matplotlib. Run `pip install 'optax_sam[plot]'`."
+    ) from error
+
+from optax_sam.plot._norms import norm_histogram
+from optax_sam.plot._probe import probe
+from optax_sam.plot._sharpness import loss_contour, loss_line, loss_surface, spectrum
+
+__all__ = ["loss_contour", "loss_line", "loss_surface", "norm_histogram", "probe", "spectrum"]

@@ -1,0 +1,101 @@
+"""A picture of what SAM does over a range of radii."""
+
+from typing import Any, Literal
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+
+from optax_sam._diagnostics.probe_report import HARMFUL_CHANGE, WEAK_CHANGE, Probe
+from optax_sam.plot._axes import given_or_new, note_missing, with_legend
+
+_TITLES = {
+    "change": "Change of the gradient",
+    "rise": "Rise of the loss",
+    "angle": "Degrees to the plain gradient",
+    "shares": "Share of the ascent",
+}
+_MOST_LEAVES, _LONGEST_NAME = 8, 32
+_BAND = "optax_sam-band"
+
+
+def probe(
+    report: Probe,
+    ax: Axes | None = None,
+    *,
+    show: Literal["change", "rise", "angle", "shares"] | None = None,
+    **style: Any,
+) -> Axes:
+    """Draws what SAM does over a range of radii, with a dot at the radius that was asked about.
+
+    Args:
+        report: The result of `optax_sam.probe`.
+        ax: Where to draw one panel. By default a new figure.
+        show: The panel to draw. By default all four on a new figure, and `"change"` on `ax`.
+        **style: Passed to `Axes.plot`, such as `label` and `color`. The bars take those two.
+
+    Returns:
+        The axes of the panel, or of the first of four.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import optax_sam
+        >>> report = optax_sam.probe(lambda w: jnp.sum(w**4), jnp.array([0.3, 0.4]))
+        >>> optax_sam.plot.probe(report).get_ylabel()
+        'Change of the gradient'
+    """
+    if not isinstance(report, Probe):
+        raise TypeError(
+            f"report must be the result of optax_sam.probe, got a {type(report).__name__}."
+        )
+    if show not in (None, *_TITLES):
+        raise ValueError(f"show must be one of {tuple(_TITLES)} or None, got {show!r}.")
+    if ax is not None or show is not None:
+        return _panel(report, given_or_new(ax), show or "change", style)
+    figure = plt.figure(figsize=(9, 6), layout="constrained")
+    figure.suptitle(f"rho={report.rho:.3g} {report.verdict}")
+    panels = [figure.add_subplot(2, 2, place) for place in (1, 2, 3, 4)]
+    for panel, name in zip(panels, _TITLES, strict=True):
+        _panel(report, panel, name, style)
+    return panels[0]
+
+
+def _panel(report: Probe, ax: Axes, name: str, style: dict[str, Any]) -> Axes:
+    if name == "shares":
+        _bars(report, ax, style)
+        return with_legend(ax, style)
+    radii, values = report.radii[report.radii > 0], getattr(report, name)[report.radii > 0]
+    (line,) = ax.plot(radii, values, **style)
+    given = radii == report.rho
+    ax.plot(radii[given], values[given], "o", color=line.get_color())
+    ax.set(xscale="log", xlabel="rho", ylabel=_TITLES[name])
+    label = style.get("label")
+    note_missing(ax, ~np.isfinite(values), "radii give no finite value", label)
+    if name != "angle" and (values > 0).any():
+        ax.set_yscale("log", nonpositive="mask")
+        note_missing(ax, values <= 0, "values are not positive", label)
+    if name == "change" and not any(patch.get_gid() == _BAND for patch in ax.patches):
+        ax.axhspan(WEAK_CHANGE, HARMFUL_CHANGE, color="tab:green", alpha=0.15, lw=0, gid=_BAND)
+        middle = np.sqrt(WEAK_CHANGE * HARMFUL_CHANGE)
+        ax.text(0.02, middle, "works", va="center", transform=ax.get_yaxis_transform())
+    return with_legend(ax, style)
+
+
+def _bars(report: Probe, ax: Axes, style: dict[str, Any]) -> None:
+    names, shares = zip(*report.largest_shares(_MOST_LEAVES), strict=True)
+    options = {name: style[name] for name in ("label", "color") if name in style}
+    ax.barh(names[::-1], shares[::-1], alpha=0.7, **options)
+    # Paths differ at their ends, so a long one loses its start.
+    ax.yaxis.set_major_formatter(_shortened(ax.yaxis.get_major_formatter()))
+    ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    ax.set_xlabel(_TITLES["shares"])
+    ax.tick_params(axis="y", labelsize="small")
+
+
+def _shortened(formatter: Any) -> Any:
+    def shorten(value: float, position: int | None) -> str:
+        name = formatter(value, position)
+        return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"
+
+    return shorten
