@@ -1,9 +1,9 @@
-# Each target sets up a virtual environment of its own under .venv/ the first time it runs.
+# Each target but `accelerator` sets up a virtual environment of its own under .venv/ the first time it runs.
 # `make test PYTHON=python3.13` chooses the interpreter; ARGS goes to the program that is run.
 PYTHON ?= python3
 VENV := .venv/$(shell $(PYTHON) -c 'import sys; print("py%d.%d" % sys.version_info[:2])')
 
-.PHONY: demo test test-slow lint docs bench bench-hessian bench-minsr bench-methods check-wheel
+.PHONY: accelerator demo test test-slow lint docs bench bench-hessian bench-minsr bench-methods check-wheel
 .PRECIOUS: $(VENV)-%/ready
 
 demo: $(VENV)-examples/ready
@@ -25,6 +25,10 @@ docs: $(VENV)-docs/ready
 
 bench: $(VENV)-bench/ready
 	PYTHONPATH=benchmarks $(<D)/bin/python -m speed $(ARGS)
+
+# Uses PYTHON as it is, since only its owner knows which build of JAX suits the device.
+accelerator:
+	PYTHONPATH=.:benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m accelerator $(ARGS)
 
 bench-hessian: $(VENV)-examples/ready
 	$(<D)/bin/python benchmarks/hessian.py products $(ARGS)

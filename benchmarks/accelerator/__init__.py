@@ -1,0 +1,1 @@
+"""Checks the library on the device at hand, and then times it there."""

@@ -1,0 +1,83 @@
+"""What follows from the kind of device and its memory."""
+
+import pathlib
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers.compare import assert_close
+from helpers.rounded_products import rounded
+
+import optax_sam
+from optax_sam._base import hardware
+from optax_sam._base.hardware import GIB, MIB
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+
+@pytest.mark.parametrize(
+    ("stats", "memory"),
+    [
+        ({"bytes_limit": 60 * GIB + 300 * MIB}, 60 * GIB),
+        ({"bytes_limit": 800 * MIB}, 800 * MIB),
+        ({"bytes_in_use": 0}, 8 * GIB),
+        (None, 8 * GIB),
+    ],
+)
+def test_budgets_follow_the_memory_that_the_device_reports(stats, memory, monkeypatch):
+    card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [card])
+    assert hardware.is_cpu()  # Which is the default device here.
+    with jax.default_device(None):
+        assert not hardware.is_cpu()
+        assert (hardware.batch_budget(1), hardware.gram_budget()) == (memory // 4, memory // 8)
+
+
+def test_no_other_module_asks_for_the_platform():
+    sources = pathlib.Path(optax_sam.__file__).parent.rglob("*.py")
+    words = ("default_backend", ".platform", "memory_stats(")
+    asking = {path.name for path in sources if any(word in path.read_text() for word in words)}
+    assert asking == {"hardware.py"}
+
+
+def minsr(loss_fn):
+    tx = optax_sam.minsr(lambda w, x: loss_fn(w, x[None]), 1e-3)
+    return lambda w, x: tx.update(None, tx.init(w), w, samples=x, local_energies=x[:, 0, 0])[0]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda f: optax_sam.sam_grad(f, m=1), optax_sam.per_example_gram, minsr]
+)
+def test_a_large_card_takes_in_one_pass_what_a_small_one_loops_over(make):
+    fn = jax.jit(make(lambda w, x: jnp.mean(jnp.tanh(x @ jnp.sin(w)))))
+    args = [jax.ShapeDtypeStruct(s, jnp.float32) for s in [(2048, 2048), (16, 2048, 2048)]]
+
+    def loops(memory):
+        with hardware.accelerator(memory):
+            return "length=" in str(fn.trace(*args).jaxpr)
+
+    assert loops(GIB) and not loops(60 * GIB)
+
+
+@pytest.mark.parametrize("kind", ["tf32", "tpu"])
+def test_an_accelerator_keeps_a_convolution_with_a_kernel_for_each_example(kind):
+    rng = np.random.default_rng(0)
+    w, x = (rng.normal(size=shape) / 3 for shape in [(2, 2, 3, 3), (4, 2, 8, 8)])
+
+    def loss_fn(w, x):
+        return jnp.mean(jnp.sin(jax.lax.conv(x, w, (1, 1), "SAME")))
+
+    with jax.enable_x64(True):
+        grad = jax.jit(jax.grad(loss_fn))
+        firsts = [np.asarray(grad(w, image[None])) for image in x]
+        moved = [w + g / np.linalg.norm(g) for g in firsts]
+        expected = np.mean([grad(*pair) for pair in zip(moved, x[:, None], strict=True)], axis=0)
+
+    fn, args = optax_sam.sam_grad(loss_fn, 1.0, m=1), (np.float32(w), np.float32(x))
+    assert "feature_group_count=4" not in str(jax.make_jaxpr(fn)(*args))
+    with hardware.accelerator(GIB):
+        assert "feature_group_count=4" in str(jax.make_jaxpr(fn)(*args))
+        assert_close(rounded(fn, kind)(*args), expected, 1e-2)
+    assert np.abs(np.mean(firsts, axis=0) - expected).max() > 0.1 * np.abs(expected).max()
