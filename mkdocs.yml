@@ -59,6 +59,7 @@ nav:
       - sharpness.md
   - The project:
       - performance.md
+      - accelerators.md
       - limits.md
       - architecture.md
   - API reference:
