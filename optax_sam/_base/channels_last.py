@@ -32,17 +32,12 @@ def _convolve(equation: jaxprs.Equation, image: jax.Array, kernel: jax.Array) ->
     return jax.lax.transpose(output, [pixels[i] for i in np.argsort(result)])
 
 
-def _has_convolution(program: jaxprs.Program) -> bool:
-    equations = (equation for inner in jaxprs.walk(program) for equation in inner.equations)
-    return any(equation.primitive.name == _CONVOLUTION for equation in equations)
-
-
 def _bind(equation: jaxprs.Equation, operands: Sequence[Any]) -> list[Any]:
     sharding = equation.params.get("out_sharding")
     # A result that the user has placed on Explicit axes must keep its order of axes.
     if equation.primitive.name == _CONVOLUTION and (sharding is None or not any(sharding.spec)):
         return [_convolve(equation, *operands)]
-    if any(map(_has_convolution, jaxprs.inner_programs(equation))):
+    if any(jaxprs.uses(inner, [_CONVOLUTION]) for inner in jaxprs.inner_programs(equation)):
         return jaxprs.bind(equation, operands, **jaxprs.retrace_inner(equation, _bind))
     return jaxprs.bind(equation, operands)
 
@@ -55,6 +50,7 @@ def evaluate(
     mesh = jax.sharding.get_abstract_mesh()
     may_be_sharded = bool(mesh.auto_axes) or (mesh.empty and jax.device_count() > 1)
     rewrites = (in_loop and hardware.is_cpu()) or (in_vmap and may_be_sharded)
+    rewrites = rewrites and jaxprs.uses(program, [_CONVOLUTION])
     return jaxprs.evaluate(program, operands, _bind if rewrites else jaxprs.bind)
 
 

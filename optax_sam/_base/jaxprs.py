@@ -1,9 +1,10 @@
 """All knowledge of how JAX lays out traced programs, which differs between its releases."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 Equation = core.JaxprEqn
@@ -14,6 +15,8 @@ INLINE_CALLS = frozenset({"jit", "closed_call", "core_call", "call", "eval_jaxpr
 CHECKPOINTS = frozenset({"remat2", "checkpoint", "remat"})
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 CALLS = INLINE_CALLS | CHECKPOINTS | CUSTOM_DERIVATIVES
+_CALLBACKS = frozenset({"io_callback", "debug_callback", "debug_print"})
+_GRADIENT = "optax_sam.gradient"
 
 
 class Program(NamedTuple):
@@ -42,6 +45,19 @@ def trace(fn: Callable[..., Any], *args: Any) -> tuple[Program, Any]:
         return leaves
 
     return program(jax.make_jaxpr(flat)(*args)), structure[0]
+
+
+def mark_gradient(grads: Any) -> Any:
+    """The same tree, which a traced program then shows to be a gradient. It compiles to nothing."""
+    return checkpoint_name(grads, _GRADIENT)
+
+
+def marks_gradient(equation: Equation) -> bool:
+    return equation.primitive.name == "name" and equation.params["name"] == _GRADIENT
+
+
+def is_reference(atom: Atom) -> bool:
+    return isinstance(atom.aval, jax.ref.AbstractRef)
 
 
 def is_literal(atom: Atom) -> bool:
@@ -134,11 +150,29 @@ def while_layout(equation: Equation) -> tuple[Program, int, Program, int]:
 
 
 def walk(traced: Program) -> Iterator[Program]:
-    """The program and all those nested in it."""
-    yield traced
-    for equation in traced.equations:
-        for inner in inner_programs(equation):
-            yield from walk(inner)
+    """The program and all those nested in it. One that is called repeatedly comes once."""
+    pending, seen = [traced], set()
+    while pending:
+        outer = pending.pop()
+        yield outer
+        for equation in outer.equations:
+            for inner in inner_programs(equation):
+                key = id(inner.equations), *map(id, inner.constants.values())
+                if key not in seen:
+                    seen.add(key)
+                    pending.append(inner)
+
+
+def uses(traced: Program, primitives: Collection[str]) -> bool:
+    """Whether one of the primitives occurs, at any depth."""
+    return any(e.primitive.name in primitives for inner in walk(traced) for e in inner.equations)
+
+
+def acts_on_the_outside(traced: Program) -> bool:
+    """Whether it matters how often the program runs: it calls back, or holds a reference."""
+    if not any(equation.effects for equation in traced.equations):
+        return False
+    return any(map(is_reference, traced.constants)) or uses(traced, _CALLBACKS)
 
 
 def captured_values(traced: Program) -> Iterator[Any]:

@@ -99,6 +99,18 @@ def largest(x: jax.Array) -> jax.Array:
     return jnp.minimum(magnitude, 1 / jnp.finfo(magnitude.dtype).tiny)
 
 
+def power_of_two(size: jax.Array) -> jax.Array:
+    """A size rounded down to a power of two, by which a number is divided without rounding.
+
+    It is 0 for a subnormal size and infinite for NaN. Otherwise its reciprocal is a normal number.
+    """
+    info, integer = jnp.finfo(size.dtype), np.dtype(f"int{8 * size.dtype.itemsize}")
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(size), integer)
+    exponent = bits & integer.type((2**info.nexp - 1) << info.nmant)
+    power = jax.lax.bitcast_convert_type(exponent, size.dtype)
+    return jnp.where(power == 2 / info.tiny, 1 / info.tiny, power)
+
+
 def as_divisor(size: jax.Array) -> jax.Array:
     return jnp.where(size < jnp.finfo(size.dtype).tiny, 1, size)
 

@@ -26,6 +26,7 @@ class Outputs(NamedTuple):
     mean: PyTree = None  # Weighted mean.
     total: PyTree = None  # Unweighted sum.
     moments: PyTree = None  # Becomes the weighted `(mean, variance)`.
+    clipped: PyTree = None  # `(tree, limit)`. Becomes the wide sum of trees cut to that norm.
     count: PyTree = None  # Unweighted sum of integers.
     largest: PyTree = None  # Entrywise maximum.
     rows: PyTree = None  # Concatenation along the example axis.
@@ -63,8 +64,9 @@ def reduce(results: Outputs, shares: jax.Array) -> Outputs:
         spread = _Spread(share, *engine.moments(results.moments, within))
     return Outputs(
         mean=engine.weighted_sum(results.mean, shares),
-        total=engine.weighted_sum(results.total, counted),
+        total=engine.weighted_sum(results.total, counted, any_scale=True),
         moments=spread,
+        clipped=results.clipped and engine.clipped_sum(*results.clipped, counted),
         count=jax.tree.map(
             lambda x: x.sum(0, dtype=x.dtype), engine.drop_pieces(results.count, counted)
         ),
@@ -112,7 +114,7 @@ def _add(x: jax.Array, y: jax.Array) -> jax.Array:
 
 def merge(first: Outputs, second: Outputs) -> Outputs:
     """Joins the partial results of two sets of pieces, rows aside."""
-    sums = ("mean", "total", "count")
+    sums = ("mean", "total", "clipped", "count")
     return Outputs(
         **{n: jax.tree.map(_add, getattr(first, n), getattr(second, n)) for n in sums},
         moments=first.moments and _merge_spreads(first.moments, second.moments),
@@ -126,7 +128,8 @@ def finish(partial: Outputs, types: Outputs, devices: Devices) -> Outputs:
     def cast(tree: PyTree, like: PyTree) -> PyTree:
         return jax.tree.map(lambda t, x: x.astype(t.dtype), like, tree, is_leaf=engine.is_lazy)
 
-    mean, total, count = devices.sum((partial.mean, partial.total, partial.count))
+    sums = partial.mean, partial.total, partial.clipped, partial.count
+    mean, total, clipped, count = devices.sum(sums)
     moments = None
     if partial.moments is not None:
         share, centre, variance = partial.moments
@@ -136,6 +139,5 @@ def finish(partial: Outputs, types: Outputs, devices: Devices) -> Outputs:
             variance = trees.add(variance, offset)
         moments = cast(pooled, types.moments), devices.sum(trees.scale(share, variance))
     largest = devices.max(partial.largest)
-    return Outputs(
-        cast(mean, types.mean), cast(total, types.total), moments, count, largest, partial.rows
-    )
+    mean, total = cast(mean, types.mean), cast(total, types.total)
+    return Outputs(mean, total, moments, clipped, count, largest, partial.rows)

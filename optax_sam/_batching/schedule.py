@@ -44,6 +44,8 @@ def choose(
     lanes = math.gcd(count, devices, most_at_once or 0)
     most = most_at_once // lanes if most_at_once else budget(plan) // plan.bytes_per_piece
     width = even_width(count // lanes, most)
+    if plan.acts_on_the_outside:  # No piece may be repeated.
+        width = max(w for w in range(1, width + 1) if count // lanes % w == 0)
     # A batch that is one piece has no copies of the parameters to save.
     if count == 1 or not (plan.is_factored or lanes * width > 1):
         plan = plain

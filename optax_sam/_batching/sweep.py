@@ -43,10 +43,10 @@ def plan_pieces(
     def of_piece(piece: tuple[Batch, jax.Array]) -> tuple[Any, ...]:
         examples, index = piece
         results = fn(examples._replace(keys=batch.keys).fold_keys(index))
-        return results[:3], results[3:]
+        return results[:4], results[4:]
 
     first = windows.take(batch._replace(keys=[]), 0, size)
-    objections = (None, None, engine.moments_pay)
+    objections = (None, None, engine.moments_pay, engine.norm_needs_dense)
     return engine.make_plan(of_piece, (first, index), factored=factored, objections=objections)
 
 

@@ -19,41 +19,26 @@ class Evaluator(Protocol):
     known: dict[Hashable, str]
     refusals: dict[Hashable, str]
 
-    def run(self, program: jaxprs.Program, operands: Sequence[Value], path: Any) -> list[Value]: ...
+    def run_inside(self, site: Site, operands: Sequence[Value]) -> list[Value]: ...
 
     def densify(self, value: Value, reason: str) -> Dense: ...
 
     def as_array(self, value: Value, atom: jaxprs.Atom, reason: str) -> Any: ...
 
 
-def _arrays(values: Sequence[Value]) -> list[Any]:
-    """What must cross a JAX transformation for these values to do so."""
-    return [x.array if isinstance(x, Dense) else x for x in values]
-
-
-def _refilled(values: Sequence[Value], arrays: Sequence[Any]) -> list[Value]:
-    """The inverse of `_arrays`, on the other side of the transformation."""
-    return [
-        old._replace(array=new, fill=None) if isinstance(old, Dense) else new
-        for old, new in zip(values, arrays, strict=True)
-    ]
-
-
 def checkpoint(engine: Evaluator, site: Site, operands: list[Value]) -> list[Value]:
     results: list[Value] = []
 
     def body(arrays: list[Any]) -> list[Any]:
-        results[:] = engine.run(
-            jaxprs.body(site.equation), _refilled(operands, arrays), site.origin
-        )
-        return _arrays(results)
+        results[:] = engine.run_inside(site, lazy.refilled(operands, arrays))
+        return lazy.arrays(results)
 
-    arrays = _arrays(operands)
+    arrays = lazy.arrays(operands)
     if site.params["differentiated"] and np.any(site.params["prevent_cse"]):
         # Without the barrier, XLA would keep the first evaluation and not recompute.
         arrays = jax.lax.optimization_barrier(arrays)
     outputs = jax.checkpoint(body, policy=site.params["policy"])(arrays)
-    return _refilled(results, outputs)
+    return lazy.refilled(results, outputs)
 
 
 def custom_derivative(engine: Evaluator, site: Site, operands: list[Value]) -> list[Any]:
@@ -61,7 +46,7 @@ def custom_derivative(engine: Evaluator, site: Site, operands: list[Value]) -> l
     equation = site.equation
 
     def step_in(arrays: list[Any]) -> list[Any]:
-        results = engine.run(jaxprs.body(equation), _refilled(operands, arrays), site.origin)
+        results = engine.run_inside(site, lazy.refilled(operands, arrays))
         reason = "a function with a custom derivative returns it"
         pairs = zip(results, equation.outvars, strict=True)
         return [engine.as_array(value, atom, reason) for value, atom in pairs]
@@ -76,10 +61,10 @@ def custom_derivative(engine: Evaluator, site: Site, operands: list[Value]) -> l
     if equation.primitive.name == "custom_jvp_call":
         forward = jax.custom_jvp(step_in)
         forward.defjvp(lambda primals, tangents: jax.jvp(as_written, primals, tangents))
-        return forward(_arrays(operands))
+        return forward(lazy.arrays(operands))
     reverse = jax.custom_vjp(step_in)
     reverse.defvjp(lambda arrays: jax.vjp(as_written, arrays), lambda pull, ct: pull(ct))
-    return reverse(_arrays(operands))
+    return reverse(lazy.arrays(operands))
 
 
 def _accumulators(body: jaxprs.Program, constants: int, carried: int) -> list[int]:
@@ -179,8 +164,8 @@ def scan(engine: Evaluator, site: Site, operands: list[Value]) -> list[Value]:
             Dense(carry[i], varies=True) if i in carry else zeros(body.inputs[constants + i])
             for i in range(carried)
         ]
-        inputs = [*operands[:constants], *state, *_refilled(scanned, slices)]
-        results = engine.run(body, inputs, site.origin)
+        inputs = [*operands[:constants], *state, *lazy.refilled(scanned, slices)]
+        results = engine.run_inside(site, inputs)
         for i, value in enumerate(results):
             scaled = isinstance(value, Lazy) and any(
                 p.coefficient is not None for p in value.shared
@@ -190,15 +175,15 @@ def scan(engine: Evaluator, site: Site, operands: list[Value]) -> list[Value]:
             if i not in carry:
                 emitted[i] = value
         carry = {i: engine.as_array(results[i], body.outputs[i], in_carry) for i in carry}
-        return carry, _arrays(list(emitted.values()))
+        return carry, lazy.arrays(list(emitted.values()))
 
     length = site.params["length"]
     options = {name: site.params[name] for name in ("reverse", "unroll")}
-    final, stacked = jax.lax.scan(step, initial, _arrays(scanned), length, **options)
+    final, stacked = jax.lax.scan(step, initial, lazy.arrays(scanned), length, **options)
     outputs: dict[int, Value] = {
         i: Dense(x, varies=True, why=engine.known.get(origins[i], "")) for i, x in final.items()
     }
-    for i, value in zip(emitted, _refilled(list(emitted.values()), stacked), strict=True):
+    for i, value in zip(emitted, lazy.refilled(list(emitted.values()), stacked), strict=True):
         if i in deferred:
             value = _accumulate(engine, starts[i], value, origins[i])
         elif isinstance(value, Lazy):

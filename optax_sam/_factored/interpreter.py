@@ -13,13 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_sam._base import jaxprs, trees, varying
-from optax_sam._factored import control_flow, lazy, products, rules
+from optax_sam._factored import control_flow, lazy, norms, rules
+from optax_sam._factored import scope as scopes
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Product, Value
+from optax_sam._factored.scope import Scope
 
 _NORM = trees.overflow_free_leaf_norm.__name__  # type: ignore[attr-defined]
 # An array filled with one number is still so after these.
-_KEEP_FILL = frozenset({"broadcast_in_dim", "reshape", "transpose", "copy"})
+_KEEP_FILL = frozenset({"broadcast_in_dim", "reshape", "transpose", "copy", "name"})
 _ENTRYWISE = frozenset({"convert_element_type", "pvary", "mul", "div", "neg", "square"})
 
 
@@ -51,7 +53,12 @@ class Interpreter:
             return value.array
         return _conform(self.densify(value, reason).array, atom)
 
-    def run(self, program: jaxprs.Program, operands: Sequence[Value], path: Any) -> list[Value]:
+    def run_inside(self, site: rules.Site, operands: Sequence[Value]) -> list[Value]:
+        """Runs the program that a call or a loop holds."""
+        return self.run(site.scope.inside(site.equation), operands, site.origin)
+
+    def run(self, scope: Scope, operands: Sequence[Value], path: Any) -> list[Value]:
+        program = scope.program
         values: dict[jaxprs.Atom, Value] = dict(zip(program.inputs, operands, strict=True))
         values.update({atom: Dense(x, False) for atom, x in program.constants.items()})
 
@@ -60,9 +67,9 @@ class Interpreter:
                 return Dense(atom.val, False, is_zero=not np.any(atom.val))
             return values[atom]
 
-        for position, equation in enumerate(jaxprs.prune(program).equations):
+        for position, equation in enumerate(program.equations):
             origin = (*path, position)
-            site = rules.Site(equation, origin, self.known.get(origin, ""), self.densify)
+            site = rules.Site(equation, scope, origin, self.known.get(origin, ""), self.densify)
             results = self._step(site, [read(atom) for atom in equation.invars])
             values.update(zip(equation.outvars, results, strict=True))
             self.started.update(*(x.origins for x in results if isinstance(x, Lazy)))
@@ -76,7 +83,8 @@ class Interpreter:
                 for x, atom in zip(operands, equation.invars, strict=True)
             ]
         any_lazy = not all(isinstance(x, Dense) for x in operands)
-        varies = any(not isinstance(x, Dense) or x.varies for x in operands)
+        # What comes out of a reference or a callback does not follow from the operands alone.
+        varies = any_lazy or bool(equation.effects) or any(x.varies for x in operands)  # type: ignore[union-attr]
         reason = f"`{name}` needs it dense" if any_lazy else ""
         try:
             results = self._apply_rule(site, operands, any_lazy) if varies else None
@@ -86,7 +94,7 @@ class Interpreter:
             pairs = zip(results, equation.outvars, strict=True)
             return [x if isinstance(x, Value) else Dense(_conform(x, v), True) for x, v in pairs]
         if name in jaxprs.INLINE_CALLS and not varies:  # It may make an array of zeros.
-            return self.run(jaxprs.body(equation), operands, site.origin)
+            return self.run_inside(site, operands)
 
         arrays = [
             self.as_array(x, v, reason) for x, v in zip(operands, equation.invars, strict=True)
@@ -99,14 +107,16 @@ class Interpreter:
     def _apply_rule(self, site: rules.Site, operands: list[Value], any_lazy: bool) -> Any:
         """The equation's results, or None if it is to run as it stands."""
         equation, name = site.equation, site.equation.primitive.name
+        if name in scopes.ENTERED and not (any_lazy or site.scope.inside(equation).has_work):
+            return None
         if name in jaxprs.INLINE_CALLS:
             # Differentiation keeps the name, and adds operands or results.
-            if equation.params.get("name") == _NORM and len(operands + equation.outvars) == 2:
-                if isinstance(operands[0], Lazy) and not site.shape:
-                    return [products.norm(operands[0])]
-                if not any_lazy:
-                    return None
-            return self.run(jaxprs.body(equation), operands, site.origin)
+            is_norm = equation.params.get("name") == _NORM and len(operands + equation.outvars) == 2
+            if is_norm and isinstance(operands[0], Lazy) and not site.shape:
+                return [norms.norm(operands[0])]
+            return self.run_inside(site, operands)
+        if any(map(jaxprs.is_reference, equation.invars)):
+            return None
         if name in jaxprs.CHECKPOINTS:
             return control_flow.checkpoint(self, site, operands)
         if name == "scan":

@@ -25,7 +25,7 @@ class Dense(NamedTuple):
     """An ordinary array, and what is known of it."""
 
     array: Any
-    varies: bool  # May differ from piece to piece. A hint for costs, never for results.
+    varies: bool  # Whether it may differ from piece to piece.
     fill: Any = None  # The scalar that every entry equals, if there is one.
     is_zero: bool = False
     why: str = ""  # Why it is not kept as factors.
@@ -53,6 +53,11 @@ class Lazy:
     @property
     def rank(self) -> int:
         return sum(term.rank for term in self.terms)
+
+    @property
+    def anonymous(self) -> "Lazy":
+        """Without its origins, so that `jax.jit` takes like layers for the same."""
+        return self.replace(origins=frozenset())
 
     def replace(self, **changes: Any) -> "Lazy":
         return dataclasses.replace(self, **changes)
@@ -87,6 +92,19 @@ def of_shared(array: jax.Array) -> Lazy:
     return Lazy((Shared(array),), (), array.shape, array.dtype, frozenset())
 
 
+def arrays(values: Sequence[Value]) -> list[Any]:
+    """What must cross a JAX transformation for these values to do so."""
+    return [x.array if isinstance(x, Dense) else x for x in values]
+
+
+def refilled(values: Sequence[Value], crossed: Sequence[Any]) -> list[Value]:
+    """The inverse of `arrays`, on the other side of the transformation."""
+    return [
+        old._replace(array=new, fill=None) if isinstance(old, Dense) else new
+        for old, new in zip(values, crossed, strict=True)
+    ]
+
+
 def piece_axes(tree: Any) -> Any:
     """The `vmap` axes of a tree in which all but the shared arrays have a leading piece axis."""
 
@@ -94,9 +112,27 @@ def piece_axes(tree: Any) -> Any:
         if not is_lazy(value):
             return 0
         shared = tuple(Shared(None, 0) for _ in value.shared)  # type: ignore[arg-type]
-        return value.replace(shared=shared, terms=(0,) * len(value.terms))
+        return value.replace(shared=shared, terms=0)
 
     return jax.tree.map(axes, tree, is_leaf=is_lazy)
+
+
+def leaf_axes(tree: Any) -> list[int | None]:
+    """`piece_axes`, for each leaf of the tree."""
+    stacked = jax.tree.leaves(map_pieces(lambda _: 0, tree))
+    return [0 if isinstance(x, int) else None for x in stacked]
+
+
+def map_pieces(fn: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
+    """Applies `fn` to the arrays that have a piece axis."""
+
+    def of_leaf(value: Any) -> Any:
+        if not is_lazy(value):
+            return fn(value)
+        shared = [p._replace(coefficient=jax.tree.map(fn, p.coefficient)) for p in value.shared]
+        return value.replace(shared=tuple(shared), terms=jax.tree.map(fn, value.terms))
+
+    return jax.tree.map(of_leaf, tree, is_leaf=is_lazy)
 
 
 def total(summands: Sequence[tuple[jax.Array, jax.Array | None]], dtype: Any) -> jax.Array:
@@ -106,9 +142,30 @@ def total(summands: Sequence[tuple[jax.Array, jax.Array | None]], dtype: Any) ->
     return sum(scaled[1:], scaled[0])
 
 
-def wide_array(value: Lazy) -> jax.Array:
-    products = [(low_rank.multiply_out(t, value.shape), None) for t in low_rank.merge(value.terms)]
+def wide_array(value: Lazy, *, exact: bool = False) -> jax.Array:
+    """The sum, multiplied out as it stands. Terms that may have been scaled far need `balance`."""
+    terms = low_rank.merge(value.terms)
+    products = [(low_rank.multiply_out(term, value.shape, exact=exact), None) for term in terms]
     return total([*value.shared, *products], value.dtype)
+
+
+def balance(value: Lazy, *, finite: bool = False) -> Lazy:
+    """The same value, with all sizes moved into scales and coefficients; see `low_rank.balance`."""
+
+    def of_shared(part: Shared) -> Shared:
+        array = trees.widen(part.array)
+        size = trees.power_of_two(trees.largest(array))
+        size = jnp.where(size == 0, low_rank.scale_of_zero(size.dtype), size)
+        # Were it a constant, XLA would move it out of products, and square it.
+        size = jax.lax.optimization_barrier(size)
+        array = array * (1 / size).astype(array.dtype)
+        if finite:
+            size = jnp.where(trees.all_finite(array), size, jnp.nan)
+            array = jnp.where(jnp.isfinite(array), array, 0)
+        return Shared(array, total([(size, part.coefficient)], value.dtype))
+
+    terms = [low_rank.balance(term, finite=finite) for term in low_rank.merge(value.terms)]
+    return value.replace(shared=tuple(map(of_shared, value.shared)), terms=tuple(terms))
 
 
 def to_array(value: Value) -> jax.Array:
@@ -116,7 +173,8 @@ def to_array(value: Value) -> jax.Array:
         return value.array
     if isinstance(value, Product):
         return to_array(value.first) * to_array(value.second)
-    return wide_array(value).astype(value.dtype)
+    terms = tuple(map(low_rank.balance, value.terms))
+    return wide_array(value.replace(terms=terms), exact=True).astype(value.dtype)
 
 
 def scale(value: Lazy, factor: jax.Array, varies: bool) -> Lazy:
@@ -144,11 +202,13 @@ def add(first: Lazy, second: Lazy) -> Lazy:
 
 def entries(value: Lazy) -> int:
     """How many numbers one piece's factors hold."""
-    return sum(math.prod(x.shape[-3:]) for x in jax.tree.leaves(value.terms))
+    return sum(math.prod(x.shape[-3:]) for term in value.terms for x in (term.left, term.right))
 
 
 def bytes_per_piece(value: Any) -> int:
-    return trees.size_in_bytes(value.terms if is_lazy(value) else value)
+    return trees.size_in_bytes(
+        [(t.left, t.right) for t in value.terms] if is_lazy(value) else value
+    )
 
 
 def require_saving(rank: int, held: int, dense: int) -> None:
@@ -161,7 +221,6 @@ def worthwhile(value: Lazy) -> Lazy:
     require_saving(value.rank, entries(value), math.prod(value.shape))
     for term in value.terms:
         height = term.width("left" if low_rank.is_index(term.left) else "right")
-        looked_up = low_rank.is_index(term.left) or low_rank.is_index(term.right)
-        if looked_up and term.rank**2 > _PAIRS_PER_ROW * height:
+        if term.has_indices and term.rank**2 > _PAIRS_PER_ROW * height:
             raise Unfactorable(f"comparing {term.rank} looked-up rows would cost more")
     return value

@@ -1,9 +1,10 @@
 """One product of two thin factors, and the operations that keep it one."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,15 @@ from optax_sam._factored.layout import Digit, Layout, Side, Unfactorable
 _OTHER_SIDE: dict[Side, Side] = {"stack": "stack", "left": "right", "right": "left"}
 
 
+def scale_of_zero(dtype: Any) -> float:
+    """The scale given to what is exactly zero.
+
+    It is too small to overflow in a product or to hide another scale, but unlike 0 it lets a
+    derivative through.
+    """
+    return math.sqrt(np.finfo(dtype).tiny) / 2
+
+
 def is_index(factor: jax.Array) -> bool:
     return bool(jnp.issubdtype(factor.dtype, jnp.integer))
 
@@ -23,16 +33,19 @@ def is_index(factor: jax.Array) -> bool:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LowRank:
-    """The entries `sum_k left[s, k, p] * right[s, k, q]`, in the order that `layout` gives.
+    """The entries `sum_k scales[s, k] * left[s, k, p] * right[s, k, q]`, in `layout`'s order.
 
-    One of the factors may be integers of shape `(stack, rank, 1)`. It stands for one-hot rows,
-    and an index out of range for a row of zeros. That is an embedding's gradient.
+    Each `k` is a token. One of the factors may be indices of shape `(stack, rank, 1)`, all in
+    range. They stand for one-hot rows, as in an embedding's gradient.
     """
 
     left: jax.Array
     right: jax.Array
+    scales: jax.Array  # `(stack, rank, 1)`, in float32 at least.
     layout: Layout = dataclasses.field(metadata={"static": True})
     precision: Any = dataclasses.field(default=None, metadata={"static": True})
+    # Shaped like `scales`, where known: whether the sum that the token is part of cancels.
+    cancels: jax.Array | None = None
 
     @property
     def rank(self) -> int:
@@ -40,9 +53,19 @@ class LowRank:
 
     @property
     def dtype(self) -> np.dtype:
-        """The precision in which to multiply the factors."""
-        floating = [x for x in (self.left, self.right) if not is_index(x)]
+        """The precision in which to add the tokens up."""
+        floating = [x for x in (self.left, self.right, self.scales) if not is_index(x)]
         return np.result_type(*(trees.wide_dtype(x.dtype) for x in floating))
+
+    @property
+    def operand_dtype(self) -> np.dtype:
+        """The type in which to multiply the factors. Of the narrow, only bfloat16 has the range."""
+        narrow = all(is_index(x) or x.dtype == jnp.bfloat16 for x in (self.left, self.right))
+        return np.dtype(jnp.bfloat16) if narrow and self.dtype == np.float32 else self.dtype
+
+    @property
+    def has_indices(self) -> bool:
+        return is_index(self.left) or is_index(self.right)
 
     def width(self, side: Side) -> int:
         return math.prod(digit.size for digit in self.layout if digit.side == side)
@@ -58,95 +81,198 @@ class LowRank:
         return dataclasses.replace(self, **changes)
 
 
+def of_factors(left: jax.Array, right: jax.Array, layout: Layout, precision: Any = None) -> LowRank:
+    ones = jnp.ones((*left.shape[:2], 1), trees.real_dtype((left, right)))
+    return LowRank(left, right, ones, layout, precision)
+
+
+def of_rows(indices: jax.Array, rows: jax.Array, kept: jax.Array, layout: Layout) -> LowRank:
+    """`rows` at `indices`. Those not `kept` count as zero, even if they hold NaN."""
+    indices = jnp.where(kept, indices, 0).astype(jnp.int32)
+    return of_factors(indices, jnp.where(kept, rows, jnp.zeros((), rows.dtype)), layout)
+
+
 def swap_sides(term: LowRank) -> LowRank:
     layout = tuple(digit._replace(side=_OTHER_SIDE[digit.side]) for digit in term.layout)
     return term.replace(left=term.right, right=term.left, layout=layout)
 
 
-def map_values(term: LowRank, fn: Callable[[jax.Array], jax.Array]) -> LowRank:
-    """Applies `fn` to both factors, passing indices by."""
-    return jax.tree.map(lambda x: x if is_index(x) else fn(x), term)
-
-
 def scale(term: LowRank, factor: jax.Array) -> LowRank:
-    """Scales the narrower floating factor."""
+    dtype = np.result_type(term.scales.dtype, trees.wide_dtype(factor.dtype))
+    return term.replace(scales=term.scales.astype(dtype) * factor.astype(dtype))
+
+
+def _row_sizes(x: jax.Array) -> jax.Array:
+    """Each row's largest magnitude as a power of two, and infinity if the row is not finite."""
+    x = jax.lax.stop_gradient(x)
+    parts = [jnp.abs(part) for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
+    # On some back ends a maximum passes NaN by.
+    magnitude = functools.reduce(jnp.maximum, [jnp.where(p < jnp.inf, p, jnp.inf) for p in parts])
+    return trees.power_of_two(trees.widen(magnitude.max(-1, keepdims=True)))
+
+
+@functools.partial(jax.jit, static_argnames="finite")
+def balance(term: LowRank, *, finite: bool = False) -> LowRank:
+    """The same term, exactly, with each token's size moved out of its rows and into `scales`.
+
+    Products of the rows then neither overflow nor underflow, however the tokens' sizes differ.
+    With `finite`, a row that is not finite becomes zeros, and its scale NaN.
+    """
+    real = np.finfo(term.dtype).dtype
+    factors = term.left, term.right
+    found = [
+        jnp.ones(x.shape, real) if is_index(x) else _row_sizes(x).astype(real) for x in factors
+    ]
+    small = scale_of_zero(real)
+    root = math.sqrt(small)
+    sizes = [jnp.where(size == 0, root, jnp.where(size < jnp.inf, size, 1)) for size in found]
+
+    def divide(side: int) -> jax.Array:
+        x = factors[side]
+        if is_index(x):
+            return x
+        x = x if x.dtype == jnp.bfloat16 else trees.widen(x)
+        for_zeros = jnp.minimum(sizes[1 - side] / small, 1 / float(jnp.finfo(x.dtype).tiny))
+        x = x * jnp.where(found[side] == 0, for_zeros, 1 / sizes[side]).astype(x.dtype)
+        return jnp.where(found[side] < jnp.inf, x, 0) if finite else x
+
+    size = jnp.where(jnp.minimum(*found) == 0, small, sizes[0] * sizes[1])
+    if finite:
+        size = jnp.where(jnp.maximum(*found) < jnp.inf, size, jnp.nan)
+    return scale(term.replace(left=divide(0), right=divide(1)), size)
+
+
+def absorb_scales(term: LowRank) -> LowRank:
+    """The same term with scales of 1: the narrower floating factor takes them, and is widened."""
     if is_index(term.right) or (
         not is_index(term.left) and term.left.shape[-1] < term.right.shape[-1]
     ):
-        return swap_sides(scale(swap_sides(term), factor))
-    dtype = np.result_type(term.dtype, trees.wide_dtype(factor.dtype))
-    return term.replace(right=term.right.astype(dtype) * factor.astype(dtype))
+        return swap_sides(absorb_scales(swap_sides(term)))
+    right = term.factor("right") * term.scales.astype(term.dtype)
+    return term.replace(right=right, scales=jnp.ones(term.scales.shape, trees.real_dtype(right)))
 
 
 def real_part(term: LowRank) -> list[LowRank]:
-    real = map_values(term, jnp.real)
+    if jnp.iscomplexobj(term.scales):
+        term = absorb_scales(balance(term))
+    real = term.replace(left=term.left.real, right=term.right.real)
     if not (jnp.iscomplexobj(term.left) and jnp.iscomplexobj(term.right)):
         return [real]
     return [real, term.replace(left=-term.left.imag, right=term.right.imag)]
 
 
+def _storage_order(layout: Layout) -> list[Digit]:
+    sides: tuple[Side, ...] = ("stack", "left", "right")
+    return layouts.flatten(layouts.stored(layout, side) for side in sides)
+
+
 def arrange(entries: jax.Array, layout: Layout, shape: Sequence[int]) -> jax.Array:
     """Puts multiplied-out entries, `(stack, left, right)`, in their places."""
-    sides: tuple[Side, ...] = ("stack", "left", "right")
-    order = layouts.flatten(layouts.stored(layout, side) for side in sides)
+    order = _storage_order(layout)
     entries = entries.reshape([digit.size for digit in order])
     return entries.transpose([order.index(digit) for digit in layout]).reshape(shape)
 
 
-def multiply_out(term: LowRank, shape: Sequence[int]) -> jax.Array:
+def arranged_like(term: LowRank, array: jax.Array) -> jax.Array:
+    """The inverse of `arrange`."""
+    array = array.reshape([digit.size for digit in term.layout])
+    array = array.transpose([term.layout.index(digit) for digit in _storage_order(term.layout)])
+    return array.reshape(term.width("stack"), term.width("left"), term.width("right"))
+
+
+def _narrow_product(left: jax.Array, right: jax.Array, term: LowRank, exact: bool) -> jax.Array:
+    """The product of two factors in bfloat16, of which one has been scaled in float32."""
+
+    def pieces(x: jax.Array) -> list[jax.Array]:
+        if x.dtype == jnp.bfloat16 or not exact:
+            return [x]
+        leading = jax.lax.reduce_precision(x, 8, 7)  # XLA may skip a mere cast.
+        return [leading, x - leading]
+
+    products = [
+        jnp.einsum(
+            "skp,skq->spq",
+            x.astype(jnp.bfloat16),
+            y.astype(jnp.bfloat16),
+            precision=term.precision,
+            preferred_element_type=term.dtype,
+        )
+        for x in pieces(left)
+        for y in pieces(right)
+    ]
+    return functools.reduce(jnp.add, products)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "exact"))
+def multiply_out(term: LowRank, shape: tuple[int, ...], *, exact: bool = False) -> jax.Array:
+    """The dense array. With `exact`, the product does not round its inputs on any hardware."""
     term = canonical(term)
     if is_index(term.right):
         term = swap_sides(term)
-    right = term.factor("right")
+    plain = absorb_scales(term)
     if is_index(term.left):
-        zeros = jnp.zeros((len(right), term.width("left"), right.shape[-1]), right.dtype)
-        stack = np.arange(len(right), dtype=term.left.dtype)[:, None]
+        zeros = jnp.zeros((len(term.left), term.width("left"), term.width("right")), term.dtype)
+        stack = np.arange(len(zeros), dtype=term.left.dtype)[:, None]
         entries = zeros.at[stack, term.left[..., 0]].add(
-            right, mode="drop", wrap_negative_indices=False
+            plain.right, mode="promise_in_bounds", wrap_negative_indices=False
         )
+    elif term.operand_dtype == jnp.bfloat16:
+        entries = _narrow_product(plain.left, plain.right, term, exact)
     else:
-        entries = jnp.einsum("skp,skq->spq", term.factor("left"), right, precision=term.precision)
+        factors = plain.factor("left"), plain.factor("right")
+        precision = jax.lax.Precision.HIGHEST if exact else term.precision
+        entries = jnp.einsum("skp,skq->spq", *factors, precision=precision)
     return arrange(entries, term.layout, shape)
+
+
+def _left_first(term: LowRank) -> LowRank:
+    first = next((digit.side for digit in term.layout if digit.side != "stack"), "")
+    return swap_sides(term) if first == "right" else term
+
+
+def canonical_layout(term: LowRank) -> Layout:
+    digits = [(digit.side, digit.size) for digit in _left_first(term).layout]
+    return layouts.coalesce(layouts.row_major(digits))
 
 
 def canonical(term: LowRank) -> LowRank:
     """The one form in which terms that split an array alike have equal layouts."""
-    if next((digit.side for digit in term.layout if digit.side != "stack"), "") == "right":
-        term = swap_sides(term)
+    term = _left_first(term)
     layout = layouts.row_major([(digit.side, digit.size) for digit in term.layout])
     if tuple(layout) == term.layout:
         return term
 
-    def reorder(side: Side, x: jax.Array) -> jax.Array:
-        stack, columns = layouts.stored(term.layout, "stack"), layouts.stored(term.layout, side)
-        if is_index(x) and len(columns) > 1:
-            x = term.factor(side)
-        old = [*stack, None, *([] if is_index(x) else columns)]
+    def reorder(x: jax.Array, side: Side | None = None) -> jax.Array:
+        if side and is_index(x):
+            moves = [pair for pair in zip(term.layout, layout, strict=True) if pair[0].side == side]
+            places = (x // old.stride % old.size * new.stride for old, new in moves)
+            return reorder(sum(places, jnp.zeros_like(x)))
+        old = [*layouts.stored(term.layout, "stack"), None]
+        old += layouts.stored(term.layout, side) if side else []
         new = [d for d in term.layout if d.side == "stack"] + [None]
-        new += [d for d in term.layout if d.side == side and d in old]
+        new += [d for d in term.layout if d.side == side]
         split = x.reshape([term.rank if d is None else d.size for d in old])
         return split.transpose([old.index(d) for d in new]).reshape(x.shape)
 
-    left, right = reorder("left", term.left), reorder("right", term.right)
-    return term.replace(left=left, right=right, layout=layouts.coalesce(layout))
+    arrays = reorder(term.left, "left"), reorder(term.right, "right"), reorder(term.scales)
+    cancels = jax.tree.map(reorder, term.cancels)
+    return LowRank(*arrays, layouts.coalesce(layout), term.precision, cancels)
 
 
 def merge(terms: Sequence[LowRank]) -> list[LowRank]:
-    """The same sum in fewer terms: those of one form are joined along the rank."""
+    """The same sum in fewer terms: those of one form and precision are joined along the rank."""
     if len(terms) < 2:
         return list(terms)
     forms: dict[Any, list[LowRank]] = {}
     for term in map(canonical, terms):
-        forms.setdefault((term.layout, is_index(term.left), is_index(term.right)), []).append(term)
+        form = jax.tree.structure(term), term.left.dtype, term.right.dtype
+        forms.setdefault(form, []).append(term)
 
-    def join(factors: list[jax.Array]) -> jax.Array:
-        dtypes = [x.dtype if is_index(x) else trees.wide_dtype(x.dtype) for x in factors]
-        return jnp.concatenate([x.astype(np.result_type(*dtypes)) for x in factors], axis=1)
+    def join(*arrays: jax.Array) -> jax.Array:
+        dtype = np.result_type(*(x.dtype for x in arrays))
+        return jnp.concatenate([x.astype(dtype) for x in arrays], axis=1)
 
-    return [
-        alike[0].replace(left=join([t.left for t in alike]), right=join([t.right for t in alike]))
-        for alike in forms.values()
-    ]
+    return [jax.tree.map(join, *alike) for alike in forms.values()]
 
 
 def transpose(term: LowRank, shape: Sequence[int], permutation: Sequence[int]) -> LowRank:
@@ -154,33 +280,67 @@ def transpose(term: LowRank, shape: Sequence[int], permutation: Sequence[int]) -
     return term.replace(layout=layouts.coalesce(layouts.flatten(axes[i] for i in permutation)))
 
 
-def along_axis(
-    term: LowRank, shape: Sequence[int], axis: int, fn: Callable[[jax.Array], jax.Array]
-) -> LowRank:
-    """Slices, pads or reverses one axis. `fn` does so to the middle axis of a 3-D array."""
+class Move(NamedTuple):
+    """A slice, padding or reversal. Entry `i` goes to `(i * stretch + offset) / step`, if any."""
+
+    apply: Callable[[jax.Array, int], jax.Array]  # Does it to an array, along an axis.
+    size: int
+    stretch: int = 1
+    offset: int = 0
+    step: int = 1
+
+
+def _move_indices(term: LowRank, size: int, stride: int, move: Move) -> LowRank:
+    """Moves the digit of the left factor's indices that has this size and stride."""
+    outer, inner = term.left // (size * stride), term.left % stride
+    place, remainder = jnp.divmod(
+        term.left // stride % size * move.stretch + move.offset, move.step
+    )
+    kept = (remainder == 0) & (place >= 0) & (place < move.size)
+    indices = (outer * move.size + place) * stride + inner
+    moved = of_rows(indices, term.right, kept, term.layout)
+    return term.replace(left=moved.left, right=moved.right)
+
+
+def along_axis(term: LowRank, shape: Sequence[int], axis: int, move: Move) -> LowRank:
+    """Slices, pads or reverses one axis."""
     axes = layouts.by_axis(term.layout, shape)
     if len(axes[axis]) > 1:
         raise Unfactorable("it is cut across both its rows and its columns")
     narrower: Side = "left" if term.width("left") <= term.width("right") else "right"
     side, size, stride = axes[axis][0] if axes[axis] else (narrower, 1, term.width(narrower))
-    factors = {"left": term.left, "right": term.right}
+    if side == "right":
+        axes = [[digit._replace(side=_OTHER_SIDE[digit.side]) for digit in ds] for ds in axes]
+        return swap_sides(
+            _along_digit(swap_sides(term), axes, axis, Digit("left", size, stride), move)
+        )
+    return _along_digit(term, axes, axis, Digit(side, size, stride), move)
+
+
+def _along_digit(
+    term: LowRank, axes: list[list[Digit]], axis: int, digit: Digit, move: Move
+) -> LowRank:
+    """`along_axis`, for an axis that is one digit of the stack or of the left factor."""
+    side, size, stride = digit
+
+    def along_stack(x: jax.Array) -> jax.Array:
+        return move.apply(x.reshape(-1, size, stride * x[0].size), 1).reshape(-1, *x.shape[1:])
+
     if side == "stack":
-        for name, x in factors.items():
-            changed = fn(x.reshape(-1, size, stride * x[0].size))
-            factors[name] = changed.reshape(-1, *x.shape[1:])
+        term = jax.tree.map(along_stack, term)
+    elif is_index(term.left):
+        term = _move_indices(term, size, stride, move)
     else:
-        x = term.factor(side) if is_index(factors[side]) else factors[side]
-        changed = fn(x.reshape(-1, size, stride))
-        factors[side] = changed.reshape(*x.shape[:2], -1)
-    new_size = changed.shape[1]
+        left = move.apply(term.left.reshape(-1, size, stride), 1)
+        term = term.replace(left=left.reshape(*term.left.shape[:2], -1))
 
     def moved(digit: Digit) -> Digit:
         outer = digit.side == side and digit.stride >= size * stride
-        return digit._replace(stride=digit.stride // size * new_size) if outer else digit
+        return digit._replace(stride=digit.stride // size * move.size) if outer else digit
 
     axes = [[moved(digit) for digit in digits] for digits in axes]
-    axes[axis] = [Digit(side, new_size, stride)]
-    return term.replace(**factors, layout=layouts.coalesce(layouts.flatten(axes)))
+    axes[axis] = [Digit(side, move.size, stride)]
+    return term.replace(layout=layouts.coalesce(layouts.flatten(axes)))
 
 
 def stack(term: LowRank) -> LowRank:
@@ -207,4 +367,6 @@ def sum_leading(term: LowRank) -> LowRank:
 
 
 def sum_entries(term: LowRank) -> jax.Array:
-    return jnp.sum(term.factor("left").sum(-1) * term.factor("right").sum(-1))
+    term = balance(term)
+    sums = [x.astype(term.dtype).sum(-1) for x in (term.left, term.right) if not is_index(x)]
+    return jnp.sum(functools.reduce(jnp.multiply, sums) * term.scales[..., 0].astype(term.dtype))

@@ -3,10 +3,21 @@
 from collections.abc import Sequence
 
 from optax_sam._base import jaxprs, trees
+from optax_sam._factored import redo
+
+Peak = tuple[int, list[bool]]
 
 
-def peak(program: jaxprs.Program, varies: Sequence[bool]) -> tuple[int, list[bool]]:
+def peak(program: jaxprs.Program, varies: Sequence[bool], known: dict | None = None) -> Peak:
     """The most bytes of varying intermediate values alive at once, and which outputs vary."""
+    known = {} if known is None else known  # Like layers share their inner programs.
+    key = id(program.equations), *varies
+    if key not in known:
+        known[key] = _peak(program, varies, known)
+    return known[key]
+
+
+def _peak(program: jaxprs.Program, varies: Sequence[bool], known: dict) -> Peak:
     program = jaxprs.prune(program)
     varying = {atom for atom, flag in zip(program.inputs, varies, strict=True) if flag}
     last_use = {
@@ -22,7 +33,7 @@ def peak(program: jaxprs.Program, varies: Sequence[bool]) -> tuple[int, list[boo
     alive: dict[jaxprs.Atom, int] = {}
     held = most = 0
     for position, equation in enumerate(program.equations):
-        inner, outputs = _inside(equation, flags(equation.invars))
+        inner, outputs = _inside(equation, flags(equation.invars), known)
         for atom, flag in zip(equation.outvars, outputs, strict=True):
             if flag and atom in last_use:
                 varying.add(atom)
@@ -37,7 +48,7 @@ def peak(program: jaxprs.Program, varies: Sequence[bool]) -> tuple[int, list[boo
     return most, flags(program.outputs)
 
 
-def _inside(equation: jaxprs.Equation, varies: list[bool]) -> tuple[int, list[bool]]:
+def _inside(equation: jaxprs.Equation, varies: list[bool], known: dict) -> Peak:
     """The bytes that an equation needs beyond its results, and which of those vary."""
     name = equation.primitive.name
     if not any(varies):
@@ -47,10 +58,12 @@ def _inside(equation: jaxprs.Equation, varies: list[bool]) -> tuple[int, list[bo
     if name == "scan":
         constants, carried = jaxprs.scan_layout(equation)
         varies[constants : constants + carried] = [True] * carried
-        most, outputs = peak(jaxprs.body(equation), varies)
+        most, outputs = peak(jaxprs.body(equation), varies, known)
         return most, [True] * carried + outputs[carried:]
+    if redo.is_call(equation):  # It takes one piece at a time.
+        return 0, [True] * len(equation.outvars)
     if name in jaxprs.CALLS:
-        most, outputs = peak(jaxprs.body(equation), varies)
+        most, outputs = peak(jaxprs.body(equation), varies, known)
         return max(0, most - trees.size_in_bytes([atom.aval for atom in equation.outvars])), outputs
-    inner = [peak(p, [True] * len(p.inputs))[0] for p in jaxprs.inner_programs(equation)]
+    inner = [peak(p, [True] * len(p.inputs), known)[0] for p in jaxprs.inner_programs(equation)]
     return max(inner, default=0), [True] * len(equation.outvars)

@@ -7,22 +7,31 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import channels_last, jaxprs, trees
+from optax_sam._base import channels_last, jaxprs, trees, varying
 from optax_sam._base.trees import PyTree
 from optax_sam._factored import lazy, memory
 from optax_sam._factored.interpreter import Interpreter
 from optax_sam._factored.lazy import Dense, Lazy, Value
+from optax_sam._factored.scope import Scope
 
 # Given a lazy result, the reason why its reduction needs it dense, or "" if it does not.
 Objection = Callable[[Lazy], str]
 
 
-def _is_none(x: Any) -> bool:
-    return x is None
+def _one_by_one(fn: Callable[[Any], list[Any]], pieces: Any, types: list[Any]) -> list[Any]:
+    """`vmap` as a loop. A result whose type is given is shared, and the others are stacked."""
 
+    def step(_: list[Any], piece: Any) -> tuple[list[Any], list[Any]]:
+        pairs = list(zip(fn(piece), types, strict=True))
+        return [x for x, t in pairs if t is not None], [x for x, t in pairs if t is None]
 
-def _unless_shared(axis: int | None, stacked: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x[0], stacked) if axis is None else stacked
+    zeros = [
+        varying.over(varying.of_type(t), jnp.zeros(t.shape, t.dtype))
+        for t in types
+        if t is not None
+    ]
+    shared, stacked = map(iter, jax.lax.scan(step, zeros, pieces))
+    return [next(stacked if t is None else shared) for t in types]
 
 
 class Plan(NamedTuple):
@@ -47,29 +56,41 @@ class Plan(NamedTuple):
         returned = sum(map(lazy.bytes_per_piece, jax.tree.leaves(results, is_leaf=lazy.is_lazy)))
         return max(most, returned) + trees.size_in_bytes([atom.aval for atom in inputs])
 
+    @property
+    def acts_on_the_outside(self) -> bool:
+        """Whether each piece must run exactly once."""
+        return jaxprs.acts_on_the_outside(self.program)
+
     def run(self, pieces: PyTree) -> PyTree:
         """The results for `pieces`, which have a leading axis; so has all but what is shared."""
-
         leaves = jax.tree.leaves(pieces)
-        many = len(leaves[0]) > 1
+        axes = lazy.leaf_axes(self.results)
+        return jax.tree.unflatten(self.structure, self._run(leaves, axes))
 
-        def one(leaves: list[jax.Array]) -> PyTree:
-            results = channels_last.evaluate(
-                self.program, leaves, in_loop=self.runs_in_loop, in_vmap=many
-            )
-            return jax.tree.unflatten(self.structure, results)
+    def _run(self, leaves: list[jax.Array], axes: list[int | None]) -> list[Any]:
+        count = len(leaves[0])
 
-        axes = lazy.piece_axes(self.results)
-        if many:
+        def one(leaves: list[jax.Array], in_vmap: bool = False) -> list[Any]:
+            in_loop = self.runs_in_loop or (count > 1 and not in_vmap)
+            return channels_last.evaluate(self.program, leaves, in_loop=in_loop, in_vmap=in_vmap)
+
+        if count == 1:  # Even so, vmap would turn each `cond` into both of its branches.
+            results = one([x[0] for x in leaves])
+            return jax.vmap(lambda: results, out_axes=axes, axis_size=1)()
+        if not self.acts_on_the_outside:
+            # The program has been traced, so what fails here is some primitive's batching rule.
+            # Traced apart, the attempt leaves nothing behind.
+            mapped = jax.jit(jax.vmap(functools.partial(one, in_vmap=True), out_axes=axes))
             try:
-                return jax.vmap(one, out_axes=axes)(leaves)
-            except NotImplementedError:  # Some primitives, such as callbacks, have no batched form.
-                return jax.tree.map(
-                    _unless_shared, axes, jax.lax.map(one, leaves), is_leaf=_is_none
-                )
-        # Even over one piece, vmap would turn each `cond` into both of its branches.
-        results = one([x[0] for x in leaves])
-        return jax.vmap(lambda: results, out_axes=axes, axis_size=1)()
+                mapped.trace(leaves)
+            except Exception:
+                pass
+            else:
+                return mapped(leaves)
+        pairs = zip(self.program.outputs, axes, strict=True)
+        return _one_by_one(
+            one, leaves, [atom.aval if axis is None else None for atom, axis in pairs]
+        )
 
 
 def make_plan(
@@ -96,6 +117,8 @@ def make_plan(
     parts = zip(structure.children()[0].children(), objections, strict=True)
     leaf_objections = [objection for part, objection in parts for _ in range(part.num_leaves)]
     may_stay_lazy = len(leaf_objections)
+    # A result that is a gradient has been marked as one.
+    scope = Scope(program, [True] * len(program.inputs), [False] * len(program.outputs))
     reasons: list[str] = []
 
     def interpret(engine: Interpreter, piece: PyTree) -> PyTree:
@@ -109,11 +132,11 @@ def make_plan(
                 reason = objection(value) if objection else ""
             reasons.append(reason)
             if isinstance(value, Lazy) and not reason:
-                return value.replace(origins=frozenset())
+                return value.anonymous.map(lambda x: x, lambda term: term.replace(cancels=None))
             return engine.as_array(value, program.outputs[position], reason)
 
         reasons.clear()
-        values = engine.run(program, [Dense(x, varies=True) for x in jax.tree.leaves(piece)], ())
+        values = engine.run(scope, [Dense(x, varies=True) for x in jax.tree.leaves(piece)], ())
         return jax.tree.unflatten(structure, [finish(*pair) for pair in enumerate(values)])
 
     refusals: dict[Hashable, str] = {}

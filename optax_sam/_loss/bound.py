@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import checks, float8, leaves, trees, varying
+from optax_sam._base import checks, float8, jaxprs, leaves, trees, varying
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
 from optax_sam._loss import ambiguity, counters, weights
@@ -123,7 +123,7 @@ class Loss:
             (loss, aux), grads = jax.value_and_grad(self, has_aux=True)(local, piece)
         else:
             (loss, aux), grads = self._value_and_scaled_grad(local, piece)
-        return Pass(loss, aux, trees.conj(grads))
+        return Pass(loss, aux, jaxprs.mark_gradient(trees.conj(grads)))
 
     def _value_and_scaled_grad(self, trainable: PyTree, piece: Batch) -> tuple[Any, PyTree]:
         scale = jnp.asarray(self.convention.loss_scale)

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import leaves, trees
+from optax_sam._base import jaxprs, leaves, trees
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import pairs, sweep, vectors
@@ -44,8 +44,8 @@ class Jacobian:
         """Runs `fn` on each row and on its entry of `numbers`."""
         offsets = []
         if self.origins is not None:
-            stacked = jax.vmap(self.value_and_row)(*self.origins)[1]
-            offsets = [jax.tree.map(lambda x, k=k: x[k], stacked) for k in range(self.outputs)]
+            origins = [jax.tree.map(lambda x, k=k: x[k], self.origins) for k in range(self.outputs)]
+            offsets = [self.value_and_row(*origin)[1] for origin in origins]
 
         def of_piece(piece: Batch) -> Outputs:
             (sample, output), number = jax.tree.map(lambda x: x[0], piece.data)
@@ -140,7 +140,7 @@ def of_model(
             return jnp.sum(jnp.where(chosen, evaluate(trainable, sample), 0))
 
         value, grads = jax.value_and_grad(entry)(trainable)
-        return value, trees.conj(grads)
+        return value, jaxprs.mark_gradient(trees.conj(grads))
 
     if weights is not None:
         batch = batch._replace(weights=jnp.asarray(weights != 0, jnp.float32))

@@ -2,11 +2,15 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
 from optax_sam._base import checks, leaves, trees
 from optax_sam._base.devices import AxisName
@@ -62,10 +66,40 @@ def per_example_grad_norms(
     return per_example_function(settings, norms, _by_example, is_local=True)
 
 
+def _check_dtype(dtype: DTypeLike) -> None:
+    try:
+        floating = jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
+    except TypeError:
+        floating = False
+    if not floating:
+        raise TypeError(
+            f"dtype must be a real floating type, got {checks.describe(dtype)}. Try "
+            "dtype=jnp.float32."
+        )
+
+
+def _in_dtype(total: PyTree, params: PyTree, dtype: DTypeLike | None) -> PyTree:
+    """The clipped sum in the type asked for, or else in the parameters' own."""
+    if dtype is not None:
+        as_complex = np.result_type(trees.wide_dtype(dtype), np.complex64)
+        return jax.tree.map(lambda x: x.astype(as_complex if jnp.iscomplexobj(x) else dtype), total)
+    for path, x in jax.tree.leaves_with_path(params):
+        if (own := jnp.result_type(x)) != trees.wide_dtype(own):
+            warnings.warn(
+                f"params{jax.tree_util.keystr(path)} is {own}, and rounding the clipped sum to "
+                "that lets one example move it by more than clip_norm. Pass dtype=jnp.float32, "
+                "and cast after the noise is added.",
+                stacklevel=2,
+            )
+            break
+    return trees.cast_like(total, params)
+
+
 def clipped_grad_sum(
     loss_fn: Callable[..., Any],
     clip_norm: Scalar,
     *,
+    dtype: DTypeLike | None = None,
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
     microbatch_size: int | None = None,
@@ -76,9 +110,15 @@ def clipped_grad_sum(
 ) -> Callable[..., Any]:
     r"""The sum of clipped gradients, \(\sum_i g_i \min(1, C / \|g_i\|_2)\): the core of DP-SGD.
 
-    It adds no noise and accounts for no privacy. `clip_norm` is \(C\), which may be traced. Every
-    example of positive weight counts once, so that none moves the sum by more than \(C\). The
-    other arguments are those of `per_example_grad_norms`.
+    It adds no noise and accounts for no privacy. No example moves the sum by more than \(C\),
+    whatever it holds: each one of positive weight counts once, and one whose gradient or norm is
+    not finite adds nothing. The other arguments are those of `per_example_grad_norms`.
+
+    Args:
+        loss_fn: The ordinary batch loss.
+        clip_norm: \(C\), which may be traced. 0 gives zeros.
+        dtype: The type of the result; `None` is the parameters' own. Rounding to half precision
+            breaks the bound, so pass `jnp.float32` for such parameters, or get a warning.
 
     Returns:
         A function of `loss_fn`'s arguments that returns a tree like the parameters.
@@ -98,22 +138,22 @@ def clipped_grad_sum(
     """
     batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
     settings = Settings("clipped_grad_sum", loss_fn, has_aux, *batching, factored)
-    checks.number(
-        "clip_norm", clip_norm, "clip_norm=1.0", high=math.inf, open_low=True, open_high=False
-    )
+    checks.number("clip_norm", clip_norm, "clip_norm=1.0", high=math.inf, open_high=False)
+    if dtype is not None:
+        _check_dtype(dtype)
 
     def compute(examples: Examples) -> tuple[PyTree, PyTree]:
+        limit = jnp.asarray(clip_norm, trees.real_dtype(examples.trainable))
+
         def of_example(piece: Batch) -> Outputs:
             _, aux, grads = examples.differentiate(piece)
-            norm = trees.norm(grads)
-            limit = jnp.asarray(clip_norm, norm.dtype)
-            clips = norm > limit
-            factor = jnp.where(clips, limit, 1) / jnp.where(clips, norm, 1)
-            factor = jnp.where(limit > 0, factor, jnp.nan)
-            return Outputs(total=trees.scale(factor, trees.conj(grads)), rows=as_row(aux))
+            return Outputs(clipped=(trees.conj(grads), limit), rows=as_row(aux))
 
         results = examples.sweep(of_example)
-        total = trees.cast_like(results.total, examples.trainable)
+        total = results.clipped
+        if checks.is_traced(clip_norm):
+            total = trees.nan_unless(limit >= 0, total)
+        total = _in_dtype(total, examples.trainable, dtype)
         return leaves.fill_zeros(total, examples.loss.params), results.rows
 
     return per_example_function(settings, compute, lambda specs, _: specs)
@@ -161,9 +201,10 @@ def per_example_gram(
         matrix, aux = pairs.gram(
             examples.gradient_and_aux, batch, devices, microbatch_size, factored
         )
-        # Where an example's tokens cancel, its squared norm can round to below zero.
-        own = jnp.arange(batch.size)[:, None] + devices.index * batch.size
-        return jnp.where((own == jnp.arange(matrix.shape[1])[None]) & (matrix < 0), 0, matrix), aux
+        # Where an example's tokens cancel entirely, its squared norm can round to below zero.
+        rows = jnp.arange(batch.size, dtype=jnp.int32)
+        diagonal = rows, rows + devices.index * batch.size
+        return matrix.at[diagonal].add(jax.nn.relu(-matrix[diagonal])), aux
 
     return per_example_function(settings, compute, _by_example)
 

@@ -143,9 +143,10 @@ def test_awkward_leaves_keep_their_dtypes():
     }
     x = np.float32([1, 3])
     names = ["per_example_grad", "per_example_gram", "per_example_grad_moments", "clipped_grad_sum"]
-    grads, gram, (mean, variance), clipped = jax.jit(
-        lambda params: [make(name, awkward)(params, x) for name in names]
-    )(params)
+    with pytest.warns(UserWarning, match="dtype=jnp.float32"):
+        grads, gram, (mean, variance), clipped = jax.jit(
+            lambda params: [make(name, awkward)(params, x) for name in names]
+        )(params)
     for tree, leading in [(grads, (2,)), (mean, ()), (clipped, ())]:
         types = jax.tree.map(lambda x: (x.shape, x.dtype), tree)
         assert types == jax.tree.map(lambda x, n=leading: (n + x.shape, x.dtype), params)
@@ -197,7 +198,8 @@ def test_an_equinox_model_is_a_tree_of_parameters():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: optax_sam.clipped_grad_sum(loss_fn, 0.0), "clip_norm must lie"),
+        (lambda: optax_sam.clipped_grad_sum(loss_fn, -1.0), "clip_norm must lie"),
+        (lambda: optax_sam.clipped_grad_sum(loss_fn, 1.0, dtype=int), "dtype must be"),
         (lambda: optax_sam.per_example_gram(loss_fn, microbatch_size=0), "microbatch_size"),
         (lambda: optax_sam.per_example_grad(PARAMS), "loss_fn must be a function"),
         (lambda: optax_sam.per_example_grad(loss_fn, keep_batch_dim=0), "keep_batch_dim"),

@@ -5,8 +5,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import trees
-from optax_sam._factored import lazy, low_rank, products
+from optax_sam._base import jaxprs, trees
+from optax_sam._factored import lazy, low_rank, norms, products
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Product, Value
 from optax_sam._factored.low_rank import LowRank
@@ -24,6 +24,8 @@ def _scalar(value: Value) -> jax.Array | None:
 def add(site: Site, first: Value, second: Value) -> Value:
     if isinstance(first, Product) and isinstance(second, Dense) and second.is_zero:
         return first._replace(first=_as_operand(site, first.first))  # As in `optax.tree.norm`.
+    if site.makes_activation:  # Taken apart, a difference would cancel later and less exactly.
+        raise Unfactorable("it is added to an array that differs between examples")
     first, second = (as_summand(site, value, site.shape) for value in (first, second))
     if site.equation.primitive.name == "sub":
         second = _negate(site, second)
@@ -94,7 +96,7 @@ def _sum(site: Site, value: Value) -> Value | jax.Array:
     if isinstance(value, Product):
         if math.prod(site.shape) != 1:
             raise Unfactorable("it is scaled entry by entry")
-        return products.sum_of_product(*value).reshape(site.shape)
+        return norms.sum_of_product(*value).reshape(site.shape)
     assert isinstance(value, Lazy)
     if not site.shape:
         return products.apply_to_parts(value, site.run, low_rank.sum_entries, site.dtype)
@@ -113,10 +115,7 @@ def _sum(site: Site, value: Value) -> Value | jax.Array:
 
 @rule("convert_element_type")
 def _convert(site: Site, value: Lazy) -> Lazy:
-    # Casts between ordinary floats are about speed. One to integers or 8 bits is about values.
-    ordinary = jnp.issubdtype(site.dtype, jnp.inexact) and jnp.finfo(site.dtype).bits >= 16
-    if not ordinary:
-        raise Unfactorable(f"it is rounded to {site.dtype}")
+    site.require_ordinary_float()
     if jnp.issubdtype(value.dtype, jnp.complexfloating) and jnp.issubdtype(
         site.dtype, jnp.floating
     ):
@@ -151,6 +150,18 @@ def _stop_gradient(site: Site, value: Lazy) -> Lazy:
     return jax.lax.stop_gradient(value)
 
 
-@rule("copy", "copy_p", "name", "pvary", "sharding_constraint")
+@rule("optimization_barrier")
+def _barrier(site: Site, *values: Value) -> list[Value]:
+    return lazy.refilled(values, jax.lax.optimization_barrier(lazy.arrays(values)))
+
+
+@rule("name")
+def _name(site: Site, value: Lazy) -> Lazy:
+    if jaxprs.marks_gradient(site.equation):
+        return norms.note_cancellation(value)
+    return _annotate(site, value)
+
+
+@rule("copy", "copy_p", "pvary", "sharding_constraint")
 def _annotate(site: Site, value: Lazy) -> Lazy:
     return value.map(site.run, unchanged)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_sam._base import hardware
-from optax_sam._factored import lazy, low_rank, products
+from optax_sam._factored import lazy, products
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Value
 from optax_sam._factored.rules.matrices import multiply_matrices
@@ -83,14 +83,9 @@ def _convolve(site: Site, image: Value, kernel: Value) -> Value | jax.Array:
     order = [source[axis] for axis in range(len(source))]
 
     if isinstance(kernel, Lazy):
-
-        def correct(term: low_rank.LowRank) -> jax.Array:
-            precision = params["precision"]
-            out = products.contract(term, kernel_shape, patches, dimensions, False, precision)
-            return out.transpose(order)
-
-        return products.apply_to_parts(
-            kernel, lambda x: site.run(image.array, x), correct, site.dtype
+        how = products.Contraction(dimensions, False, params["precision"])
+        return products.contract(
+            kernel, patches, how, lambda x: site.run(image.array, x), lambda x: x.transpose(order)
         )
     assert isinstance(kernel, Dense)
     try:

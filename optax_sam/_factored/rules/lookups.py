@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from optax_sam._factored import layout as layouts
-from optax_sam._factored import lazy, products
+from optax_sam._factored import lazy, low_rank, products
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Value
-from optax_sam._factored.low_rank import LowRank
 from optax_sam._factored.rules.site import Site, as_summand, rule
 
 
@@ -73,11 +72,14 @@ def _scatter_add(site: Site, table: Value, indices: Value, updates: Value) -> La
 
 
 def sparse_rows(site: Site, indices: jax.Array, rows: jax.Array) -> Lazy:
-    """A table of zeros, but for `rows` at `indices`."""
+    """A table of zeros, but for `rows` at those of `indices` that are in range."""
+    if site.makes_activation:
+        raise Unfactorable("")
     site.require_start()
     if not jnp.size(rows) * math.prod(site.shape):
         raise Unfactorable("it is empty")
     height, width = site.shape[0], math.prod(site.shape[1:])
     layout = layouts.coalesce(layouts.row_major([("left", height), ("right", width)]))
-    term = LowRank(indices.reshape(1, -1, 1), jnp.reshape(rows, (1, -1, width)), layout)
+    indices, rows = indices.reshape(1, -1, 1), jnp.reshape(rows, (1, -1, width))
+    term = low_rank.of_rows(indices, rows, (indices >= 0) & (indices < height), layout)
     return lazy.worthwhile(Lazy((), (term,), site.shape, site.dtype, frozenset([site.origin])))

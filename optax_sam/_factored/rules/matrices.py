@@ -1,36 +1,76 @@
 """The rule for matrix products, where most lazy values start and end."""
 
+import contextlib
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import jaxprs
-from optax_sam._factored import low_rank, products
+from optax_sam._base import jaxprs, trees
+from optax_sam._factored import lazy, norms, products
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Value
 from optax_sam._factored.rules.arithmetic import multiply
 from optax_sam._factored.rules.shapes import transpose
 from optax_sam._factored.rules.site import Site, rule
 
+_NO_ALGORITHM = jax.lax.DotAlgorithmPreset.DEFAULT
+
+
+def _precision_of_factors(site: Site) -> tuple[Any, Any]:
+    """The precision for products of factors, and the dtype to round their inputs to, if any."""
+    precision = site.params["precision"]
+    if isinstance(precision, jax.lax.DotAlgorithm):
+        inputs = [precision.lhs_precision_type, precision.rhs_precision_type]
+    elif isinstance(precision, jax.lax.DotAlgorithmPreset) and precision != _NO_ALGORITHM:
+        inputs = [*(precision.supported_lhs_types or ()), *(precision.supported_rhs_types or ())]
+    else:
+        return precision, None
+    if min((jnp.finfo(dtype).bits for dtype in inputs), default=8) < 16:
+        raise Unfactorable("its product rounds to 8 bits")
+    if jnp.float64 in inputs and trees.real_dtype(site.dtype.type(0)) != jnp.float64:
+        raise Unfactorable("its product asks for more precision than its result has")
+    # Float16 lacks the range for scaled factors, so only its rounding is kept.
+    return (None, jnp.float16) if jnp.float16 in inputs else (precision, None)
+
+
+def _as_input(site: Site, value: Dense) -> jax.Array:
+    array, (_, rounded) = jnp.asarray(value.array), _precision_of_factors(site)
+    if not jnp.issubdtype(array.dtype, jnp.inexact):
+        array = array.astype(site.dtype)
+    return array if rounded is None else array.astype(rounded)
+
+
+def _start(site: Site, lhs: Value, rhs: Value, dimensions: products.Dimensions) -> Lazy:
+    if site.makes_activation:
+        raise Unfactorable("")
+    site.require_start()
+    products.require_saving(*map(_shape, (lhs, rhs)), dimensions)
+    reason = "it is multiplied by another perturbed matrix"
+    arrays = [_as_input(site, site.densify(value, reason)) for value in (lhs, rhs)]
+    precision, _ = _precision_of_factors(site)
+    return products.defer(*arrays, dimensions, precision, site.origin).replace(dtype=site.dtype)
+
+
+def _shape(value: Value) -> tuple[int, ...]:
+    return value.shape if isinstance(value, Lazy) else jnp.shape(lazy.to_array(value))
+
 
 def multiply_matrices(
     site: Site, lhs: Value, rhs: Value, dimensions: products.Dimensions, on_arrays: Any
 ) -> Value | jax.Array:
     """A `dot_general` that starts a lazy value or uses one up."""
-    precision = site.params["precision"]
-    if not isinstance(precision, (tuple, type(None))):
-        raise Unfactorable("its product asks for a particular algorithm")
+    precision, _ = _precision_of_factors(site)
     if isinstance(lhs, Dense) and isinstance(rhs, Dense):
-        site.require_start()
-        arrays = jnp.asarray(lhs.array), jnp.asarray(rhs.array)
-        if any(map(low_rank.is_index, arrays)):
-            raise Unfactorable("it is a product of integers")
-        return products.defer(*arrays, dimensions, precision, site.origin).replace(dtype=site.dtype)
+        return _start(site, lhs, rhs, dimensions)
+    site.require_ordinary_float()
+    if site.equation.outvars[0] not in site.scope.from_data:
+        with contextlib.suppress(Unfactorable):  # A thin product of parameters, as in LoRA.
+            return _start(site, lhs, rhs, dimensions)
     if isinstance(lhs, Lazy) and isinstance(rhs, Lazy):
         if not site.shape and lhs.dtype == rhs.dtype:
-            return products.sum_of_product(*map(transpose, (lhs, rhs), dimensions[0]))
+            return norms.sum_of_product(*map(transpose, (lhs, rhs), dimensions[0]))
         reason = "it is multiplied by another perturbed matrix"
         if math.prod(lhs.shape) <= math.prod(rhs.shape):
             lhs = site.densify(lhs, reason)
@@ -39,12 +79,12 @@ def multiply_matrices(
     is_lhs = isinstance(lhs, Lazy)
     value, other = (lhs, rhs) if is_lhs else (rhs, lhs)
     assert isinstance(value, Lazy) and isinstance(other, Dense)
-    array = jnp.asarray(other.array)
-    return products.apply_to_parts(
+    array, rounded = jnp.asarray(other.array), _as_input(site, other)
+    return products.contract(
         value,
+        rounded,
+        products.Contraction(dimensions, is_lhs, precision),
         lambda x: on_arrays(x, array) if is_lhs else on_arrays(array, x),
-        lambda term: products.contract(term, value.shape, array, dimensions, is_lhs, precision),
-        site.dtype,
     )
 
 

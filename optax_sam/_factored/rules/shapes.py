@@ -1,7 +1,7 @@
 """Rules for operations that only move entries."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from optax_sam._factored import lazy, low_rank
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Value
+from optax_sam._factored.low_rank import Move
 from optax_sam._factored.rules.lookups import sparse_rows
 from optax_sam._factored.rules.site import Site, as_summand, rule, unchanged
 
@@ -36,14 +37,13 @@ def _transpose(site: Site, value: Lazy) -> Lazy:
     return transpose(value, site.params["permutation"])
 
 
-def _along(value: Lazy, axis: int, fn: Callable[[jax.Array, int], jax.Array], size: int) -> Lazy:
-    """Applies `fn(array, axis)`, which moves entries along the axis and gives it `size`."""
-    if size == 0:
+def _along(value: Lazy, axis: int, move: Move) -> Lazy:
+    if move.size == 0:
         raise Unfactorable("it is empty")
     return value.map(
-        lambda x: fn(x, axis),
-        lambda term: low_rank.along_axis(term, value.shape, axis, lambda x: fn(x, 1)),
-        shape=(*value.shape[:axis], size, *value.shape[axis + 1 :]),
+        lambda x: move.apply(x, axis),
+        lambda term: low_rank.along_axis(term, value.shape, axis, move),
+        shape=(*value.shape[:axis], move.size, *value.shape[axis + 1 :]),
     )
 
 
@@ -51,7 +51,11 @@ def _slice_axis(value: Lazy, axis: int, start: int, stop: int, step: int = 1) ->
     size = len(range(start, stop, step))
     if size == value.shape[axis]:
         return value
-    return _along(value, axis, lambda x, a: jax.lax.slice_in_dim(x, start, stop, step, a), size)
+
+    def cut(x: jax.Array, along: int) -> jax.Array:
+        return jax.lax.slice_in_dim(x, start, stop, step, along)
+
+    return _along(value, axis, Move(cut, size, offset=-start, step=step))
 
 
 def _pad_axis(value: Lazy, axis: int, widths: tuple[int, int, int], size: int) -> Lazy:
@@ -59,7 +63,8 @@ def _pad_axis(value: Lazy, axis: int, widths: tuple[int, int, int], size: int) -
         config = [widths if a == along else (0, 0, 0) for a in range(x.ndim)]
         return jax.lax.pad(x, jnp.zeros((), x.dtype), config)
 
-    return _along(value, axis, pad, size) if any(widths) else value
+    move = Move(pad, size, stretch=widths[2] + 1, offset=widths[0])
+    return _along(value, axis, move) if any(widths) else value
 
 
 @rule("slice")
@@ -95,7 +100,7 @@ def _unstack(site: Site, value: Lazy) -> list[Lazy]:
 def _stack(site: Site, *values: Value) -> Lazy:
     """Arrays of one form become a stack of factors, over which a `scan` can run."""
     lazies = [x for x in values if isinstance(x, Lazy)]
-    alike = [x.replace(origins=frozenset()) for x in lazies]
+    alike = [x.anonymous for x in lazies]
     types = [jax.tree.map(lambda a: (a.shape, a.dtype), x) for x in alike]
     scaled = any(part.coefficient is not None for x in lazies for part in x.shared)
     if len(lazies) < len(values) or scaled or any(x != types[0] for x in types):
@@ -114,7 +119,8 @@ def _stack(site: Site, *values: Value) -> Lazy:
 @rule("rev")
 def _reverse(site: Site, value: Lazy) -> Lazy:
     for axis in site.params["dimensions"]:
-        value = _along(value, axis, jnp.flip, value.shape[axis])
+        size = value.shape[axis]
+        value = _along(value, axis, Move(jnp.flip, size, stretch=-1, offset=size - 1))
     return value
 
 

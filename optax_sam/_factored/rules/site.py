@@ -11,12 +11,14 @@ from optax_sam._factored import lazy
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Value
 from optax_sam._factored.low_rank import LowRank
+from optax_sam._factored.scope import Scope
 
 
 class Site(NamedTuple):
     """One equation, at one place in the program."""
 
     equation: jaxprs.Equation
+    scope: Scope
     origin: Hashable
     refusal: str  # Why no lazy value may start here, if none may.
     densify: Callable[[Value, str], Dense]
@@ -36,11 +38,20 @@ class Site(NamedTuple):
     def run(self, *operands: Any, **overrides: Any) -> jax.Array:
         return jaxprs.bind(self.equation, operands, **overrides)[0]
 
+    @property
+    def makes_activation(self) -> bool:
+        """Whether the result is one of the model's own values, which are formed as written."""
+        return self.scope.is_activation(self.equation.outvars[0])
+
     def require_start(self) -> None:
         if self.refusal:
             raise Unfactorable(self.refusal)
-        if not jnp.issubdtype(self.dtype, jnp.inexact):
-            raise Unfactorable("it is not floating")
+        self.require_ordinary_float()
+
+    def require_ordinary_float(self) -> None:
+        """Rounding to 16 bits or more is about speed. To integers or 8 bits, it is about values."""
+        if not jnp.issubdtype(self.dtype, jnp.inexact) or jnp.finfo(self.dtype).bits < 16:
+            raise Unfactorable(f"it is rounded to {self.dtype}")
 
     def needs_dense(self) -> Unfactorable:
         return Unfactorable(f"`{self.equation.primitive.name}` needs it dense")

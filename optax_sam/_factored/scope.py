@@ -1,0 +1,117 @@
+"""Tells a program's gradients from its activations, before the program is interpreted.
+
+Only a gradient, or a value made of parameters, may start to be lazy. The model's own values are
+formed as the user wrote them, and no pass is spent on trying to factor them.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from optax_sam._base import jaxprs
+from optax_sam._base.jaxprs import Atom, Equation
+
+# The primitives whose inner program has inputs and outputs in the order of the equation's.
+ENTERED = jaxprs.CALLS | {"scan"}
+_SUMS = frozenset({"add", "add_any", "sub", "concatenate", "stack"})
+_SCATTERS = frozenset({"scatter-add", "scatter_add"})
+_PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
+
+
+def _flags(atoms: Sequence[Atom], chosen: set[Atom]) -> tuple[bool, ...]:
+    return tuple(not jaxprs.is_literal(atom) and atom in chosen for atom in atoms)
+
+
+def _flagged(atoms: Sequence[Atom], flags: Sequence[bool]) -> list[Atom]:
+    return jaxprs.variables([atom for atom, flag in zip(atoms, flags, strict=True) if flag])
+
+
+class Scope:
+    """A program, in the context of one call.
+
+    Args:
+        program: The program.
+        data_inputs: Which inputs depend on the piece's data other than through a gradient.
+        gradient_outputs: Which outputs go into a gradient.
+    """
+
+    def __init__(
+        self,
+        program: jaxprs.Program,
+        data_inputs: Sequence[bool],
+        gradient_outputs: Sequence[bool],
+        known: dict[Any, "Scope"] | None = None,
+    ) -> None:
+        self.program = jaxprs.prune(program)
+        self._data_inputs, self._gradient_outputs = data_inputs, gradient_outputs
+        self._known = {} if known is None else known  # Like layers share their inner programs.
+
+    def _inner(self, equation: Equation, from_data: set[Atom], gradients: set[Atom]) -> "Scope":
+        body, inputs = jaxprs.body(equation), list(_flags(equation.invars, from_data))
+        if equation.primitive.name == "scan":
+            constants, carried = jaxprs.scan_layout(equation)
+            inputs[constants : constants + carried] = [True] * carried
+        outputs = _flags(equation.outvars, gradients)
+        key = id(body.equations), *map(id, body.constants.values()), *inputs, *outputs
+        if key not in self._known:
+            self._known[key] = Scope(body, inputs, outputs, self._known)
+        return self._known[key]
+
+    def inside(self, equation: Equation) -> "Scope":
+        return self._inner(equation, self.from_data, self.gradients)
+
+    @functools.cached_property
+    def from_data(self) -> set[Atom]:
+        """The values that see the piece's data. Perturbed parameters do not."""
+        found = set(_flagged(self.program.inputs, self._data_inputs))
+        for equation in self.program.equations:
+            if equation.primitive.name in ENTERED:
+                inner = self._inner(equation, found, set())
+                flags = _flags(inner.program.outputs, inner.from_data)
+                found.update(_flagged(equation.outvars, flags))
+            elif any(_flags(equation.invars, found)) and not jaxprs.marks_gradient(equation):
+                found.update(equation.outvars)
+        return found
+
+    @functools.cached_property
+    def gradients(self) -> set[Atom]:
+        """The gradients, and the values that they are sums or linear images of."""
+        found = set(_flagged(self.program.outputs, self._gradient_outputs))
+        for equation in reversed(self.program.equations):
+            if jaxprs.marks_gradient(equation):
+                found.update(jaxprs.variables([*equation.invars, *equation.outvars]))
+            elif equation.primitive.name in ENTERED:
+                inner = self._inner(equation, self.from_data, found)
+                flags = _flags(inner.program.inputs, inner.gradients)
+                found.update(_flagged(equation.invars, flags))
+            elif found.intersection(equation.outvars):
+                found.update(jaxprs.variables(self._sources(equation, found)))
+        return found
+
+    def _sources(self, equation: Equation, found: set[Atom]) -> Sequence[Atom]:
+        """The operands that could hand their factors on to the result."""
+        name = equation.primitive.name
+        if name == "optimization_barrier":
+            return _flagged(equation.invars, _flags(equation.outvars, found))
+        if name in _SUMS:
+            return equation.invars
+        if name in _SCATTERS:
+            return equation.invars[:1]
+        if name == "reduce_sum" and len(jaxprs.shape(equation.outvars[0])) < 2:  # A bias's.
+            return []
+        data = _flagged(equation.invars, _flags(equation.invars, self.from_data))
+        arrays = [atom for atom in data if math.prod(jaxprs.shape(atom)) > 1]
+        return arrays if len(arrays) == 1 else []
+
+    def is_activation(self, atom: Atom) -> bool:
+        return atom in self.from_data and atom not in self.gradients
+
+    @functools.cached_property
+    def has_work(self) -> bool:
+        """Whether a rule could apply in it, were all its inputs dense."""
+        return bool(self.gradients) or any(
+            equation.primitive.name in _PRODUCTS
+            or (equation.primitive.name in ENTERED and self.inside(equation).has_work)
+            for equation in self.program.equations
+        )
