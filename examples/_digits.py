@@ -15,8 +15,6 @@ import numpy as np
 import optax
 from sklearn.datasets import load_digits
 
-import optax_sam
-
 CLASSES = 10
 BATCH_SIZE = 64
 
@@ -66,38 +64,36 @@ def accuracy(params, digits):
     return np.mean(np.asarray(predict(params, digits.images)) == digits.labels)
 
 
-def make_optimizer(rho, m):
-    if rho is None:
-        return optax.chain(optax.adam(1e-3))
-    return optax.chain(optax_sam.sam(rho, m=m), optax.adam(1e-3))
-
-
 @jax.jit
 def _first_params(seed):
     return MLP().init(jax.random.key(seed), jnp.zeros((1, 64)))
 
 
-@functools.partial(jax.jit, static_argnames="m")
-def _train_epoch(params, state, batches, rho, m):
-    optimizer = make_optimizer(rho, m)  # rho is traced, so one compilation serves every radius.
+def _optimizer(sam, learning_rate):
+    return optax.chain(sam or optax.identity(), optax.adam(learning_rate))
 
-    def train_step(carry, batch):
-        params, state = carry
+
+@functools.partial(jax.jit, static_argnames="sam")
+def _train_epoch(params, state, batches, learning_rates, sam):
+    def train_step(carry, inputs):
+        (params, state), (batch, learning_rate) = carry, inputs
         grads = jax.grad(loss_fn)(params, batch)
+        optimizer = _optimizer(sam, learning_rate)
         updates, state = optimizer.update(grads, state, params, value_fn=loss_fn, batch=batch)
         return (optax.apply_updates(params, updates), state), None
 
-    return jax.lax.scan(train_step, (params, state), batches)[0]
+    return jax.lax.scan(train_step, (params, state), (batches, learning_rates))[0]
 
 
-def train(digits, *, epochs, seed, rho=None, m=None):
-    """Yields the parameters after each epoch of Adam, with SAM before it if `rho` is given."""
+def train(digits, *, epochs, seed, learning_rate=1e-3, decay=False, sam=None):
+    """Yields the parameters after each epoch of Adam, with the method `sam` before it if given."""
     rng, params = np.random.default_rng(seed), _first_params(seed)
-    state = make_optimizer(rho, m).init(params)
+    state = _optimizer(sam, learning_rate).init(params)
     steps = len(digits.labels) // BATCH_SIZE
-    for _ in range(epochs):
+    schedule = optax.cosine_decay_schedule(learning_rate, epochs * steps, alpha=0 if decay else 1)
+    for rates in np.reshape(schedule(np.arange(epochs * steps)), (epochs, steps)):
         rows = rng.permutation(len(digits.labels))[: steps * BATCH_SIZE].reshape(steps, -1)
-        params, state = _train_epoch(params, state, select(digits, rows), rho, m)
+        params, state = _train_epoch(params, state, select(digits, rows), rates, sam)
         yield jax.block_until_ready(params)
 
 

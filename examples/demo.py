@@ -1,11 +1,10 @@
-"""Adam against SAM on handwritten digits, with 40% of the training labels replaced at random.
+"""A tuned Adam, with and without SAM, on handwritten digits with 40% of the labels drawn at random.
 
-The radius and the stopping epoch are chosen on validation labels that are just as noisy. Only the
-test labels are clean, and nothing is chosen on them.
+Adam's learning rate is tuned, and each run's stopping epoch chosen, on validation labels that are
+just as noisy. SAM sets its own radius. Only the test labels are clean, and they choose nothing.
 """
 
 import argparse
-import math
 import time
 from typing import Any, NamedTuple
 
@@ -15,8 +14,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
+import optax_sam
+
 NOISE = 0.4
 TRAIN, VALIDATION, TEST = slice(0, 1152), slice(1152, 1440), slice(1440, None)
+LEARNING_RATES = (6.25e-5, 1.25e-4, 2.5e-4, 5e-4, 1e-3, 2e-3)
+USUAL_RATE = 1e-3
 COLORS = ("tab:red", "tab:blue")
 
 
@@ -40,19 +43,18 @@ class Runs(NamedTuple):
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rho", type=float, nargs="+", help="the radii to try")
+    parser.add_argument("--rho", type=float, default=optax_sam.auto_rho(), help="a fixed radius")
     parser.add_argument("--m", type=int, help="examples per ascent; by default the whole batch")
+    parser.add_argument("--stride", type=int, help="ascend on one example in so many")
     parser.add_argument("--quick", action="store_true", help="a short run")
     arguments = parser.parse_args()
-    if arguments.rho is None:
-        if arguments.m is not None:
-            parser.error("--m needs --rho, since smaller groups need smaller radii")
-        arguments.rho = [1.0] if arguments.quick else [1.0, 1.5]
-    if not all(0 <= rho < math.inf for rho in arguments.rho):
-        parser.error(f"--rho must be finite and not negative, got {arguments.rho}")
-    if arguments.m is not None and not 1 <= arguments.m <= _digits.BATCH_SIZE:
+    if arguments.m is not None and arguments.m > _digits.BATCH_SIZE:
         parser.error(f"--m must be from 1 to {_digits.BATCH_SIZE}, got {arguments.m}")
-    return arguments
+    try:
+        sam = optax_sam.sam(arguments.rho, m=arguments.m, ascent_stride=arguments.stride)
+    except ValueError as error:
+        parser.error(str(error))
+    return sam, arguments.quick
 
 
 def make_split(digits, seed):
@@ -62,10 +64,12 @@ def make_split(digits, seed):
     return _digits.with_noise(train, NOISE, rng), _digits.with_noise(validation, NOISE, rng), test
 
 
-def run_seeds(splits, epochs, progress, **sam_options):
+def run_seeds(splits, epochs, progress, learning_rate, sam=None):
     accuracies, seconds, last_params = np.zeros((3, len(splits), epochs)), [], []
     for seed, split in enumerate(splits):
-        training = _digits.train(split[0], epochs=epochs, seed=seed, **sam_options)
+        training = _digits.train(
+            split[0], epochs=epochs, seed=seed, learning_rate=learning_rate, decay=True, sam=sam
+        )
         for epoch in range(epochs):
             began = time.perf_counter()
             params = next(training)
@@ -83,22 +87,11 @@ def mean_and_spread(values):
     return f"{values.mean():.1f} ± {values.std(ddof=1):.1f}"
 
 
-def print_radii(runs_by_rho, chosen):
-    print(f"\n{'rho':<8}{'validation, %':>15}{'test, %':>15}")
-    for rho, runs in runs_by_rho.items():
-        validation, test = (mean_and_spread(x[:, -1]) for x in (runs.validation, runs.test))
-        print(f"{rho:<8g}{validation:>15}{test:>15}{'   <- best on validation' * (rho == chosen)}")
-
-
 def print_comparison(contenders):
-    print(f"\n{'':36}{'test, %':>12}{'epochs':>9}{'ms per step':>14}")
+    print(f"\n{'Test accuracy, %':30}{'last epoch':>13}{'best epoch':>13}{'ms per step':>14}")
     for name, runs in contenders.items():
-        for row, test, epochs in [
-            (name, runs.test[:, -1], runs.test.shape[1]),
-            (f"{name}, stopped early", runs.test_at_best_epochs, runs.best_epochs.mean() + 1),
-        ]:
-            milliseconds = 1e3 * runs.seconds_per_step
-            print(f"{row:36}{mean_and_spread(test):>12}{epochs:9.0f}{milliseconds:14.2f}")
+        last, best = map(mean_and_spread, (runs.test[:, -1], runs.test_at_best_epochs))
+        print(f"{name:30}{last:>13}{best:>13}{1e3 * runs.seconds_per_step:14.2f}")
 
 
 def draw_curves(contenders):
@@ -120,24 +113,24 @@ def draw_curves(contenders):
 
 
 def main():
-    arguments = parse_arguments()
-    seeds, epochs = (2, 3) if arguments.quick else (3, 100)
-    digits, radii = _digits.shuffled_digits(), sorted(set(arguments.rho))
+    sam, quick = parse_arguments()
+    seeds, epochs, rates = (2, 3, [USUAL_RATE]) if quick else (3, 100, LEARNING_RATES)
+    digits = _digits.shuffled_digits()
     splits = [make_split(digits, seed) for seed in range(seeds)]
 
     print(f"Digits with {NOISE:.0%} of the labels replaced; mean ± deviation of {seeds} seeds.")
-    with tqdm(total=(1 + len(radii)) * seeds * epochs, unit="epoch") as progress:
-        adam = run_seeds(splits, epochs, progress)
-        sam = {rho: run_seeds(splits, epochs, progress, rho=rho, m=arguments.m) for rho in radii}
-    chosen = max(sam, key=lambda rho: sam[rho].validation[:, -1].mean())
-    groups = "" if arguments.m is None else f", m={arguments.m}"
-    contenders = {"Adam": adam, f"SAM(rho={chosen:g}{groups})": sam[chosen]}
-    print_radii(sam, chosen)
-    print_comparison(contenders)
+    with tqdm(total=(len(rates) + 2) * seeds * epochs, unit="epoch") as progress:
+        adam = {rate: run_seeds(splits, epochs, progress, rate) for rate in rates}
+        tuned = max(adam, key=lambda rate: adam[rate].validation.max(axis=1).mean())
+        added = [run_seeds(splits, epochs, progress, rate, sam) for rate in (tuned, USUAL_RATE)]
+    contenders = {"Tuned Adam": adam[tuned], "Tuned Adam + SAM": added[0]}
+    untuned = {f"Adam({USUAL_RATE})": adam[USUAL_RATE], f"Adam({USUAL_RATE}) + SAM": added[1]}
+    print(f"\nOf {len(rates)} learning rates, {tuned} is Adam's best on the validation labels.")
+    print_comparison(contenders | untuned)
 
     print("\nSharpness of the training loss after the last epoch, on the first seed:")
     measured = {
-        name: _demo_sharpness.measure(runs.first_seed_params, splits[0][0], arguments.quick)
+        name: _demo_sharpness.measure(runs.first_seed_params, splits[0][0], quick)
         for name, runs in contenders.items()
     }
     _demo_sharpness.print_table(measured)
