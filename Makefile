@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV := .venv/$(shell $(PYTHON) -c 'import sys; print("py%d.%d" % sys.version_info[:2])')
 
-.PHONY: accelerator demo test test-slow lint docs bench bench-hessian bench-minsr bench-methods check-wheel
+.PHONY: accelerator demo test test-slow lint docs bench bench-hessian bench-minsr bench-methods study check-wheel
 .PRECIOUS: $(VENV)-%/ready
 
 demo: $(VENV)-examples/ready
@@ -38,7 +38,10 @@ bench-minsr: $(VENV)-bench/ready
 	$(<D)/bin/python benchmarks/minsr.py $(ARGS)
 
 bench-methods: $(VENV)-examples/ready
-	$(<D)/bin/python -m benchmarks.fashion $(ARGS)
+	$(<D)/bin/python -m benchmarks.study.named_methods $(ARGS)
+
+study: $(VENV)-examples/ready
+	$(<D)/bin/python -m benchmarks.study $(ARGS)
 
 # Installs a wheel without extras, and takes a step with it outside the checkout.
 check-wheel:

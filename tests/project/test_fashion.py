@@ -7,7 +7,8 @@ import struct
 import numpy as np
 import pytest
 
-from benchmarks.fashion import idx, methods, report, study, training
+from benchmarks.study.data import idx
+from benchmarks.study.named_methods import methods, report, study, training
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 TINY = training.Settings(epochs=2, train_size=16, validation_size=16, batch_size=8)

@@ -9,13 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..files import DataError
+
 CLASSES = 10
 _GZIP_MAGIC = b"\x1f\x8b"
 _UNSIGNED_BYTE = 0x08
-
-
-class DataError(Exception):
-    """A problem with the user's files, with a message that needs no traceback."""
 
 
 class Examples(NamedTuple):
@@ -57,7 +55,7 @@ def _find(folder, name):
             return folder / spelling
     raise DataError(
         f"{folder} has neither {name}.gz nor {name}. Install Debian's dataset-fashion-mnist, or "
-        "give --data a folder with the four files from "
+        "give --fashion (--data for the named methods) a folder with the four files from "
         "https://github.com/zalandoresearch/fashion-mnist."
     )
 
@@ -74,7 +72,7 @@ def _read_part(folder, part):
     if labels.max() >= CLASSES:
         raise DataError(
             f"{labels_path} holds the label {labels.max()}, but Fashion-MNIST's end at "
-            f"{CLASSES - 1}. Check that --data is the right folder."
+            f"{CLASSES - 1}. Check that it is the right folder."
         )
     return Examples(images, labels)
 

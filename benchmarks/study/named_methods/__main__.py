@@ -9,15 +9,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ..files import DataError, read_json, write_json
 from . import report, timing
-from .idx import DataError
 from .methods import BASELINES, METHODS
-from .study import NOISE_LEVELS, Study, finalists, read_json, write_json
+from .study import NOISE_LEVELS, Study, finalists
 from .training import SETTINGS
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.fashion", description=__doc__)
+    parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
     parser.add_argument(
         "--data",
         type=Path,

@@ -3,15 +3,14 @@
 import dataclasses
 import functools
 import hashlib
-import json
 import math
-import os
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from . import idx
+from ..data import idx
+from ..files import read_json, write_json
 from .methods import METHODS, SAM_FAMILY
 from .training import MODELS, Settings, Trainer
 
@@ -47,21 +46,6 @@ def tune(score, first_guess, trials):
             value = math.sqrt(best * neighbour)
         scores[value] = score(value)
     return scores
-
-
-def write_json(path, content):
-    """Writes all or nothing, so that a stop at any moment leaves no half of a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}.tmp")
-    draft.write_text(json.dumps(content, indent=1))
-    draft.replace(path)
-
-
-def read_json(path):
-    try:
-        return json.loads(path.read_text())
-    except ValueError:
-        raise idx.DataError(f"{path} is damaged. Delete it, and it will be made again.") from None
 
 
 @dataclasses.dataclass(frozen=True)

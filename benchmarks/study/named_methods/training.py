@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .idx import CLASSES, DataError, Examples
+from ..data.idx import CLASSES, Examples
+from ..files import DataError
 
 
 @dataclasses.dataclass(frozen=True)

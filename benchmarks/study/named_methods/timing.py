@@ -6,7 +6,7 @@ import time
 import jax
 import numpy as np
 
-from . import idx
+from ..data import idx
 from .methods import METHODS, SAM_FAMILY
 from .training import MODELS, Trainer, draw_split
 

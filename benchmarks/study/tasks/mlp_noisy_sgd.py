@@ -1,0 +1,17 @@
+"""The MLP under SGD with momentum, with 40% of the labels drawn at random."""
+
+import dataclasses
+import functools
+
+from ..data import fashion
+from ..task import momentum_sgd
+from . import mlp
+
+TASK = dataclasses.replace(
+    mlp.TASK,
+    title="Fashion, MLP, SGD, noisy",
+    load=functools.partial(fashion.load, noise=0.4),
+    optimizer=momentum_sgd,
+    learning_rate=0.01,
+    validations=10,
+)
