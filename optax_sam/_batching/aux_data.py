@@ -74,7 +74,9 @@ def modes_for(loss: Loss, aux: PyTree) -> AuxReduce:
         return STATE if position in counters or (mode is None and position in constants) else mode
 
     amended = list(map(amend, range(len(values)), values, modes))
-    return loss.convention.aux_reduce if amended == modes else structure.unflatten(amended)
+    if amended == modes:
+        return loss.convention.aux_reduce
+    return jax.tree.unflatten(structure, amended)
 
 
 def gradient_modes(grads: PyTree) -> AuxReduce:

@@ -103,7 +103,8 @@ def find(call: Call, slots: Sequence[Slot]) -> Fixed:
     except Exception:  # The loss takes one size only, and may say so in any way.
         return Fixed()
 
-    counters, constants = set(), set()
+    counters: set[int] = set()
+    constants: set[int] = set()
     for position, ((aval, marks), (_, others)) in enumerate(zip(once, twice, strict=True)):
         parts = [mark for mark in marks if isinstance(mark, _Ingredient)]
         if jnp.issubdtype(aval.dtype, jnp.inexact) or marks != others or _VARIES in marks:

@@ -104,8 +104,8 @@ def ascend(method: Method, objective: Objective, params: PyTree, inputs: Inputs)
         via_grads, via_params = pull_back(trees.conj(ascent.chosen(grads)))
         correction = trees.add(split.chosen.pull_back(params, via_grads), via_params)
         grads = trees.add(grads, trees.conj(correction))
-    both = (float8.zero_scales(trees.widen(x)) for x in (first.grads, grads))
-    grads, combined = method.combination.update(*both, inputs.memory.combination_state)
+    before, after = float8.zero_scales((trees.widen(first.grads), grads))
+    grads, combined = method.combination.update(before, after, inputs.memory.combination_state)
 
     grad_norm = trees.norm(ascent.chosen(first.grads))
     ok, response = _is_sound(ascent, first, grad_norm), None
