@@ -5,6 +5,7 @@ import sys
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # The tests' time goes on compiling.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
 os.environ["MPLBACKEND"] = "Agg"
+os.environ["KERAS_BACKEND"] = "jax"
 
 import hypothesis
 import jax

@@ -97,7 +97,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Imports the modules that need Flax or matplotlib when they are first used."""
-    if name in ("linen", "nnx", "plot"):
+    """Imports the modules that need Flax, Keras or matplotlib when they are first used."""
+    if name in ("keras", "linen", "nnx", "plot"):
         return importlib.import_module(f"optax_sam.{name}")
     raise AttributeError(f"module 'optax_sam' has no attribute {name!r}")

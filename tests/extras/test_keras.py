@@ -1,0 +1,299 @@
+"""`SharpnessAwareMinimization`, against a plain `fit` and against SAM written out in NumPy."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import jax
+import keras
+import numpy as np
+import optax
+import pytest
+from helpers.compare import assert_close, assert_leaves_close, flat
+from keras import layers
+
+import optax_sam
+from optax_sam.keras import SharpnessAwareMinimization
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.normal(size=(8, 3)).astype("float32"), RNG.normal(size=(8, 2)).astype("float32")
+WEIGHTS = RNG.uniform(size=8).astype("float32")
+KERNEL = RNG.normal(size=(3, 2)).astype("float32")
+
+
+def linear(**options):
+    start = keras.initializers.Constant(KERNEL)
+    layer = layers.Dense(2, use_bias=False, kernel_initializer=start, **options)
+    return keras.Sequential([keras.Input((3,)), layer])
+
+
+def linear_sam_grad(rho, x=X, y=Y, weights=None, stride=1):
+    """Of `linear()`'s mean squared error."""
+    weights = np.ones(len(x)) if weights is None else weights
+
+    def grad(w, rows):
+        return x[rows].T @ (weights[rows, None] * (x[rows] @ w - y[rows])) / len(x[rows])
+
+    first = grad(KERNEL.astype(float), slice(None, None, stride))
+    return grad(KERNEL + rho * first / np.linalg.norm(first), slice(None))
+
+
+def one_step(model, *data, loss="mse", optimizer=None, **options):
+    """The logs, and the gradient of the first weight."""
+    before = model.get_weights()[0]
+    model.compile(optimizer or keras.optimizers.SGD(1.0), loss, **options)
+    logs = model.train_on_batch(*(data or (X, Y)), return_dict=True)
+    return logs, before - model.get_weights()[0]
+
+
+def network():
+    keras.utils.set_random_seed(0)
+    inputs = keras.Input((3,))
+    hidden = layers.Dense(4, kernel_regularizer="l2", activity_regularizer="l1")(inputs)
+    hidden = layers.Dropout(0.3)(layers.BatchNormalization()(hidden))
+    return keras.Model(inputs, [layers.Dense(2, name=name)(hidden) for name in "ab"])
+
+
+def fit(model, epochs=2, **options):
+    if not model.compiled:
+        model.compile(
+            keras.optimizers.SGD(0.1, momentum=0.9),
+            {"a": "mse", "b": "mae"},
+            metrics={"a": ["mae"]},
+            weighted_metrics={"b": ["mse"]},
+        )
+    options = {"batch_size": 4, "shuffle": False, "verbose": 0, **options}
+    return model.fit(X, [Y, -Y], sample_weight=WEIGHTS, epochs=epochs, **options).history
+
+
+def test_at_a_radius_of_zero_it_is_a_plain_fit():
+    plain, wrapped = network(), SharpnessAwareMinimization(network(), 0.0)
+    expected, actual = (fit(model, validation_data=(X, [Y, Y])) for model in (plain, wrapped))
+    assert actual.keys() == expected.keys()
+    assert_leaves_close((actual, wrapped.get_weights()), (expected, plain.get_weights()))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, linear_sam_grad(0.5, weights=WEIGHTS)),
+        ({"ascent_stride": 2}, linear_sam_grad(0.5, weights=WEIGHTS, stride=2)),
+        (
+            {"m": 4},
+            np.mean([linear_sam_grad(0.5, X[i], Y[i], WEIGHTS[i]) for i in np.s_[:4, 4:]], 0),
+        ),
+    ],
+    ids=["whole", "stride", "groups"],
+)
+def test_the_step_is_sams_and_the_logs_are_unperturbed(options, expected):
+    model = SharpnessAwareMinimization(linear(), 0.5, **options)
+    logs, grad = one_step(model, X, Y, WEIGHTS, metrics=["mae"])
+    assert_close(grad, expected, 1e-5)
+    rows = slice(None, None, options.get("ascent_stride"))
+    errors = (X @ KERNEL - Y)[rows]
+    plain = {"loss": np.mean(WEIGHTS[rows, None] * errors**2), "mae": np.abs(errors).mean()}
+    assert_leaves_close(logs, plain)
+
+
+class Dropped(keras.Model):
+    """For inputs of 1, the mean of its square has the gradient `w / 8` where `w` is kept."""
+
+    def __init__(self):
+        super().__init__()
+        self.w = self.add_weight(shape=(64,), initializer="ones")
+        self.norm = layers.BatchNormalization(momentum=0.5)
+        self.dropout = layers.Dropout(0.5, noise_shape=(1, 64), seed=0)
+
+    def call(self, x, training=None):
+        self.norm(x * self.w)
+        return self.dropout(x * self.w)
+
+
+@pytest.mark.parametrize("m", [None, pytest.param(2, marks=pytest.mark.slow)])
+def test_both_passes_share_a_mask_and_state_advances_once(m):
+    inner, x = Dropped(), np.ones((4, 64), "float32")
+    _, grad = one_step(SharpnessAwareMinimization(inner, 0.5, m=m), x, 0 * x)
+    # An entry that was kept in the second pass alone would have a level of its own.
+    levels = np.unique(grad.round(4))
+    if m is None:
+        np.testing.assert_allclose(levels, [0, (1 + 0.5 / np.sum(grad != 0) ** 0.5) / 8], atol=1e-4)
+    else:  # Kept by neither group, by one, or by both.
+        assert set(np.unique((grad * 16).astype(int))) == {0, 1, 2}
+        assert levels[1] > 1.05 / 16
+    np.testing.assert_array_equal(inner.dropout.variables[0], [0, 1])
+    np.testing.assert_allclose(inner.norm.moving_mean, np.full(64, 0.5))
+
+
+def test_mixed_precision_scales_both_passes():
+    def step(scale):
+        inner = linear(dtype="mixed_float16")
+        optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(2.0**30), scale)
+        model = SharpnessAwareMinimization(inner, 20.0)
+        _, grad = one_step(model, optimizer=optimizer, loss_weights=2.0**-30)
+        return grad, float(optimizer.dynamic_scale.value)
+
+    assert_close(step(2.0**35)[0], linear_sam_grad(20.0), 1e-2)
+    # At this scale the first gradient is a float16, and the second is not.
+    assert np.abs(linear_sam_grad(0)).max() < 2**2 < np.abs(linear_sam_grad(20.0)).max()
+    grad, scale = step(2.0**44)
+    assert (grad.any(), scale) == (False, 2.0**43)
+
+
+def test_the_models_policy_turns_loss_scaling_on():
+    inner = linear()
+    inner.dtype_policy = "mixed_float16"
+    model = SharpnessAwareMinimization(inner)
+    model.compile("sgd", "mse")
+    assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+
+
+def test_the_automatic_radius_follows_the_chains_and_resumes(tmp_path):
+    path, rho = tmp_path / "{epoch}.keras", optax_sam.auto_rho(0.5)
+    model = SharpnessAwareMinimization(linear(), rho)
+    model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse")
+    saving = keras.callbacks.ModelCheckpoint(str(path))
+    history = model.fit(X, Y, epochs=4, shuffle=False, verbose=0, callbacks=[saving]).history
+
+    tx = optax.chain(optax_sam.sam(rho), optax.sgd(0.1, momentum=0.9))
+
+    def step(carry, _):
+        w, state = carry
+        updates, state = tx.update(None, state, w, value_fn=lambda w: ((X @ w - Y) ** 2).mean())
+        return (w + updates, state), optax_sam.get_info(state).rho
+
+    (w, _), radii = jax.lax.scan(step, (KERNEL, tx.init(KERNEL)), length=4)
+    assert_leaves_close((np.array(history["rho"]), model.get_weights()[0]), (radii, w))
+
+    resumed = keras.saving.load_model(tmp_path / "2.keras")
+    resumed.fit(X, Y, epochs=4, initial_epoch=2, shuffle=False, verbose=0)
+    np.testing.assert_array_equal(flat(resumed.get_weights()), flat(model.get_weights()))
+
+
+@pytest.mark.slow
+def test_groups_on_several_devices_and_several_steps_at_once():
+    def run(scope, **options):
+        with scope:
+            model = SharpnessAwareMinimization(network(), "auto", m=2)
+            model.compile("sgd", ["mse", "mae"], **options)
+            history = fit(model, batch_size=4)
+            return model, (history, model.get_weights())
+
+    _, expected = run(contextlib.nullcontext(), steps_per_execution=2)
+    model, actual = run(keras.distribution.DataParallel(devices=jax.devices()[:2]).scope())
+    assert len(model.weights[0].value.sharding.device_set) == min(2, jax.device_count())
+    assert_leaves_close(actual, expected)
+
+
+TOKENS = np.array([[1, 2, 3], [2, 1, 0], [0, 0, 0], [0, 0, 0], [3, 0, 0], [1, 0, 0]])
+Crossentropy = keras.losses.SparseCategoricalCrossentropy
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("masked", "loss", "weights"),
+    [
+        (True, "sparse_categorical_crossentropy", None),
+        (False, Crossentropy(ignore_class=0), None),
+        (False, Crossentropy(reduction="mean_with_sample_weight"), TOKENS / 2),
+    ],
+    ids=["mask", "ignore_class", "sample_weight"],
+)
+def test_microbatches_are_weighed_as_the_loss_weighs_them(masked, loss, weights):
+    def tagger():
+        keras.utils.set_random_seed(0)
+        steps = [layers.Embedding(4, 3, mask_zero=masked), layers.Dense(4, "softmax")]
+        return keras.Sequential([keras.Input((3,), dtype="int32"), *steps])
+
+    expected, actual = (
+        one_step(model, TOKENS, TOKENS, weights, loss=loss, metrics=["accuracy"])
+        for model in (tagger(), SharpnessAwareMinimization(tagger(), 0.0, microbatch_size=2))
+    )
+    assert_leaves_close(actual, expected)
+
+
+class OwnLoss(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.dropout = layers.Dense(2), layers.Dropout(0.5)
+        self.size = keras.metrics.Mean(name="size")
+
+    def call(self, x):
+        return self.dropout(self.dense(x))
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None):
+        self.size.update_state(keras.ops.abs(y_pred))
+        return keras.ops.mean((y - y_pred) ** 4)
+
+
+@pytest.mark.slow
+def test_a_subclass_keeps_its_loss_and_metrics_and_is_built_by_fit():
+    def run(wrap):
+        keras.utils.set_random_seed(0)
+        model = wrap(OwnLoss())
+        model.compile("sgd")
+        return model.fit(X, Y, batch_size=6, shuffle=False, verbose=0).history, model.get_weights()
+
+    actual = run(lambda model: SharpnessAwareMinimization(model, 0.0, microbatch_size=4))
+    assert actual[0].keys() == {"loss", "size"}
+    assert_leaves_close(actual, run(lambda model: model))
+
+
+@pytest.mark.slow
+def test_a_schedule_counts_updates_and_a_mask_sees_the_variables():
+    inner = keras.Sequential([keras.Input((3,)), layers.Dense(2)])
+    inner.set_weights([KERNEL, np.zeros(2)])
+    rho = keras.optimizers.schedules.PolynomialDecay(0.5, 2, 0.1)
+    model = SharpnessAwareMinimization(inner, rho, mask=lambda vs: [v.name == "kernel" for v in vs])
+    model.compile(keras.optimizers.SGD(1.0, gradient_accumulation_steps=2), "mse")
+    radii = [model.train_on_batch(X, Y, return_dict=True)["rho"] for _ in range(3)]
+    np.testing.assert_allclose(radii, [0.5, 0.5, 0.3], rtol=1e-6)
+    assert_close(KERNEL - inner.get_weights()[0], linear_sam_grad(0.5), 1e-5)
+
+
+@pytest.mark.slow
+def test_float8_scales_take_the_first_passs_values():
+    def scales(wrap):
+        inner = linear()
+        inner.quantize("float8")
+        one_step(wrap(inner))
+        return [v.numpy() for v in inner.trainable_variables if v.overwrite_with_gradient]
+
+    expected = scales(lambda model: model)
+    assert_leaves_close(scales(lambda model: SharpnessAwareMinimization(model, 0.5)), expected)
+
+
+def test_what_would_be_ignored_or_wrong_is_refused():
+    class OwnStep(keras.Model):
+        def train_step(self, state, data):
+            raise NotImplementedError
+
+    for model, options, message in [
+        (OwnStep(), {}, "a train_step of its own"),
+        (layers.Dense(1), {}, "must be a keras.Model"),
+        (linear(), {"num_batch_splits": 4}, "m=batch_size //"),
+        (linear(), {"axis_name": "batch"}, "keras.distribution"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            SharpnessAwareMinimization(model, **options)
+    with pytest.raises(ValueError, match="cannot see loss='mse'"):
+        model = SharpnessAwareMinimization(OwnLoss())
+        model.compile(loss="mse")
+        model.compute_loss(X, Y, Y)
+    summed = keras.losses.MeanSquaredError(reduction="sum")
+    with pytest.raises(ValueError, match="reduction='sum'"):
+        one_step(SharpnessAwareMinimization(linear(), m=2), loss=summed)
+    by_weight = keras.losses.MeanSquaredError(reduction="mean_with_sample_weight")
+    with pytest.raises(ValueError, match="several outputs"):
+        model = SharpnessAwareMinimization(network(), m=2)
+        one_step(model, X, [Y, Y], WEIGHTS, loss=[by_weight, "mse"])
+    with pytest.warns(UserWarning, match="rho is a closure"):
+        SharpnessAwareMinimization(linear(), optax.linear_schedule(0.1, 0.2, 9)).get_config()
+
+
+@pytest.mark.slow
+def test_another_back_end_is_refused():
+    command, environment = [sys.executable, "-c", "import optax_sam.keras"], os.environ.copy()
+    environment["KERAS_BACKEND"] = "numpy"
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "KERAS_BACKEND=jax" in result.stderr.splitlines()[-1]
