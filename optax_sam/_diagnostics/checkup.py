@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from optax_sam._base import checks
 from optax_sam._diagnostics import (
     broadcasting,
+    chains,
     connectivity,
     examples,
     flat_loss,
@@ -19,7 +21,7 @@ from optax_sam._diagnostics import (
     summation,
     zero_factors,
 )
-from optax_sam._diagnostics.flat_loss import Backward, FlatLoss
+from optax_sam._diagnostics.flat_loss import Arrays, Backward, FlatLoss
 from optax_sam._diagnostics.report import Diagnosis, Findings, Unchecked, listed
 from optax_sam._loss import measured
 from optax_sam._loss.call import BatchArgnums, Call
@@ -37,6 +39,7 @@ def diagnose(
     rho: float = 0.05,
     batch_argnums: BatchArgnums = None,
     wrt: Any = None,
+    optimizer: optax.GradientTransformation | optax.MultiSteps | None = None,
     **kwargs: Any,
 ) -> Diagnosis:
     """Finds gradients that do not flow, and faults that would make SAM silently wrong.
@@ -46,9 +49,11 @@ def diagnose(
     gradient is zero or not finite (on these arguments). It also warns of an `(n, 1)` prediction
     broadcast against an `(n,)` target, examples that are not independent, a sum in place of a
     mean, a random key captured in a closure, and parameters too coarse to hold the perturbation.
+    Given the optimizer, it finds a chain that climbs, `MultiSteps` around `sam`, a later link that
+    drops SAM's gradient, and an earlier link whose output is thrown away.
 
-    Call it once before training, outside `jax.jit`. It compiles the gradient once and the loss
-    twice, and evaluates each a few times.
+    Call it once before training, outside `jax.jit`. It compiles the gradient once, the loss twice
+    and the optimizer's update, and evaluates each a few times.
 
     Args:
         loss_fn: Called as `loss_fn(params, *args, **kwargs)`, and traced as by `jax.jit`. Returns
@@ -61,6 +66,7 @@ def diagnose(
             counting `params` as 0. By default they are found as for the per-example functions. If
             those would refuse the call, a note says why, and the likely batch is checked.
         wrt: For an NNX model, the variables that are trained. `None` means `nnx.Param`.
+        optimizer: The whole Optax chain, to take trial steps with from its first state.
         **kwargs: The keyword arguments of `loss_fn`.
 
     Returns:
@@ -78,14 +84,16 @@ def diagnose(
     """
     checks.function("loss_fn", loss_fn, "diagnose(loss_fn, params, batch)")
     checks.number("rho", rho, "rho=0.05")
+    if optimizer is not None:
+        chains.check_optimizer(optimizer)
     call = measured.call_of(loss_fn, params, args, kwargs, wrt)
     flat_loss.require_values("diagnose", call)
     # An accelerator's fast matrix products would blur the tests that compare batches.
     with jax.default_matmul_precision("highest"):
-        return _examine(call, batch_argnums, float(rho))
+        return _examine(call, batch_argnums, float(rho), optimizer)
 
 
-def _examine(call: Call, batch_argnums: BatchArgnums, rho: float) -> Diagnosis:
+def _examine(call: Call, batch_argnums: BatchArgnums, rho: float, optimizer: Any) -> Diagnosis:
     slots = examples.likely_slots(call, batch_argnums)
     loss = flat_loss.flatten(call)
     backward = flat_loss.differentiate(loss)
@@ -103,9 +111,10 @@ def _examine(call: Call, batch_argnums: BatchArgnums, rho: float) -> Diagnosis:
     zero, non_finite = list[int](), list[int]()
     if backward is None:
         findings.warnings.append(_WHILE_LOOP)
-        findings.skipped.append("Gradient values, the batch and precision: there is no gradient.")
+        findings.skipped.append("Everything that takes the gradient's values: there is none.")
     else:
-        zero, non_finite = _check_gradient(loss, backward, rho, findings)
+        value, grads = backward.value_and_grad(loss.params, loss.data)
+        zero, non_finite = _check_gradient(loss, backward, value, grads, rho, findings)
         # A custom rule may return a gradient that ignores its cotangent.
         reasons = {i: reason for i, reason in reasons.items() if i in zero}
         zero = [i for i in zero if i not in reasons]
@@ -114,6 +123,9 @@ def _examine(call: Call, batch_argnums: BatchArgnums, rho: float) -> Diagnosis:
             if broadcasts:
                 raise Unchecked("the broadcast mixes them, so mend that first")
             _check_mean(loss, backward, batch, findings, is_refused=refusal is not None)
+        if optimizer is not None:
+            with findings.checking("The optimizer"):
+                chains.check(optimizer, loss, value, grads, [*call.named(slots).values()], findings)
 
     return Diagnosis(
         reasons={loss.paths[i]: why for i, why in reasons.items() if loss.params[i].size},
@@ -124,10 +136,9 @@ def _examine(call: Call, batch_argnums: BatchArgnums, rho: float) -> Diagnosis:
 
 
 def _check_gradient(
-    loss: FlatLoss, backward: Backward, rho: float, findings: Findings
+    loss: FlatLoss, backward: Backward, value: float, grads: Arrays, rho: float, findings: Findings
 ) -> tuple[list[int], list[int]]:
     """The leaves whose gradient is zero and stays so, and those whose gradient is not finite."""
-    value, grads = backward.value_and_grad(loss.params, loss.data)
     flows = [bool(np.asarray(grad).any()) for grad in grads]
     zero = [i for i, grad in enumerate(grads) if grad.size and not flows[i]]
     non_finite = [i for i, grad in enumerate(grads) if not np.isfinite(grad).all()]

@@ -22,6 +22,7 @@ class FlatLoss(NamedTuple):
     fn: Callable[[Arrays, Arrays], jax.Array]
     traced: jaxprs.Program
     params: Arrays  # The floating leaves of the parameters.
+    structure: Any  # Of the tree that they make.
     paths: Sequence[str]  # One for each of those.
     data: Arrays  # All other arrays: arguments, integer leaves and an NNX model's state.
     places: Mapping[str, int]  # Of the arguments' arrays in `data`, by their names in messages.
@@ -66,7 +67,8 @@ def flatten(call: Call) -> FlatLoss:
         )
         raise
     places = {name: i for i, name in enumerate(names)}
-    return FlatLoss(fn, traced, params, _array_paths(trainable), data, places, _array_paths(frozen))
+    paths = _array_paths(trainable)
+    return FlatLoss(fn, traced, params, structure, paths, data, places, _array_paths(frozen))
 
 
 def placed_like(x: Any, values: Any) -> Any:

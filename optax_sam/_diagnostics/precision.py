@@ -34,12 +34,13 @@ def warnings(params: Arrays, grads: Arrays, rho: float) -> list[str]:
         return []
     dtype = max((x.dtype for x in params), key=lambda dtype: float(jnp.finfo(dtype).eps))
     fix = (
-        f"Keep the parameters in float32, and compute in {dtype} inside the model."
+        "SAM rounds at random instead, which keeps the ascent on average but adds noise. Keep the "
+        f"parameters in float32, and compute in {dtype} inside the model."
         if jnp.finfo(dtype).bits < 32
         else "Raise rho, or rescale the parameters."
     )
     return [
         f"The precision of the {dtype} parameters swallows the perturbation: at rho={rho:g}, "
-        f"rounding w + eps leaves {unmoved:.0%} of the weights unmoved and makes an error of "
-        f"{error:.0%} in eps. {fix}"
+        f"rounding w + eps to the nearest leaves {unmoved:.0%} of the weights unmoved and makes an "
+        f"error of {error:.0%} in eps. {fix}"
     ]

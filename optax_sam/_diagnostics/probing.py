@@ -9,11 +9,11 @@ import jax
 import numpy as np
 import optax
 
-from optax_sam._base import checks
+from optax_sam._base import checks, nnx_models
 from optax_sam._diagnostics import flat_loss
 from optax_sam._diagnostics.ascents import Ascents, Effect
 from optax_sam._diagnostics.probe_report import HARMFUL_CHANGE, WEAK_CHANGE, Probe
-from optax_sam._loss import measured
+from optax_sam._loss import measured, snapshot
 from optax_sam._loss.bound import Convention
 from optax_sam._loss.call import BatchArgnums, check_batch_argnums
 from optax_sam._step import pure, radius
@@ -73,6 +73,7 @@ def probe(
     _check_method(recipe)
     given_radii = None if radii is None else _checked(radii)
     call = measured.call_of(loss_fn, params, args, kwargs, wrt)
+    _warn_of_adapters(params, wrt)
     flat_loss.require_values("probe", call)
     automatic = recipe.rho if recipe.is_automatic else radius.auto_rho()
     strength = float(automatic.strength)  # type: ignore[arg-type]
@@ -117,6 +118,11 @@ def _check_method(recipe: Method) -> None:
             f"{name} is a schedule, but probe counts no steps. Pass its value, as in "
             f"{name}=schedule(step)."
         )
+
+
+def _warn_of_adapters(params: Any, wrt: Any) -> None:
+    if wrt is None and nnx_models.is_model(params):
+        snapshot.warn_of_frozen_variables(nnx_models.split(params, None)[1])
 
 
 def _checked(radii: Any) -> list[float]:

@@ -37,7 +37,7 @@ def _same(variable: Any, values: list[Any] | None) -> bool:
     return values is not None and list(map(id, now)) == list(map(id, values))
 
 
-def _warn_of_frozen_variables(variables: Any) -> None:
+def warn_of_frozen_variables(variables: Any) -> None:
     nnx = nnx_models.library()
     is_adapter = [isinstance(x, nnx.LoRAParam) for _, x in nnx.to_flat_state(variables)]
     if any(is_adapter) and not all(is_adapter):
@@ -65,7 +65,7 @@ class Snapshot:
         nnx = nnx_models.library()
         _, self._variables, _ = nnx_models.split(model, wrt)
         if wrt is None:
-            _warn_of_frozen_variables(self._variables)
+            warn_of_frozen_variables(self._variables)
         self._nodes = [model]
 
         def set_aside(x: Any) -> Any:

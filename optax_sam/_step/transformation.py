@@ -32,6 +32,13 @@ class KnowsLoss:
     loss: jax.Array
 
 
+class StandsIn:
+    """A `value_fn` that supplies the link's result, so that the rest of a chain can be tried."""
+
+    def gradient(self, method: Method, updates: PyTree, params: PyTree) -> PyTree:
+        raise NotImplementedError
+
+
 class Transformation(optax.GradientTransformationExtraArgs):
     """An Optax transformation that knows its method, so that a function can run it too."""
 
@@ -151,6 +158,8 @@ def build(method: Method) -> Transformation:
         call = Call(value_fn, params, args, _named_extras(value_fn, 1 + len(args), extra_args))
         checks.misplaced("SAM's update", extra_args.keys() - call.kwargs.keys(), _MISPLACED)
         first = _first_pass(method, updates, call)
+        if isinstance(value_fn, StandsIn):
+            return value_fn.gradient(method, updates, params), state
         try:
             outcome, state = stateful.advance(method, state, call, _VALUE_FN, first)
         except (TypeError, AttributeError) as error:
