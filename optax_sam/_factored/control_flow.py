@@ -11,7 +11,7 @@ import numpy as np
 from optax_sam._base import jaxprs, varying
 from optax_sam._factored import lazy, low_rank
 from optax_sam._factored.layout import Unfactorable
-from optax_sam._factored.lazy import Dense, Lazy, Product, Shared, Value
+from optax_sam._factored.lazy import Dense, Lazy, Product, Value
 from optax_sam._factored.rules import Site
 
 
@@ -95,16 +95,10 @@ def _unstack(engine: Evaluator, value: Value, atom: jaxprs.Atom) -> Value:
     """A scanned operand, in a form whose every array has the loop's axis in front."""
     if not isinstance(value, Lazy):
         return value
-    length = value.shape[0]
     try:
-        value = value.map(lambda x: x, lambda t: low_rank.unstack(t, length), shape=value.shape[1:])
+        return lazy.unstack(value)
     except Unfactorable as refusal:
         return Dense(engine.as_array(value, atom, str(refusal)), varies=True)
-    repeated = tuple(
-        part if part.coefficient is None else Shared(part.array, jnp.full(length, part.coefficient))
-        for part in value.shared
-    )
-    return value.replace(shared=repeated)
 
 
 def _accumulate(engine: Evaluator, start: Value, steps: Value, origin: Hashable) -> Value:

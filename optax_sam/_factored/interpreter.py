@@ -40,12 +40,19 @@ class Interpreter:
     def densify(self, value: Value, reason: str) -> Dense:
         if isinstance(value, Dense):
             return value
-        if isinstance(value, Product):
-            reason = "it is scaled entry by entry"
-        for part in value if isinstance(value, Product) else (value,):
-            for origin in part.origins:
-                self.refusals.setdefault(origin, reason)
+        for origin in value.origins:
+            self.refusals.setdefault(origin, reason)
         return Dense(lazy.to_array(value), varies=True, why=reason)
+
+    def settle(self, value: Value, atom: jaxprs.Atom, reason: str = "") -> Value:
+        """An entrywise product that is not summed, as factors or else as an array."""
+        if not isinstance(value, Product):
+            return value
+        try:
+            return lazy.of_product(value)
+        except Unfactorable as refusal:
+            reason = reason if reason and not value.is_root else str(refusal)
+            return Dense(self.as_array(value, atom, reason), True, why=reason)
 
     def as_array(self, value: Value, atom: jaxprs.Atom, reason: str) -> Any:
         """`value` as an array of the type that the program gives `atom`."""
@@ -77,11 +84,15 @@ class Interpreter:
 
     def _step(self, site: rules.Site, operands: list[Value]) -> list[Value]:
         equation, name = site.equation, site.equation.primitive.name
-        if name not in rules.PRODUCT_RULES and name not in jaxprs.INLINE_CALLS:
-            operands = [
-                Dense(self.as_array(x, atom, ""), True) if isinstance(x, Product) else x
-                for x, atom in zip(operands, equation.invars, strict=True)
-            ]
+        if name not in jaxprs.INLINE_CALLS and any(isinstance(x, Product) for x in operands):
+            reason = ""
+            try:
+                if name in rules.PRODUCT_RULES:
+                    return _as_values([rules.PRODUCT_RULES[name](site, *operands)], equation)
+            except Unfactorable as refusal:
+                reason = str(refusal)
+            pairs = zip(operands, equation.invars, strict=True)
+            operands = [self.settle(x, atom, reason) for x, atom in pairs]
         any_lazy = not all(isinstance(x, Dense) for x in operands)
         # What comes out of a reference or a callback does not follow from the operands alone.
         varies = any_lazy or bool(equation.effects) or any(x.varies for x in operands)  # type: ignore[union-attr]
@@ -91,8 +102,7 @@ class Interpreter:
         except Unfactorable as refusal:
             results, reason = None, str(refusal)
         if results is not None:
-            pairs = zip(results, equation.outvars, strict=True)
-            return [x if isinstance(x, Value) else Dense(_conform(x, v), True) for x, v in pairs]
+            return _as_values(results, equation)
         if name in jaxprs.INLINE_CALLS and not varies:  # It may make an array of zeros.
             return self.run_inside(site, operands)
 
@@ -129,6 +139,11 @@ class Interpreter:
         return None
 
 
+def _as_values(results: Sequence[Any], equation: jaxprs.Equation) -> list[Value]:
+    pairs = zip(results, equation.outvars, strict=True)
+    return [x if isinstance(x, Value) else Dense(_conform(x, atom), True) for x, atom in pairs]
+
+
 def _conform(array: jax.Array, atom: jaxprs.Atom) -> jax.Array:
     if array.dtype != atom.aval.dtype:
         array = array.astype(atom.aval.dtype)
@@ -140,9 +155,10 @@ def _filled(site: rules.Site, operands: Sequence[Value], array: Any) -> Dense | 
     dense = [x for x in operands if isinstance(x, Dense)]
     fills = [x.array if np.ndim(x.array) == 0 else x.fill for x in dense]
     unknown = len(dense) < len(operands) or any(fill is None for fill in fills)
-    if unknown or not jnp.issubdtype(site.dtype, jnp.inexact):
-        return None
     name = site.equation.primitive.name
+    is_condition = site.dtype == bool and name in _KEEP_FILL
+    if unknown or not (is_condition or jnp.issubdtype(site.dtype, jnp.inexact)):
+        return None
     fill = fills[0] if name in _KEEP_FILL else site.run(*fills) if site.shape else array
     is_zero = dense[0].is_zero and name not in ("mul", "div")
     return Dense(array, any(x.varies for x in dense), fill, is_zero)

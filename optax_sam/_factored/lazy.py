@@ -1,6 +1,7 @@
 """The values on which the engine computes."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 
 from optax_sam._base import trees
 from optax_sam._factored import low_rank
-from optax_sam._factored.layout import Unfactorable
+from optax_sam._factored.layout import Side, Unfactorable
 from optax_sam._factored.low_rank import LowRank
 
 # Factors pay while they hold at most this share of the dense array's entries.
@@ -19,6 +20,8 @@ _LARGEST_SHARE = 0.5
 # Looked-up rows are compared in pairs, so they pay while rank² is at most this times the table's
 # height.
 _PAIRS_PER_ROW = 64
+
+ENTRY_BY_ENTRY = "it is scaled entry by entry"
 
 
 class Dense(NamedTuple):
@@ -74,11 +77,35 @@ class Lazy:
         return self.replace(shared=shared, terms=terms, **changes)
 
 
-class Product(NamedTuple):
-    """The entrywise product of two lazy arrays, in the hope that it is only summed."""
+Pair = tuple[Lazy, Lazy]
 
-    first: Lazy
-    second: Lazy
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """A sum of entrywise products of lazy arrays, in the hope that it is only summed.
+
+    Where the second of a pair is one shared array, the first may be broadcast against it.
+    """
+
+    pairs: tuple[Pair, ...]
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    # Whether it stands for `abs(x)`, the root of the pair `(conj(x), x)`.
+    is_root: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.pairs[0][1].shape
+
+    @property
+    def origins(self) -> frozenset[Hashable]:
+        return frozenset().union(*(x.origins for pair in self.pairs for x in pair))
+
+    @property
+    def is_real_part(self) -> bool:
+        """Whether the products are complex, though it is not."""
+        kinds = {np.dtype(x.dtype).kind for pair in self.pairs for x in pair}
+        return "c" in kinds and np.dtype(self.dtype).kind != "c"
 
 
 Value = Dense | Lazy | Product
@@ -172,7 +199,13 @@ def to_array(value: Value) -> jax.Array:
     if isinstance(value, Dense):
         return value.array
     if isinstance(value, Product):
-        return to_array(value.first) * to_array(value.second)
+        if value.is_root:
+            return jnp.abs(to_array(value.pairs[0][1])).astype(value.dtype)
+        pairs = [(to_array(x), to_array(y)) for x, y in value.pairs]
+        entries = total(
+            pairs, np.result_type(*(x.dtype for x in trees.widen(jax.tree.leaves(pairs))))
+        )
+        return (entries.real if value.is_real_part else entries).astype(value.dtype)
     terms = tuple(map(low_rank.balance, value.terms))
     return wide_array(value.replace(terms=terms), exact=True).astype(value.dtype)
 
@@ -197,7 +230,47 @@ def add(first: Lazy, second: Lazy) -> Lazy:
     shared = [Shared(sum(fixed[1:], fixed[0]))] if fixed else []
     shared += [part for part in parts if part.coefficient is not None]
     origins = first.origins | second.origins
-    return first.replace(shared=tuple(shared), terms=first.terms + second.terms, origins=origins)
+    terms: dict[Hashable, LowRank] = {}
+    for term in first.terms + second.terms:  # Two scalings of one term do not raise the rank.
+        key = id(term.left), id(term.right), term.layout
+        terms[key] = low_rank.add_scales(terms[key], term) if key in terms else term
+    return first.replace(shared=tuple(shared), terms=tuple(terms.values()), origins=origins)
+
+
+def multiply(first: Lazy, second: Lazy) -> Lazy:
+    """The entrywise product. Ranks multiply, so it is refused unless both are 1."""
+    if any(x.shared or x.rank != 1 or x.terms[0].has_indices for x in (first, second)):
+        raise Unfactorable(ENTRY_BY_ENTRY)
+    x, y = (low_rank.balance(low_rank.canonical(value.terms[0])) for value in (first, second))
+    if x.layout != y.layout:
+        raise Unfactorable(ENTRY_BY_ENTRY)
+    dtype = np.result_type(x.dtype, y.dtype)
+    sides: tuple[Side, ...] = ("left", "right")
+    left, right = (x.factor(side, dtype) * y.factor(side, dtype) for side in sides)
+    term = low_rank.scale(x.replace(left=left, right=right, cancels=None), y.scales)
+    return first.replace(terms=(term,), dtype=dtype, origins=first.origins | second.origins)
+
+
+def of_product(value: Product) -> Lazy:
+    """The same array as factors, if its operands have rank 1."""
+    if value.is_root:
+        raise Unfactorable("`abs` needs it dense")
+    result = functools.reduce(add, [multiply(*pair) for pair in value.pairs])
+    if value.is_real_part:
+        terms = tuple(real for term in result.terms for real in low_rank.real_part(term))
+        result = result.replace(terms=terms)
+    return worthwhile(result.replace(dtype=value.dtype))
+
+
+def unstack(value: Lazy) -> Lazy:
+    """One slice along the first axis, in a form whose every array has that axis in front."""
+    length = value.shape[0]
+    shared = tuple(
+        part if part.coefficient is None else Shared(part.array, jnp.full(length, part.coefficient))
+        for part in value.shared
+    )
+    terms = tuple(low_rank.unstack(term, length) for term in value.terms)
+    return value.replace(shared=shared, terms=terms, shape=value.shape[1:])
 
 
 def entries(value: Lazy) -> int:

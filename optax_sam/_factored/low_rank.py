@@ -102,6 +102,12 @@ def scale(term: LowRank, factor: jax.Array) -> LowRank:
     return term.replace(scales=term.scales.astype(dtype) * factor.astype(dtype))
 
 
+def add_scales(term: LowRank, other: LowRank) -> LowRank:
+    """The sum of two terms with the same factors."""
+    dtype = np.result_type(term.scales.dtype, other.scales.dtype)
+    return term.replace(scales=term.scales.astype(dtype) + other.scales.astype(dtype))
+
+
 def _row_sizes(x: jax.Array) -> jax.Array:
     """Each row's largest magnitude as a power of two, and infinity if the row is not finite."""
     x = jax.lax.stop_gradient(x)

@@ -123,6 +123,7 @@ def make_plan(
 
     def interpret(engine: Interpreter, piece: PyTree) -> PyTree:
         def finish(position: int, value: Value) -> Any:
+            value = engine.settle(value, program.outputs[position])
             constant = isinstance(value, Dense) and not value.varies and jnp.ndim(value.array) > 1
             if constant and position < may_stay_lazy:  # One copy then serves every piece.
                 value = lazy.of_shared(jnp.asarray(lazy.to_array(value)))

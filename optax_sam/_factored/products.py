@@ -21,7 +21,7 @@ HIGHEST = jax.lax.Precision.HIGHEST
 Dimensions = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
 
 
-def _free_axes(ndim: int, *taken: Sequence[int]) -> list[int]:
+def free_axes(ndim: int, *taken: Sequence[int]) -> list[int]:
     return [axis for axis in range(ndim) if not any(axis in group for group in taken)]
 
 
@@ -40,7 +40,7 @@ def defer(
 ) -> Lazy:
     """`dot_general(lhs, rhs)`, not multiplied out."""
     contracted, stacked = dimensions
-    free = [_free_axes(x.ndim, contracted[i], stacked[i]) for i, x in enumerate((lhs, rhs))]
+    free = [free_axes(x.ndim, contracted[i], stacked[i]) for i, x in enumerate((lhs, rhs))]
     shape = (*(lhs.shape[a] for a in (*stacked[0], *free[0])), *(rhs.shape[a] for a in free[1]))
     count, rank, height = (
         math.prod(lhs.shape[a] for a in axes) for axes in (stacked[0], contracted[0], free[0])
@@ -85,8 +85,8 @@ def _contract(term: LowRank, shape: Sequence[int], other: jax.Array, how: Contra
     for pairs in dimensions:
         for own_axis, other_axis in zip(pairs[own], pairs[others], strict=True):
             other_labels[other_axis] = labels[own_axis]
-    own_free = _free_axes(len(shape), contracted[own], stacked[own])
-    other_free = _free_axes(other.ndim, contracted[others], stacked[others])
+    own_free = free_axes(len(shape), contracted[own], stacked[own])
+    other_free = free_axes(other.ndim, contracted[others], stacked[others])
     free = [[labels[a] for a in own_free], [other_labels[a] for a in other_free]]
     result = [labels[a] for a in stacked[own]] + free[own] + free[others]
 

@@ -8,22 +8,14 @@ import jax.numpy as jnp
 from optax_sam._base import jaxprs, trees
 from optax_sam._factored import lazy, low_rank, norms, products
 from optax_sam._factored.layout import Unfactorable
-from optax_sam._factored.lazy import Dense, Lazy, Product, Value
+from optax_sam._factored.lazy import Dense, Lazy, Value
 from optax_sam._factored.low_rank import LowRank
-from optax_sam._factored.rules.site import Site, as_summand, rule, unchanged
-
-
-def _scalar(value: Value) -> jax.Array | None:
-    """The number that all of an operand's entries equal, if that is known."""
-    if not isinstance(value, Dense):
-        return None
-    return jnp.reshape(value.array, ()) if jnp.size(value.array) == 1 else value.fill
+from optax_sam._factored.rules import entrywise
+from optax_sam._factored.rules.site import Site, as_summand, rule, scalar_of, unchanged
 
 
 @rule("add", "add_any", "sub")
 def add(site: Site, first: Value, second: Value) -> Value:
-    if isinstance(first, Product) and isinstance(second, Dense) and second.is_zero:
-        return first._replace(first=_as_operand(site, first.first))  # As in `optax.tree.norm`.
     if site.makes_activation:  # Taken apart, a difference would cancel later and less exactly.
         raise Unfactorable("it is added to an array that differs between examples")
     first, second = (as_summand(site, value, site.shape) for value in (first, second))
@@ -38,8 +30,6 @@ def _negate(site: Site, value: Lazy) -> Lazy:
 
 
 def _scaled(site: Site, value: Value, factor: jax.Array, varies: bool) -> Value:
-    if isinstance(value, Product):
-        return value._replace(first=lazy.scale(_as_operand(site, value.first), factor, varies))
     if isinstance(value, Dense):  # A shared matrix, which pieces need not each have a copy of.
         site.require_start()
         value = _as_operand(site, value).replace(origins=frozenset([site.origin]))
@@ -47,7 +37,7 @@ def _scaled(site: Site, value: Value, factor: jax.Array, varies: bool) -> Value:
 
 
 def _can_be_scaled(site: Site, value: Value, by: Value) -> bool:
-    if _scalar(by) is None:
+    if scalar_of(by) is None:
         return False
     if not isinstance(value, Dense):
         return True
@@ -60,44 +50,32 @@ def _can_be_scaled(site: Site, value: Value, by: Value) -> bool:
 def multiply(site: Site, first: Value, second: Value) -> Value:
     for value, factor in ((first, second), (second, first)):
         if isinstance(factor, Dense) and _can_be_scaled(site, value, factor):
-            return _scaled(site, value, jnp.asarray(_scalar(factor)), factor.varies)
+            return _scaled(site, value, jnp.asarray(scalar_of(factor)), factor.varies)
     if isinstance(first, Dense) and isinstance(second, Dense):
         raise Unfactorable("")
-    return Product(_as_operand(site, first), _as_operand(site, second))
+    return entrywise.multiply(site, first, second)
 
 
 def _as_operand(site: Site, value: Value) -> Lazy:
     if isinstance(value, Dense) and not value.varies and jnp.shape(value.array) == site.shape:
         value = lazy.of_shared(jnp.asarray(value.array))
     if not (isinstance(value, Lazy) and (value.shape, value.dtype) == (site.shape, site.dtype)):
-        raise Unfactorable("it is scaled entry by entry")
+        raise Unfactorable(lazy.ENTRY_BY_ENTRY)
     return value
 
 
 @rule("div")
 def _divide(site: Site, value: Value, divisor: Value) -> Value:
     if isinstance(divisor, Dense) and _can_be_scaled(site, value, divisor):
-        return _scaled(site, value, 1 / trees.widen(_scalar(divisor)), divisor.varies)
-    dense = isinstance(value, Dense) and isinstance(divisor, Dense)
-    raise Unfactorable("" if dense else "it is scaled entry by entry")
-
-
-@rule("square", "integer_pow")
-def _power(site: Site, value: Lazy) -> Value:
-    exponent = site.params.get("y", 2)
-    if exponent not in (1, 2):
-        raise site.needs_dense()
-    return value if exponent == 1 else Product(value, value)
+        return _scaled(site, value, 1 / trees.widen(scalar_of(divisor)), divisor.varies)
+    if isinstance(value, Dense) and isinstance(divisor, Dense):
+        raise Unfactorable("")
+    return entrywise.divide(site, value, divisor)
 
 
 @rule("reduce_sum")
-def _sum(site: Site, value: Value) -> Value | jax.Array:
+def _sum(site: Site, value: Lazy) -> Value | jax.Array:
     axes = list(site.params["axes"])
-    if isinstance(value, Product):
-        if math.prod(site.shape) != 1:
-            raise Unfactorable("it is scaled entry by entry")
-        return norms.sum_of_product(*value).reshape(site.shape)
-    assert isinstance(value, Lazy)
     if not site.shape:
         return products.apply_to_parts(value, site.run, low_rank.sum_entries, site.dtype)
     order = axes + [axis for axis in range(len(value.shape)) if axis not in axes]
@@ -138,6 +116,11 @@ def _real(site: Site, value: Lazy) -> Lazy:
     shared = tuple(part._replace(array=part.array.real) for part in value.shared)
     terms = tuple(real for term in value.terms for real in low_rank.real_part(term))
     return lazy.worthwhile(value.replace(shared=shared, terms=terms, dtype=site.dtype))
+
+
+@rule("imag")
+def _imaginary(site: Site, value: Lazy) -> Lazy:
+    return _real(site, lazy.scale(value, jnp.asarray(-1j, value.dtype), varies=False))
 
 
 @rule("conj")

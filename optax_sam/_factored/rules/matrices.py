@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from optax_sam._base import jaxprs, trees
-from optax_sam._factored import lazy, norms, products
+from optax_sam._factored import lazy, products
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Value
+from optax_sam._factored.rules import entrywise, projections
 from optax_sam._factored.rules.arithmetic import multiply
-from optax_sam._factored.rules.shapes import transpose
-from optax_sam._factored.rules.site import Site, rule
+from optax_sam._factored.rules.site import Site, product_rule, rule
 
 _NO_ALGORITHM = jax.lax.DotAlgorithmPreset.DEFAULT
 
@@ -65,12 +65,14 @@ def multiply_matrices(
     if isinstance(lhs, Dense) and isinstance(rhs, Dense):
         return _start(site, lhs, rhs, dimensions)
     site.require_ordinary_float()
-    if site.equation.outvars[0] not in site.scope.from_data:
+    if entrywise.is_inner(lhs, rhs, dimensions):
+        return entrywise.inner(site, lhs, rhs, dimensions)
+    sees_data = site.equation.outvars[0] in site.scope.from_data
+    operands = [x for x in (lhs, rhs) if isinstance(x, Lazy)]
+    if not sees_data and (len(operands) == 2 or operands[0].shared):
         with contextlib.suppress(Unfactorable):  # A thin product of parameters, as in LoRA.
             return _start(site, lhs, rhs, dimensions)
     if isinstance(lhs, Lazy) and isinstance(rhs, Lazy):
-        if not site.shape and lhs.dtype == rhs.dtype:
-            return norms.sum_of_product(*map(transpose, (lhs, rhs), dimensions[0]))
         reason = "it is multiplied by another perturbed matrix"
         if math.prod(lhs.shape) <= math.prod(rhs.shape):
             lhs = site.densify(lhs, reason)
@@ -80,12 +82,15 @@ def multiply_matrices(
     value, other = (lhs, rhs) if is_lhs else (rhs, lhs)
     assert isinstance(value, Lazy) and isinstance(other, Dense)
     array, rounded = jnp.asarray(other.array), _as_input(site, other)
-    return products.contract(
-        value,
-        rounded,
-        products.Contraction(dimensions, is_lhs, precision),
-        lambda x: on_arrays(x, array) if is_lhs else on_arrays(array, x),
-    )
+    how = products.Contraction(dimensions, is_lhs, precision)
+
+    def as_written(x: jax.Array) -> jax.Array:
+        return on_arrays(x, array) if is_lhs else on_arrays(array, x)
+
+    if not (sees_data or other.varies):
+        with contextlib.suppress(Unfactorable):
+            return projections.project(site, value, rounded, how, as_written)
+    return products.contract(value, rounded, how, as_written)
 
 
 @rule("dot_general")
@@ -93,3 +98,13 @@ def _dot(site: Site, lhs: Value, rhs: Value) -> Value | jax.Array:
     if any(not jaxprs.shape(atom) for atom in site.equation.invars):  # As in the gradient of vdot.
         return multiply(site, lhs, rhs)
     return multiply_matrices(site, lhs, rhs, site.params["dimension_numbers"], site.run)
+
+
+@product_rule("dot_general")
+def _dot_of_product(site: Site, lhs: Value, rhs: Value) -> Value | jax.Array:
+    dimensions = site.params["dimension_numbers"]
+    _precision_of_factors(site)  # It refuses a product that rounds to 8 bits.
+    site.require_ordinary_float()
+    if not entrywise.is_inner(lhs, rhs, dimensions):
+        raise Unfactorable(lazy.ENTRY_BY_ENTRY)
+    return entrywise.inner(site, lhs, rhs, dimensions)

@@ -63,16 +63,27 @@ RULES: dict[str, Rule] = {}
 STARTERS = frozenset(
     {"dot_general", "conv_general_dilated", "scatter-add", "scatter_add", "pad", "mul", "div"}
 )
-# The rules that understand a `Product`.
-PRODUCT_RULES = frozenset({"reduce_sum", "mul", "add"})
+# The rules for equations with a `Product` among their operands.
+PRODUCT_RULES: dict[str, Rule] = {}
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
+def rule(*names: str, of: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
     def register(fn: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, fn))
+        of.update(dict.fromkeys(names, fn))
         return fn
 
     return register
+
+
+def product_rule(*names: str) -> Callable[[Rule], Rule]:
+    return rule(*names, of=PRODUCT_RULES)
+
+
+def scalar_of(value: Value) -> jax.Array | None:
+    """The number that all of an operand's entries equal, if that is known."""
+    if not isinstance(value, Dense):
+        return None
+    return jnp.reshape(value.array, ()) if jnp.size(value.array) == 1 else value.fill
 
 
 def unchanged(term: LowRank) -> LowRank:
