@@ -4,17 +4,25 @@ import argparse
 
 import jax
 
-from speed import per_example, steps
+from speed import mapping, per_example, radius, real_sizes, steps
 from speed.timing import MODELS
 
 SECTIONS = {
     "step": steps.sam_step,
     "cheap": steps.cheap_methods,
+    "radius": radius.step_time,
+    "operations": radius.operations,
+    "real": real_sizes.engine,
+    "loops": real_sizes.loops,
+    "tracing": real_sizes.tracing,
     "engine": per_example.engine,
     "groups": per_example.groups,
     "peers": per_example.peers,
     "scaling": per_example.scaling,
     "gpt2": per_example.gpt2,
+    "map": mapping.functions_alone,
+    "map-peers": mapping.functions,
+    "cross-gram": mapping.cross_gram,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -5,11 +5,17 @@ import jax.numpy as jnp
 import optax
 
 
+def batch_size(batch):
+    return len(jax.tree.leaves(batch)[0])
+
+
+def ascend(params, grads, rho=0.05):
+    return optax.tree.add_scale(params, rho / optax.tree.norm(grads), grads)
+
+
 def sam_grad(loss_fn, rho=0.05):
     def grad(params, batch):
-        grads = jax.grad(loss_fn)(params, batch)
-        ascended = optax.tree.add_scale(params, rho / optax.tree.norm(grads), grads)
-        return jax.grad(loss_fn)(ascended, batch)
+        return jax.grad(loss_fn)(ascend(params, jax.grad(loss_fn)(params, batch), rho), batch)
 
     return grad
 

@@ -22,11 +22,7 @@ GOALS = {
 CHUNKS = (1, 4, 16)
 
 
-def _batch_size(batch):
-    return len(jax.tree.leaves(batch)[0])
-
-
-def _ours(loss_fn, params, batch):
+def ours(loss_fn, params, batch):
     functions = (
         optax_sam.sam_grad(loss_fn, m=1),
         optax_sam.per_example_grad_norms(loss_fn),
@@ -46,18 +42,18 @@ def engine(models, seconds):
         gradient = timing.function(jax.grad(loss_fn), params, batch)
         whole = timing.function(baselines.sam_grad(loss_fn), params, batch)
         plain = timing.function(optax_sam.sam_grad(loss_fn, m=1, factored=False), params, batch)
-        ours = _ours(loss_fn, params, batch)
-        timing.race([gradient, whole, *ours], 2 * seconds)
+        own = ours(loss_fn, params, batch)
+        timing.race([gradient, whole, *own], 2 * seconds)
         *goals, mib = GOALS.get(name, (np.inf,) * 4)
-        rows = zip(ours, (whole, gradient, gradient), goals, strict=True)
+        rows = zip(own, (whole, gradient, gradient), goals, strict=True)
         row(
             name,
             f"{gradient.ms:.1f}",
             f"{whole.ms:.1f}",
             *(against(ratio(candidate, baseline), goal) for candidate, baseline, goal in rows),
-            against(ours[0].mib, mib or 3 * whole.mib, digits=0),
+            against(own[0].mib, mib or 3 * whole.mib, digits=0),
             f"{whole.mib:.0f}",
-            against(ours[0].compile_seconds / plain.compile_seconds, 2),
+            against(own[0].compile_seconds / plain.compile_seconds, 2),
         )
 
 
@@ -68,13 +64,13 @@ def groups(models, seconds):
     for name in models or [*WORKLOADS, "long"]:
         loss_fn, params, batch = MODELS[name]()
         sam, cells = baselines.sam_grad(loss_fn), []
-        for m in 2 ** np.arange(_batch_size(batch).bit_length()):
-            ours = timing.function(optax_sam.sam_grad(loss_fn, m=int(m)), params, batch)
+        for m in 2 ** np.arange(baselines.batch_size(batch).bit_length()):
+            own = timing.function(optax_sam.sam_grad(loss_fn, m=int(m)), params, batch)
             ways = {way: way(sam, m) for way in (baselines.vmap_sum, baselines.scan_sum)}
             peers = {way: timing.function(fn, params, batch) for way, fn in ways.items()}
             best = peers[timing.fastest(peers)]
-            timing.race([ours, best], seconds / 2)
-            cells.append(f"{m}: {against(ratio(ours, best), 1.15)}")
+            timing.race([own, best], seconds / 2)
+            cells.append(f"{m}: {against(ratio(own, best), 1.15)}")
         row(name, ", ".join(cells))
 
 
@@ -105,9 +101,9 @@ def peers(models, seconds):
     measured = {}
     for name in models or WORKLOADS:
         loss_fn, params, batch = MODELS[name]()
-        tasks = _peers(loss_fn, _batch_size(batch))
-        for ours, (task, rivals) in zip(_ours(loss_fn, params, batch), tasks.items(), strict=True):
-            best = {"ours": ours}
+        tasks = _peers(loss_fn, baselines.batch_size(batch))
+        for own, (task, rivals) in zip(ours(loss_fn, params, batch), tasks.items(), strict=True):
+            best = {"ours": own}
             for rival, settings in rivals.items():
                 tried = {k: timing.function(fn, params, batch) for k, fn in settings.items()}
                 best[rival] = tried[timing.fastest(tried)]
@@ -139,8 +135,8 @@ def scaling(models, seconds):
     )
     for name in models or WORKLOADS:
         problem = MODELS[name]()
-        size = _batch_size(problem[2])
-        small, large = _ours(*problem), _ours(*MODELS[name](10 * size))
+        size = baselines.batch_size(problem[2])
+        small, large = ours(*problem), ours(*MODELS[name](10 * size))
         timing.race([*small, *large], seconds)
         pairs = zip(small, large, strict=True)
         row(name, size, *(f"{ratio(b, a):.1f} ({a.mib:.0f}, {b.mib:.0f})" for a, b in pairs))
@@ -155,7 +151,7 @@ def gpt2(models, seconds):
     sam = baselines.sam_grad(loss_fn)
     others = {"gradient": jax.grad(loss_fn), "SAM": sam, "`m=1` by `scan`": baselines.scan_sum(sam)}
     tasks = {task: timing.function(fn, params, batch) for task, fn in others.items()}
-    tasks |= zip(("`m=1` SAM", "norms", "clipped sum"), _ours(loss_fn, params, batch), strict=True)
+    tasks |= zip(("`m=1` SAM", "norms", "clipped sum"), ours(loss_fn, params, batch), strict=True)
     timing.race(tasks.values(), seconds)
     for task, candidate in tasks.items():
         row(task, f"{candidate.ms / 1e3:.2f}", f"{candidate.mib:.0f}")

@@ -1,6 +1,7 @@
 """What the automatic radius adds to a step, and what a stride or a mask takes off it."""
 
 import jax
+import real_models
 
 import optax_sam
 from speed import timing
@@ -14,7 +15,7 @@ def step_time(models, seconds):
         "A step with the automatic radius, and with `ascent_stride=4`",
         *("Model", "Adam (ms)", "SAM / Adam", "Auto / SAM", "Stride / Adam", "Both / Adam"),
     )
-    for name in models:
+    for name in models or real_models.MODELS:
         loss_fn, params, batch = problem = MODELS[name]()
         adam = adam_step(params, batch, jax.value_and_grad(loss_fn))
         ours = fixed, auto, *strided = [
@@ -45,7 +46,7 @@ def operations(models, seconds):
         "Normalisation layers only": (optax_sam.sam(0.05, mask=_norms_only), 1.7),
     }
     row = timing.table("Operations, in gradients", "Model", *methods)
-    for name in models:
+    for name in models or real_models.MODELS:
         loss_fn, params, batch = MODELS[name]()
         plain, cells = _operations(jax.grad(loss_fn), params, batch), []
         for method, goal in methods.values():

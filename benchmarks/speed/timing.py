@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import real_models
 from workloads import MORE_WORKLOADS, WORKLOADS
 
-MODELS = WORKLOADS | MORE_WORKLOADS
+MODELS = WORKLOADS | MORE_WORKLOADS | real_models.MODELS
 
 
 @dataclasses.dataclass

@@ -1,0 +1,77 @@
+"""Per-example work on models of real size: its time, and the time to compile it."""
+
+import time
+
+import jax
+import numpy as np
+import real_models
+
+import optax_sam
+from speed import baselines, per_example, timing, whole_batch
+from speed.timing import MODELS, against, ratio
+
+
+def engine(models, seconds):
+    row = timing.table(
+        "Real sizes: per-example work against the fastest whole-batch code",
+        *("Model", "Gradient (ms)", "Its microbatch", "`m=1` / SAM", "Norms / gradient"),
+        *("Clipped sum / gradient", "`m=1` (MiB)", "SAM (MiB)", "Compile time / SAM's"),
+    )
+    for name in models or real_models.MODELS:
+        loss_fn, params, batch = problem = MODELS[name]()
+        gradient = timing.function(jax.grad(loss_fn), params, batch)
+        sam = timing.function(baselines.sam_grad(loss_fn), params, batch)
+        ours = groups, norms, clipped = per_example.ours(*problem)
+        gradient_in_parts, sam_in_parts, size = whole_batch.microbatched(*problem)
+        timing.race([gradient, sam, gradient_in_parts, sam_in_parts, *ours], 5 * seconds)
+        row(
+            name,
+            f"{min(gradient.ms, gradient_in_parts.ms):.0f}",
+            size if gradient_in_parts.ms < gradient.ms else "none",
+            against(ratio(groups, sam, sam_in_parts), 1.15),
+            *(against(ratio(x, gradient, gradient_in_parts), 1.15) for x in (norms, clipped)),
+            f"{groups.mib:.0f}",
+            f"{sam.mib:.0f}",
+            against(groups.compile_seconds / sam.compile_seconds, 2),
+        )
+
+
+def loops(models, seconds):
+    row = timing.table(
+        "Real sizes: time of the same result by `scan`, and by `vmap`, over ours",
+        *("Model", "`m=1` SAM", "Norms", "Clipped sum"),
+    )
+    for name in models or real_models.MODELS:
+        loss_fn, params, batch = problem = MODELS[name]()
+        sam, clipped = baselines.sam_grad(loss_fn), baselines.clipped_grad(loss_fn)
+        norm, size = baselines.grad_norm(loss_fn), baselines.batch_size(batch)
+        peers = [
+            (baselines.scan_sum(sam), baselines.vmap_sum(sam)),
+            (baselines.mapped(norm), baselines.mapped(norm, size)),
+            (baselines.scan_sum(clipped), baselines.vmap_sum(clipped)),
+        ]
+        cells = []
+        for ours, pair in zip(per_example.ours(*problem), peers, strict=True):
+            rivals = [timing.function(fn, params, batch) for fn in pair]
+            timing.race([ours, *rivals], seconds)
+            cells.append(", ".join(f"{ratio(rival, ours):.1f}" for rival in rivals))
+        row(name, *cells)
+
+
+def _seconds_to_lower(fn, *args):
+    jax.clear_caches()
+    start = time.perf_counter()
+    jax.jit(fn).lower(*args)
+    return time.perf_counter() - start
+
+
+def tracing(models, seconds):
+    row = timing.table(
+        "Tracing and lowering 24 unrolled blocks", "Model", "SAM (s)", "`m=1` (s)", "Ratio"
+    )
+    for name, build in real_models.OF_DEPTH.items():
+        loss_fn, *args = real_models.as_shapes(build, 24)
+        fns = baselines.sam_grad(loss_fn), optax_sam.sam_grad(loss_fn, m=1)
+        rounds = np.array([[_seconds_to_lower(fn, *args) for fn in fns] for _ in range(3)])
+        times = [f"{x:.1f}" for x in np.median(rounds, 0)]
+        row(name, *times, against(np.median(rounds[:, 1] / rounds[:, 0]), 2.5))
