@@ -71,7 +71,7 @@ class Contraction(NamedTuple):
 
 
 def _contract(term: LowRank, shape: Sequence[int], other: jax.Array, how: Contraction) -> jax.Array:
-    """`dot_general` of a balanced term and an array, a factor at a time, summed in wide precision."""
+    """`dot_general` of a balanced term and an array, a factor at a time, in wide precision."""
     dimensions, term_is_lhs, precision = how
     own, others = (0, 1) if term_is_lhs else (1, 0)
     contracted, stacked = dimensions

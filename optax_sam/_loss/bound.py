@@ -93,7 +93,7 @@ class Loss:
         arguments = {slot: visit(x, slot in self.slots) for slot, x in self.call.arguments.items()}
         return self.call._replace(fn=visit(self.call.fn)).replacing(arguments)
 
-    def _call_on(self, trainable: PyTree, piece: Batch) -> Call:
+    def call_on(self, trainable: PyTree, piece: Batch) -> Call:
         keys = iter(piece.keys)
         call = self._map_keys(lambda _: next(keys))
         rows = piece.data if self.convention.keep_batch_dim else [x[0] for x in piece.data]
@@ -103,7 +103,7 @@ class Loss:
     def __call__(self, trainable: PyTree, piece: Batch) -> tuple[jax.Array, PyTree]:
         name, has_aux = self.convention.name, self.convention.has_aux
         try:
-            output = self._call_on(trainable, piece)()
+            output = self.call_on(trainable, piece)()
         except TypeError as error:
             if type(error) is TypeError and leaves.looks_filtered(self.params):
                 raise TypeError(f"{name} failed with: {error}. {_IF_FILTERED}") from error
@@ -142,7 +142,7 @@ class Loss:
             return jnp.concatenate([x, x])
 
         def aux() -> PyTree:
-            call = self._call_on(self.devices.local(trainable), piece.map_examples(double))
+            call = self.call_on(self.devices.local(trainable), piece.map_examples(double))
             if not self.slots:  # Whatever is as long as the batch may be per example.
                 (slot,) = batch_slots(call, None)
                 sizes = {len(x) for x in batches.rows(call.arguments[slot])}

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import checks, trees
+from optax_sam._base import checks, leaves, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss.batch import ABSENT
 from optax_sam._loss.weights import ExampleWeights
-from optax_sam.sharpness import _lanczos, _loops
+from optax_sam.sharpness import _compiled, _given, _lanczos, _loops
 from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key
 
 # The rounding error of one product, in units of the precision times the Hessian's norm.
@@ -47,6 +47,10 @@ def top_eigenvalues(
     tolerance: Scalar = 1e-3,
     max_products: int | None = None,
     basis_size: int | None = None,
+    start: PyTree = None,
+    preconditioner: PyTree = None,
+    mask: leaves.Mask = None,
+    microbatch_size: int | None = None,
     batches: Iterable[PyTree] | None = None,
     example_weights: ExampleWeights | None = None,
     progress: bool | None = None,
@@ -72,10 +76,18 @@ def top_eigenvalues(
         max_products: The most Hessian-vector products to take. By default `300 * k`.
         basis_size: The vectors gathered before a restart: at least `3 * k`, by default
             `8 * k + 8`. Fewer take less memory and more products.
+        start: Up to `k` vectors to start from, such as the `.vectors` of the last call while
+            training: a tree like `params`, a list of them, or one with a leading axis.
+        preconditioner: The diagonal \(P\) by which an optimizer divides the gradient, as a
+            positive tree like `params`. The values are then those of \(P^{-1} H\), and the
+            vectors and residuals those of the symmetric \(P^{-1/2} H P^{-1/2}\).
+        mask: The leaves to vary, as `sam` takes it. The others are `None` in the vectors.
+        microbatch_size: How many examples of a batch to differentiate at a time. The loss must
+            be a mean over them.
         batches: In place of `batch`, a data set that can be iterated many times. The loss is the
             mean over its batches, weighted by their sizes. Each product is one pass.
-        example_weights: For a loss that is a weighted mean, a function from one of `batches` to
-            its `(B,)` weights, whose sum then replaces the batch's size.
+        example_weights: For a loss that is a weighted mean, a function from a batch to its
+            `(B,)` weights, by whose sums batches and microbatches then count.
         progress: Whether `batches` shows a progress bar. By default, if tqdm is installed.
         wrt: The variables of an NNX model to measure. By default `nnx.Param`.
 
@@ -105,18 +117,23 @@ def top_eigenvalues(
     basis_size = 8 * k + 8 if basis_size is None else basis_size
     checks.whole_number("max_products", max_products, f"max_products={300 * k}", low=2 * k)
     checks.static_count("basis_size", basis_size, f"basis_size={8 * k + 8}", low=3 * k)
-    landscape = Landscape(loss_fn, params, batch, batches, example_weights, progress, wrt)
+    landscape = Landscape(
+        loss_fn, params, batch, batches, example_weights, progress, wrt, mask, microbatch_size
+    )
     coordinates = landscape.coordinates
     if k > coordinates.size:
         raise ValueError(
             f"k must be at most the number of real parameters, got k={k}. Try k={coordinates.size}."
         )
 
+    given = _start_vectors(landscape, start, k)
     multiply = landscape.hessian_product()
-    stopping = _lanczos.Stopping(tolerance, coordinates.epsilon, max_products - k)
+    if preconditioner is not None:
+        multiply = _scaled(multiply, _given.preconditioner(landscape, preconditioner))
+    stopping = _lanczos.Stopping(tolerance, coordinates.epsilon, max_products - k, len(given) > 0)
     with landscape.progress_bar("top_eigenvalues", None):
         found = _lanczos.largest_eigenpairs(
-            multiply, landscape.origin, key, k, basis_size, stopping
+            multiply, landscape.origin, given, key, k, basis_size, stopping
         )
         vectors = found.basis[:k]
         residuals = _measure_residuals(multiply, found.values, vectors)
@@ -125,11 +142,31 @@ def top_eigenvalues(
     explored = found.products >= min(_lanczos.MIN_PRODUCTS_PER_VALUE * k, coordinates.size)
     return Eigenpairs(
         found.values,
-        jax.jit(coordinates.to_tree)(vectors),
+        _compiled.jit(coordinates.to_tree)(vectors),
         residuals,
         small & explored,
         found.products + k,
     )
+
+
+def _start_vectors(landscape: Landscape, start: PyTree, k: int) -> jax.Array:
+    if start is None:
+        return landscape.origin[None][:0]
+    given = _given.vectors(
+        landscape, "start", start.vectors if isinstance(start, Eigenpairs) else start
+    )
+    if given is None or len(given) > k:
+        raise ValueError(
+            f"start must hold at most k={k} vectors shaped like params, "
+            f"{_given.layout(landscape.trainable)}, got {_given.layout(start)}. Pass the .vectors "
+            "of an earlier call, or start=None."
+        )
+    return given
+
+
+def _scaled(multiply: VectorFunction, diagonal: jax.Array) -> VectorFunction:
+    scale = jax.lax.rsqrt(diagonal)
+    return lambda vector: scale * multiply(scale * vector)
 
 
 def _measure_residuals(

@@ -18,6 +18,11 @@ from optax_sam.sharpness import _loops
 # A random vector nearly solves "a multiple of the identity plus a few spikes" in high dimension,
 # so small residuals are not believed until the spikes have had some products to emerge.
 MIN_PRODUCTS_PER_VALUE = 6
+# The share of noise in a given start vector, so that no direction is missing from it.
+_NOISE_IN_START = 1e-2
+# A given vector may be an eigenvector that another has overtaken. So the search goes on until
+# the next value, raised by this many of its residuals, is no higher than the last one sought.
+_RIVAL_MARGIN = 3
 
 _dot = functools.partial(jnp.matmul, precision="highest")
 
@@ -37,6 +42,7 @@ class Stopping(NamedTuple):
     tolerance: trees.Scalar
     epsilon: float
     max_products: int
+    watch_rival: bool = False
 
 
 def _orthogonalize(basis: jax.Array, vector: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -66,11 +72,16 @@ def _ritz_pairs(projection: jax.Array, used: jax.Array) -> tuple[jax.Array, jax.
 
 
 @functools.partial(jax.jit, static_argnames=("k", "capacity"))
-def _start(like: jax.Array, key: jax.Array, k: int, capacity: int) -> Krylov:
+def _start(like: jax.Array, given: jax.Array, key: jax.Array, k: int, capacity: int) -> Krylov:
     key, start_key = jax.random.split(key)
 
     def add_row(row: jax.Array, basis: jax.Array) -> jax.Array:
-        return basis.at[row].set(_random_direction(basis, jax.random.fold_in(start_key, row)))
+        vector = _random_direction(basis, jax.random.fold_in(start_key, row))
+        if len(given):
+            hint = trees.normalize(given[row])
+            hint = jnp.where((row < len(given)) & trees.all_finite(hint), hint, 0)
+            vector = trees.normalize(_orthogonalize(basis, hint + _NOISE_IN_START * vector)[1])
+        return basis.at[row].set(vector)
 
     return Krylov(
         basis=jax.lax.fori_loop(0, k, add_row, jnp.zeros((capacity + k, like.size), like.dtype)),
@@ -107,13 +118,16 @@ def _extend(state: Krylov, product: jax.Array, stopping: Stopping) -> Krylov:
 
     values, vectors = _ritz_pairs(projection, used)
     radius = jnp.maximum(state.radius, jnp.max(jnp.abs(values)))
-    outside = _dot(jax.lax.dynamic_slice_in_dim(projection, used, k), vectors[:, :k])
+    outside = _dot(jax.lax.dynamic_slice_in_dim(projection, used, k), vectors[:, : k + 1])
     residuals = jax.vmap(trees.norm, 1)(outside)
     # These residuals are predictions; the margin lets the measured ones pass too.
     goal = jnp.maximum(
         0.9 * stopping.tolerance * jnp.abs(values[:k]), 2 * stopping.epsilon * radius
     )
-    settled = jnp.all(residuals <= goal) & (products >= MIN_PRODUCTS_PER_VALUE * k)
+    settled = jnp.all(residuals[:k] <= goal) & (products >= MIN_PRODUCTS_PER_VALUE * k)
+    if len(values) > k:
+        is_outranked = values[k] + _RIVAL_MARGIN * residuals[k] <= values[k - 1] + goal[-1]
+        settled &= is_outranked | jnp.logical_not(stopping.watch_rival)
     finished = (
         settled | (used == reachable) | (products >= stopping.max_products) | ~jnp.isfinite(radius)
     )
@@ -140,12 +154,16 @@ def _compress(state: Krylov) -> Krylov:
 def largest_eigenpairs(
     multiply: Callable[[jax.Array], jax.Array],
     like: jax.Array,
+    given: jax.Array,
     key: jax.Array,
     k: int,
     capacity: int,
     stopping: Stopping,
 ) -> Krylov:
-    """The final state, the first `k` rows of whose basis are the vectors of its values."""
+    """The final state, the first `k` rows of whose basis are the vectors of its values.
+
+    The search starts from the rows of `given`, which may be fewer than `k`.
+    """
     if like.size < capacity + k:
         capacity = like.size  # The whole space fits, so there is never a restart.
 
@@ -157,5 +175,5 @@ def largest_eigenpairs(
         )
         return _compress(full)
 
-    start = _start(like, key, k, capacity)
+    start = _start(like, given, key, k, capacity)
     return _loops.while_loop(lambda state: ~state.finished, fill_and_compress, start)

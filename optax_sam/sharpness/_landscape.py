@@ -7,11 +7,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from optax_sam._base import checks, leaves, nnx_models, trees
+from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
-from optax_sam._loss.batch import ABSENT
+from optax_sam._batching import explicit, sweep
+from optax_sam._batching.outputs import Outputs
+from optax_sam._loss import bound, weights
+from optax_sam._loss.batch import ABSENT, Batch
+from optax_sam._loss.call import Call
 from optax_sam._loss.weights import ExampleWeights
+from optax_sam.sharpness import _compiled
 from optax_sam.sharpness._coordinates import Coordinates
 from optax_sam.sharpness._data import DataSet
 
@@ -59,24 +66,39 @@ class Landscape:
         example_weights: ExampleWeights | None,
         progress: bool | None,
         wrt: Any,
+        mask: leaves.Mask = None,
+        microbatch_size: int | None = None,
     ) -> None:
         checks.function("loss_fn", loss_fn, "lambda params, batch: ...")
         if batches is not None and batch is not ABSENT:
             raise TypeError("Got both batch and batches. Pass one batch, or one data set.")
-        if batches is None and (example_weights is not None or progress):
+        if microbatch_size is not None:
+            checks.static_count("microbatch_size", microbatch_size, "microbatch_size=32")
+            if batches is None and batch is ABSENT:
+                raise TypeError(
+                    f"microbatch_size={microbatch_size} splits a batch, but there is none. Pass "
+                    "batch= or batches=, or leave microbatch_size out."
+                )
+        if batches is None and (progress or (example_weights is not None and not microbatch_size)):
             given = "progress=True" if progress else "example_weights"
             raise TypeError(
                 f"{given} applies to a data set, but batches is None. Leave it out, or pass "
                 "batches=[batch]."
             )
+        weights.check_function(example_weights)
+        self._example_weights, self._microbatch_size = example_weights, microbatch_size
         self._data = None if batches is None else DataSet(batches, example_weights, progress)
         self._arguments = () if batch is ABSENT else (batch,)
-        self._loss_fn, self._params = nnx_models.as_pure(loss_fn, params, wrt)
-        self.trainable = leaves.require_trainable(self._params)
+        self._loss_fn, self.params = nnx_models.as_pure(loss_fn, params, wrt)
+        self.trainable = leaves.require_trainable(self.params)
+        if mask is not None:
+            leaves.check_mask(mask)
+            self.params = leaves.merge(trees.widen(self.trainable), self.params)
+            self.trainable = leaves.select(self.params, mask)
         self.coordinates = Coordinates(self.trainable)
         if not self.coordinates.size:
             raise ValueError("params holds only empty arrays. Pass at least one parameter.")
-        self.origin: jax.Array = jax.jit(self.coordinates.to_vector)(self.trainable)
+        self.origin: jax.Array = _compiled.jit(self.coordinates.to_vector)(self.trainable)
 
     @contextlib.contextmanager
     def progress_bar(self, title: str, passes: int | None) -> Iterator[None]:
@@ -89,13 +111,15 @@ class Landscape:
     def averaged(self, quantity: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """Compiles `quantity(loss, origin, *args)`, linear in `loss`, as a function of `args`."""
 
-        @jax.jit
+        @_compiled.jit
         def on_batch(arrays: tuple[PyTree, ...], origin: jax.Array, *args: Any) -> PyTree:
             arguments = leaves.merge(arrays, self._arguments) if self._arguments else arrays
-            loss = functools.partial(self._loss, jax.tree.map(_widen_floats, arguments))
+            call = Call(self._loss_fn, self.params, jax.tree.map(_widen_floats, arguments), {})
             # Accelerators otherwise round products to about three digits.
             with jax.default_matmul_precision("highest"):
-                return quantity(loss, origin, *args)
+                if self._microbatch_size:
+                    return self._in_microbatches(quantity, call, origin, *args)
+                return quantity(functools.partial(self._loss, call), origin, *args)
 
         data = self._data
         if data is None:
@@ -122,8 +146,23 @@ class Landscape:
     def hessian_product(self) -> VectorFunction:
         return self.averaged(lambda loss, origin, vector: hessian_at(loss, origin)(vector))
 
-    def _loss(self, arguments: tuple[PyTree, ...], point: jax.Array) -> jax.Array:
-        params = leaves.merge(self.coordinates.to_tree(point), self._params)
-        value = checks.without_aux(self._loss_fn(params, *arguments))
+    def _loss(self, call: Call, point: jax.Array) -> jax.Array:
+        params = leaves.merge(self.coordinates.to_tree(point), call.params)
+        value = checks.without_aux(call._replace(params=params)())
         checks.scalar_loss("loss_fn", value)
         return jnp.asarray(value, self.coordinates.dtype)
+
+    def _in_microbatches(self, quantity: Callable[..., PyTree], call: Call, *args: Any) -> PyTree:
+        def average(call: Call, *args: Any) -> PyTree:
+            loss = bound.bind(
+                call, bound.Convention(has_aux=None), Devices(), self._example_weights
+            )
+
+            def of_piece(piece: Batch) -> Outputs:
+                on_piece = loss.call_on(leaves.trainable(call.params), piece)
+                return Outputs(mean=quantity(functools.partial(self._loss, on_piece), *args))
+
+            size = self._microbatch_size or loss.batch.size
+            return sweep.over_pieces(of_piece, loss.batch, size, Devices(), most_at_once=1).mean
+
+        return explicit.in_pieces(average, (call, *args), PartitionSpec)

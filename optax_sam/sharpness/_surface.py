@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import checks, leaves, trees
+from optax_sam._base import checks, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss.batch import ABSENT
 from optax_sam._loss.weights import ExampleWeights
+from optax_sam.sharpness import _given
 from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key
 
 
@@ -146,7 +147,7 @@ def _random_directions(landscape: Landscape, key: Any, count: Any, axis: int | N
     def draw(key: jax.Array, origin: jax.Array) -> tuple[jax.Array, jax.Array]:
         def direction(index: jax.Array) -> jax.Array:
             noise = jax.random.normal(jax.random.fold_in(key, index), origin.shape, origin.dtype)
-            pair = coordinates.to_tree(noise), coordinates.to_tree(origin)
+            pair = coordinates.to_whole_tree(noise), coordinates.to_whole_tree(origin)
             return coordinates.to_vector(jax.tree.map(match_filters, *pair))
 
         scalable = jnp.any(origin != 0)
@@ -161,33 +162,12 @@ def _random_directions(landscape: Landscape, key: Any, count: Any, axis: int | N
     return vectors
 
 
-def _layout(tree: PyTree) -> dict[str, tuple[int, ...]]:
-    # An nnx.State has the same paths whether or not its arrays are wrapped in variables.
-    return {
-        jax.tree_util.keystr(path).removesuffix(".value"): x.shape
-        for path, x in jax.tree.leaves_with_path(tree)
-    }
-
-
 def _given_directions(landscape: Landscape, directions: PyTree) -> jax.Array:
-    expected, given = _layout(landscape.trainable), leaves.trainable(directions)
-    candidates = list(given) if isinstance(given, (list, tuple)) else []
-    if _layout(given) == expected:
-        candidates = [given]
-    for count in (1, 2):
-        if _layout(given) == {path: (count, *shape) for path, shape in expected.items()}:
-            candidates = [jax.tree.map(lambda x, i=i: x[i], given) for i in range(count)]
-    if len(candidates) not in (1, 2) or any(_layout(tree) != expected for tree in candidates):
+    vectors = _given.vectors(landscape, "directions", directions)
+    if vectors is None or len(vectors) not in (1, 2):
         raise ValueError(
-            f"directions must be one or two floating trees shaped like params, {expected}, got "
-            f"{_layout(given)}. Try directions=[first, second], or directions=2 for random ones."
+            "directions must be one or two floating trees shaped like params, "
+            f"{_given.layout(landscape.trainable)}, got {_given.layout(directions)}. Try "
+            "directions=[first, second], or directions=2 for random ones."
         )
-    for tree in candidates:
-        for path, x, like in zip(
-            expected, jax.tree.leaves(tree), jax.tree.leaves(landscape.trainable), strict=True
-        ):
-            if jnp.iscomplexobj(x) and not jnp.iscomplexobj(like):
-                raise TypeError(
-                    f"directions{path} is {x.dtype}, but params{path} is real. Pass its real part."
-                )
-    return jnp.stack([landscape.coordinates.to_vector(tree) for tree in candidates])
+    return vectors

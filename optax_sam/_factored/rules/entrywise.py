@@ -233,7 +233,7 @@ def _shape(value: Value) -> tuple[int, ...]:
 
 
 def is_inner(lhs: Value, rhs: Value, dimensions: products.Dimensions) -> bool:
-    """Whether a `dot_general` is an entrywise product, perhaps summed to a number for each layer."""
+    """Whether a `dot_general` is an entrywise product, perhaps summed within each layer."""
 
     def fits(value: Value, contracted: Sequence[int], stacked: Sequence[int]) -> bool:
         if isinstance(value, Dense):
