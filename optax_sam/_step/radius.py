@@ -10,7 +10,8 @@ import optax
 from optax_sam._base import checks, trees
 from optax_sam._base.trees import PyTree, Scalar
 
-_DEFAULT_STRENGTH = 0.75
+# It and _HISTORY_SCALE were chosen on the design tasks of the study.
+_DEFAULT_STRENGTH = 0.6
 # A radius that is too large from the start can kill a network that it would suit later.
 _FIRST_RHO_PER_STRENGTH = 0.01
 _SMALLEST_RHO_PER_STRENGTH = 1e-12
@@ -24,7 +25,7 @@ _LONGEST_IF_FLAT, _LONGEST = 1.0, 4.0
 # A method that takes no first gradient takes one to measure, once in so many steps.
 HISTORY_PERIOD = 10
 # Its ascent ignores the batch, so it takes a larger change to the same effect.
-_HISTORY_SCALE = 2.0
+_HISTORY_SCALE = 1.5
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
