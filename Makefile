@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV := .venv/$(shell $(PYTHON) -c 'import sys; print("py%d.%d" % sys.version_info[:2])')
 
-.PHONY: accelerator demo test test-slow lint docs bench bench-hessian bench-minsr bench-methods study check-wheel
+.PHONY: accelerator demo test test-slow lint docs bench bench-hessian bench-minsr bench-privacy bench-methods study check-wheel
 .PRECIOUS: $(VENV)-%/ready
 
 demo: $(VENV)-examples/ready
@@ -36,6 +36,9 @@ bench-hessian: $(VENV)-examples/ready
 
 bench-minsr: $(VENV)-bench/ready
 	$(<D)/bin/python benchmarks/minsr.py $(ARGS)
+
+bench-privacy: $(VENV)-examples/ready
+	PYTHONPATH=.:benchmarks $(<D)/bin/python benchmarks/privacy.py $(ARGS)
 
 bench-methods: $(VENV)-examples/ready
 	$(<D)/bin/python -m benchmarks.study.named_methods $(ARGS)

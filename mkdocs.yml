@@ -42,16 +42,21 @@ nav:
   - Training with SAM:
       - getting-started.md
       - flax.md
+      - stacks.md
       - choosing-rho.md
+      - study.md
       - chains.md
+      - precision.md
       - large-batches.md
       - migrating.md
   - Methods:
       - methods.md
       - choosing-a-method.md
+      - methods-compared.md
       - writing-a-method.md
   - Per-example work:
       - per-example.md
+      - recipes.md
       - factored-engine.md
       - minsr.md
   - Looking inside:
@@ -69,5 +74,6 @@ nav:
       - api/per-example.md
       - api/minsr.md
       - api/flax.md
+      - api/keras.md
       - api/diagnostics.md
       - api/sharpness.md

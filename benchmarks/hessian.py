@@ -17,6 +17,7 @@ from optax_sam import sharpness
 
 ACCURACY = 1e-3
 POWER_LIMIT = 300
+LEARNING_RATE = 1e-3  # A warm start is from one gradient step earlier.
 
 
 def hessian_product(loss_fn, params, batch, vector):
@@ -36,10 +37,9 @@ def count_products(name, seeds):
     loss_fn, params, batch = WORKLOADS[name]()
 
     @jax.jit
-    def top(params, batch, key, tolerance, max_products):
-        return sharpness.top_eigenvalues(
-            loss_fn, params, batch, key=key, tolerance=tolerance, max_products=max_products
-        )._replace(vectors=None)
+    def top(params, batch, key, tolerance, max_products, start=None):
+        options = {"tolerance": tolerance, "max_products": max_products, "start": start}
+        return sharpness.top_eigenvalues(loss_fn, params, batch, key=key, **options)
 
     @jax.jit
     def power_step(params, batch, vector):
@@ -54,11 +54,16 @@ def count_products(name, seeds):
     def accurate(result):
         return abs(result.values[0] - truth) <= ACCURACY * abs(truth)
 
-    power, reached, certified = [], [], []
+    earlier = optax.tree.add_scale(params, LEARNING_RATE, jax.grad(loss_fn)(params, batch))
+    last = top(earlier, batch, jax.random.key(1001), ACCURACY, 300).vectors
+    power, reached, certified, warm = [], [], [], []
     for key in map(jax.random.key, seeds):
         result = top(params, batch, key, ACCURACY, 300)
         assert result.converged and accurate(result)
         certified.append(int(result.products))
+        result = top(params, batch, key, ACCURACY, 300, last)
+        assert result.converged and accurate(result)
+        warm.append(int(result.products))
         # Ritz values only rise, so bisect. The product that measures the residual is left out.
         too_few, enough = 1, certified[-1]
         while enough - too_few > 1:
@@ -79,7 +84,7 @@ def count_products(name, seeds):
     cells = (
         f"{optax.tree.size(params):,}",
         f"{truth:.4g}",
-        *map(summary, (power, reached, certified)),
+        *map(summary, (power, reached, certified, warm)),
     )
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
@@ -123,7 +128,13 @@ def main():
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
     if arguments.table == "products":
         print_header(
-            "Model", "Parameters", "Top eigenvalue", "Power iteration", "Lanczos", "Default call"
+            "Model",
+            "Parameters",
+            "Top eigenvalue",
+            "Power iteration",
+            "Lanczos",
+            "Default call",
+            "Warm start",
         )
         for name in arguments.workloads:
             count_products(name, arguments.seeds)

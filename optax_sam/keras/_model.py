@@ -162,6 +162,17 @@ class SharpnessAwareMinimization(keras.Model):
         model = keras.saving.serialize_keras_object(self.model)
         return {"model": model, "name": self.name, **self._settings.config()}
 
+    def get_build_config(self) -> dict[str, Any] | None:
+        # Loading builds `model` after this wrapper is made. Without a configuration, the wrapper
+        # would stay unbuilt, and Keras would drop the optimizer's saved state.
+        return super().get_build_config() or ({"by_model": True} if self.built else None)
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        if "by_model" in config:
+            self.built = True
+        else:
+            super().build_from_config(config)
+
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         return cls(**_settings.arguments_from(config, custom_objects))

@@ -297,3 +297,19 @@ def test_another_back_end_is_refused():
     environment["KERAS_BACKEND"] = "numpy"
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert "KERAS_BACKEND=jax" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("kind", ["sequential", "functional", "built by fit"])
+def test_the_optimizers_state_is_restored(kind, tmp_path):
+    inputs, layer = keras.Input((3,)), layers.Dense(2)
+    if kind == "functional":
+        inner = keras.Model(inputs, layer(inputs))
+    else:
+        inner = keras.Sequential([inputs, layer] if kind == "sequential" else [layer])
+    model = SharpnessAwareMinimization(inner, "auto")
+    model.compile("adam", "mse")
+    model.fit(X, Y, verbose=0)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    saved, found = ([x.numpy() for x in m.optimizer.variables] for m in (model, loaded))
+    np.testing.assert_array_equal(flat(found), flat(saved))

@@ -14,7 +14,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
     p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(p.read_text())
 ]
-MODULES = ["", ".parts", ".sharpness", ".plot", ".linen", ".nnx"]
+MODULES = ["", ".parts", ".sharpness", ".plot", ".linen", ".nnx", ".keras"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
