@@ -4,7 +4,7 @@ import argparse
 
 import jax
 
-from speed import mapping, per_example, radius, real_sizes, steps
+from speed import ghost_clipping, mapping, per_example, radius, real_sizes, steps
 from speed.timing import MODELS
 
 SECTIONS = {
@@ -15,6 +15,7 @@ SECTIONS = {
     "real": real_sizes.engine,
     "loops": real_sizes.loops,
     "tracing": real_sizes.tracing,
+    "opacus": ghost_clipping.compare,
     "engine": per_example.engine,
     "groups": per_example.groups,
     "peers": per_example.peers,
