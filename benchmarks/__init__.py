@@ -1,1 +1,1 @@
-"""A package, so that `python -m benchmarks.study` finds it before any installed one of this name."""
+"""A package, so that `python -m benchmarks.study` finds it before an installed namesake."""

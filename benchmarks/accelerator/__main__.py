@@ -14,10 +14,10 @@ import threading
 import warnings
 
 import jax
-
-import optax_sam
 from accelerator import checks, models, races
 from accelerator.report import Report
+
+import optax_sam
 
 SECTIONS = ["checks", *races.SECTIONS]
 

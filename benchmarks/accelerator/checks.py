@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-
-import optax_sam
 from accelerator import oracle
 from accelerator.oracle import RHO, loss_fn
+
+import optax_sam
 
 # For each precision of matrix products. By default a GPU keeps 11 bits of an input, and a TPU 8.
 FLOAT32 = {"highest": 1e-4, "default": 3e-2}

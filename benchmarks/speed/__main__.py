@@ -3,7 +3,6 @@
 import argparse
 
 import jax
-
 from speed import ghost_clipping, mapping, per_example, radius, real_sizes, steps
 from speed.timing import MODELS
 

@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 import real_models
+from speed import timing
 
 import optax_sam
-from speed import timing
 
 
 def _in_torch(name, batch):
@@ -13,7 +13,6 @@ def _in_torch(name, batch):
     # Only this benchmark needs them.
     import torch
     from opacus.grad_sample import GradSampleModuleFastGradientClipping
-
     from speed import torch_models
 
     x, labels = (batch[:, :-1], batch[:, 1:]) if name == "gpt" else batch

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import real_models
+from speed import timing
+from speed.timing import MODELS, against, ratio
 from workloads import WORKLOADS
 
 import optax_sam
-from speed import timing
-from speed.timing import MODELS, against, ratio
 
 SKETCH = 16  # A projection is this many numbers square.
 

@@ -5,10 +5,10 @@ import pathlib
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-
-import optax_sam
 from speed import baselines, timing
 from speed.timing import MODELS, WORKLOADS, against, ratio
+
+import optax_sam
 
 # The goals for m=1 SAM, norms and the clipped sum, and for m=1 SAM's MiB.
 GOALS = {

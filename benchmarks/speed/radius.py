@@ -2,11 +2,11 @@
 
 import jax
 import real_models
-
-import optax_sam
 from speed import timing
 from speed.steps import adam_step, library_step
 from speed.timing import MODELS, against, ratio
+
+import optax_sam
 
 
 def step_time(models, seconds):

@@ -5,10 +5,10 @@ import time
 import jax
 import numpy as np
 import real_models
-
-import optax_sam
 from speed import baselines, per_example, timing, whole_batch
 from speed.timing import MODELS, against, ratio
+
+import optax_sam
 
 
 def engine(models, seconds):

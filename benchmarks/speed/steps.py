@@ -2,10 +2,10 @@
 
 import jax
 import optax
-
-import optax_sam
 from speed import timing
 from speed.timing import MODELS, WORKLOADS, against, ratio
+
+import optax_sam
 
 
 def adam_step(params, batch, gradient, steps=1):

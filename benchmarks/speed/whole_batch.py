@@ -4,7 +4,6 @@ import functools
 
 import jax
 import optax
-
 from speed import baselines, timing
 
 

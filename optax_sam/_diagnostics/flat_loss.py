@@ -54,7 +54,7 @@ def flatten(call: Call) -> FlatLoss:
         arguments, loss_fn, frozen = skeleton.fill(data)
         given = call.replacing(dict(zip(slots, arguments, strict=True)))
         output = given._replace(
-            fn=loss_fn, params=leaves.merge(structure.unflatten(params), frozen)
+            fn=loss_fn, params=leaves.merge(jax.tree.unflatten(structure, params), frozen)
         )()
         return checks.loss_and_aux("loss_fn", checks.without_aux(output), False)[0]
 

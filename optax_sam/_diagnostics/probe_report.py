@@ -63,7 +63,7 @@ class Probe:
             reason = "the gradient is zero, so there is no ascent. optax_sam.diagnose says why"
         advice = ""
         if self.auto_radius not in (None, self.rho):
-            advice = f' Here "auto" would settle near rho={self.auto_radius:.2g}.'
+            advice = f' Here "auto" would go up to about rho={self.auto_radius:.2g}.'
         return f"rho={self.rho:.3g} {self.verdict}: {reason}.{advice}"
 
     def largest_shares(self, count: int) -> list[tuple[str, float]]:

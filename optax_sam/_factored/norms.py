@@ -110,7 +110,8 @@ def inner(first: Lazy, second: Lazy) -> jax.Array:
 
 def _in_units(value: Lazy) -> tuple[Lazy, jax.Array]:
     """A balanced value over its largest scale, and that scale."""
-    sizes = [part.coefficient for part in value.shared] + [term.scales for term in value.terms]
+    sizes: list[Any] = [part.coefficient for part in value.shared]
+    sizes += [term.scales for term in value.terms]
     real = trees.real_dtype(sizes)
     largest = functools.reduce(jnp.maximum, [trees.largest(size).astype(real) for size in sizes])
     unit = trees.as_divisor(trees.power_of_two(largest))

@@ -89,7 +89,7 @@ def _rank_one_moments(value: Lazy, shares: jax.Array) -> Moments:
     term = low_rank.swap_sides(term) if is_index(term.right) else term
     shares, right = shares.astype(term.dtype), term.factor("right") * term.scales.astype(term.dtype)
     if is_index(term.left):
-        of_stack = jax.vmap(lambda *x: _of_rows(*x, shares, term.width("left")), 1)
+        of_stack = jax.vmap(lambda rows, x: _of_rows(rows, x, shares, term.width("left")), 1)
         found = of_stack(term.left[:, :, 0, 0], right[:, :, 0])
     else:
         found = _of_products(term.factor("left")[:, :, 0], right[:, :, 0], shares)

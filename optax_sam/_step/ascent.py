@@ -10,7 +10,7 @@ from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._batching import stride
 from optax_sam._batching.objective import Objective
 from optax_sam._loss.bound import Pass
-from optax_sam._step import formula, options, radius, rounding
+from optax_sam._step import formula, options, radius, rounding, sketch
 from optax_sam._step.method import Memory, Method
 
 
@@ -35,6 +35,7 @@ class Outcome(NamedTuple):
     grad_norm: jax.Array | None = None
     response: radius.Response | None = None
     share: Any = None  # With a stride, the part of the weight that `loss` and `aux` speak of.
+    sketch: jax.Array | None = None  # Of the whole batch's first gradient.
 
 
 class _Ascent(NamedTuple):
@@ -108,7 +109,7 @@ def ascend(method: Method, objective: Objective, params: PyTree, inputs: Inputs)
     grads, combined = method.combination.update(before, after, inputs.memory.combination_state)
 
     grad_norm = trees.norm(ascent.chosen(first.grads))
-    ok, response = _is_sound(ascent, first, grad_norm), None
+    ok, response, seen = _is_sound(ascent, first, grad_norm), None, None
     if method.is_automatic:
         compared = ascent.chosen(first.grads), ascent.chosen(own)
         if objective.is_group:
@@ -119,10 +120,11 @@ def ascend(method: Method, objective: Objective, params: PyTree, inputs: Inputs)
             unseen = grads if pull_back else (leaves.complement(own, compared[1]), rest)
             response = radius.measure(*compared, grad_norm, length)
             response = trees.nan_unless(ok & trees.all_finite(unseen), response)
+            seen = sketch.of(compared[0])
     grads = float8.with_scales(trees.nan_unless(ok, grads), first.grads)
     share = None if method.options["ascent_stride"] is None else split.share
-    memory = Memory(state, combined)
-    return Outcome(grads, memory, first.aux, first.loss, second.loss, grad_norm, response, share)
+    readings = first.loss, second.loss, grad_norm, response, share, seen
+    return Outcome(grads, Memory(state, combined), first.aux, *readings)
 
 
 def _is_sound(ascent: _Ascent, first: Pass, grad_norm: jax.Array) -> jax.Array:

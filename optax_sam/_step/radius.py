@@ -9,8 +9,9 @@ import optax
 
 from optax_sam._base import checks, trees
 from optax_sam._base.trees import PyTree, Scalar
+from optax_sam._step import sketch
 
-# It and _HISTORY_SCALE were chosen on the design tasks of the study.
+# It, _HISTORY_SCALE and _MIX_THAT_HALVES were chosen on the design tasks of the study.
 _DEFAULT_STRENGTH = 0.6
 # A radius that is too large from the start can kill a network that it would suit later.
 _FIRST_RHO_PER_STRENGTH = 0.01
@@ -21,6 +22,10 @@ _FIRST_GAIN, _LAST_GAIN, _HALVING_STEPS = 0.3, 0.02, 10
 _NOISE = 2e-3
 # The longest perturbation: without curvature, and with it unless the parameters are longer still.
 _LONGEST_IF_FLAT, _LONGEST = 1.0, 4.0
+
+# The agreement is a moving average of the cosine of successive gradients.
+_FIRST_AGREEMENT, _AGREEMENT_RATE = 0.3, 0.07
+_MIX_THAT_HALVES = 0.08
 
 # A method that takes no first gradient takes one to measure, once in so many steps.
 HISTORY_PERIOD = 10
@@ -55,8 +60,10 @@ def auto_rho(strength: optax.ScalarOrSchedule = _DEFAULT_STRENGTH) -> AutoRho:
 
     \[ \|g_1 - g_0\| = \mathrm{strength} \cdot \|g_0\| \]
 
-    Both gradients are at hand, so this takes no other. `get_info(state).rho` shows the radius. A
-    step that is not finite, has no examples or has a zero gradient leaves it as it was.
+    Both gradients are at hand, so this takes no other. While successive batches' gradients partly
+    agree, the run has more to fit, which SAM would slow, so the share is lowered, to a tenth at
+    most. `get_info(state).rho` shows the radius. A step that is not finite, has no examples or has
+    a zero gradient leaves it as it was.
 
     Args:
         strength: That share: a number, which may be traced, or a schedule. It has no units. 0 is
@@ -105,14 +112,35 @@ class RadiusState(NamedTuple):
 
     sam_rho_per_strength: jax.Array  # So that the radius follows a schedule without lag.
     sam_settled_steps: jax.Array  # Roughly how long the change has been near its target.
+    sam_agreement: jax.Array  # The share of a gradient's square that is not the batch's noise.
+    sam_last_sketch: jax.Array
 
 
-def init(dtype: Any) -> RadiusState:
-    return RadiusState(jnp.full((), _FIRST_RHO_PER_STRENGTH, dtype), jnp.zeros((), dtype))
+def init(dtype: Any, *, from_history: bool = False) -> RadiusState:
+    scalars = _FIRST_RHO_PER_STRENGTH, 0, 0 if from_history else _FIRST_AGREEMENT
+    ratio, settled, agreement = (jnp.full((), x, dtype) for x in scalars)
+    return RadiusState(ratio, settled, agreement, jnp.zeros(sketch.SIZE, dtype))
+
+
+def _restrained(state: RadiusState, strength: Scalar) -> jax.Array:
+    """The strength, held back while it would drown what the noisy gradients still have in common.
+
+    A run that has fitted its data has nothing to drown, and a full batch's gradient is longer
+    than the change. In between, the ascent would undo the descent.
+    """
+    signal = jnp.clip(state.sam_agreement, 0, 1)
+    mix = signal * (1 - signal)
+    return jnp.asarray(strength, mix.dtype) / (1 + (mix / _MIX_THAT_HALVES) ** 2)
 
 
 def rho(state: RadiusState, strength: Scalar) -> jax.Array:
-    return state.sam_rho_per_strength * jnp.asarray(strength, state.sam_rho_per_strength.dtype)
+    return state.sam_rho_per_strength * _restrained(state, strength)
+
+
+def _agreement_after(state: RadiusState, new_sketch: jax.Array) -> jax.Array:
+    cosine = jnp.sum(state.sam_last_sketch * new_sketch)
+    rate = _AGREEMENT_RATE * (cosine != 0).astype(cosine.dtype)  # A zero sketch shows nothing.
+    return state.sam_agreement + rate * (cosine - state.sam_agreement)
 
 
 def update(
@@ -120,14 +148,20 @@ def update(
     strength: Scalar,
     response: Response,
     params_norm: jax.Array,
-    *,
-    from_history: bool,
+    new_sketch: jax.Array | None,
 ) -> RadiusState:
-    """The state after one response to an ascent, from perturbed leaves of the given norm."""
-    ratio, settled = state
+    """The state after one response to an ascent, from perturbed leaves of the given norm.
+
+    A method that ascends along earlier steps' gradients gives no sketch, and is not held back.
+    """
+    ratio, settled, agreement, last_sketch = state
+    from_history = new_sketch is None
+    if new_sketch is not None:
+        last_sketch = new_sketch.astype(ratio.dtype)
+        agreement = _agreement_after(state, last_sketch)
     squared_change, squared_gradient, length = (jnp.asarray(x, ratio.dtype) for x in response)
     steps, scale = (HISTORY_PERIOD, _HISTORY_SCALE) if from_history else (1, 1.0)
-    target = scale * jnp.asarray(strength, ratio.dtype)
+    target = scale * _restrained(state, strength)
     is_measured = (squared_gradient > 0) & (target > 0) & (length > 0)
     is_measured &= jnp.isfinite(squared_change + squared_gradient + length + target)
 
@@ -149,5 +183,7 @@ def update(
         jnp.maximum(ratio * jnp.exp(move), _SMALLEST_RHO_PER_STRENGTH),
         # A change that stays far from its target wins the high gain back.
         jnp.where(jnp.abs(error) < 1, jnp.minimum(settled + steps, most), settled * 0.9**steps),
+        agreement,
+        last_sketch,
     )
-    return trees.where(is_measured & jnp.isfinite(new.sam_rho_per_strength), new, state)
+    return trees.where(is_measured & jnp.isfinite(new.sam_rho_per_strength + agreement), new, state)

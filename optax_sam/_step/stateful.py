@@ -10,7 +10,7 @@ from optax_sam._base import channels_last, devices, leaves, states, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._loss.bound import Convention, Pass
 from optax_sam._loss.call import Call
-from optax_sam._step import options, radius, record, step
+from optax_sam._step import options, radius, record, sketch, step
 from optax_sam._step.ascent import Inputs, Outcome
 from optax_sam._step.method import Memory, Method
 from optax_sam._step.record import AutoSamState, State
@@ -25,7 +25,9 @@ def init(method: Method, params: PyTree) -> State:
         )
     dtype = trees.real_dtype(trainable)
     state = record.first_state(memory, dtype)
-    return AutoSamState(*state, radius.init(dtype)) if method.is_automatic else state
+    if not method.is_automatic:
+        return state
+    return AutoSamState(*state, radius.init(dtype, from_history=method.from_history))
 
 
 def _check_state(method: Method, state: Any) -> None:
@@ -61,13 +63,10 @@ def advance(
         new = record.next_state(state, outcome, rho)
         if isinstance(new, AutoSamState):
             assert outcome.response is not None
-            moved = radius.update(
-                new.sam_radius,
-                strength,
-                outcome.response,
-                params_norm,
-                from_history=method.from_history,
-            )
+            seen = outcome.sketch
+            if method.options["m"] is not None:  # The groups' first gradients are never summed.
+                seen = sketch.of(leaves.restrict(outcome.grads, chosen))
+            moved = radius.update(new.sam_radius, strength, outcome.response, params_norm, seen)
             new = new._replace(sam_radius=moved)
         return outcome, new
 

@@ -28,8 +28,8 @@ class _AutomaticRadius(keras.Layer):
     def __init__(self) -> None:
         super().__init__(name="automatic_radius", dtype="float32", trainable=False)
         for name, first in radius.init(jnp.float32)._asdict().items():
-            initializer = keras.initializers.Constant(float(first))
-            self.add_weight(shape=(), initializer=initializer, trainable=False, name=name)
+            initializer = keras.initializers.Constant(float(first.ravel()[0]))
+            self.add_weight(shape=first.shape, initializer=initializer, trainable=False, name=name)
         self.built = True
 
 

@@ -45,7 +45,7 @@ def _trace(fn: Callable[..., PyTree], args: tuple[Any, ...]) -> Callable[[list[A
         )
     run = _jitted(_OpenProgram(digest.hexdigest(), opened))
     constants = list(traced.constants.values())
-    return lambda leaves: jax.tree.structure(result).unflatten(run(*constants, *leaves))
+    return lambda leaves: jax.tree.unflatten(jax.tree.structure(result), run(*constants, *leaves))
 
 
 def jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:

@@ -2,7 +2,7 @@
 
 import importlib
 
-DESIGN = ("digits_noisy", "mlp", "cnn_noisy_sgd", "characters")
-HELD_OUT = ("mlp_noisy_sgd", "cnn", "vit", "samformer", "minilm_noisy", "minilm_lora")
+DESIGN = ("digits_noisy", "mlp", "cnn_noisy_sgd", "characters", "minilm_noisy")
+HELD_OUT = ("mlp_noisy_sgd", "cnn", "vit", "samformer", "minilm_lora")
 
 TASKS = {name: importlib.import_module(f"{__name__}.{name}").TASK for name in DESIGN + HELD_OUT}

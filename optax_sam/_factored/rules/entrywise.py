@@ -115,7 +115,7 @@ def divide(site: Site, value: Value, divisor: Value) -> Value:
 @rule("square", "integer_pow", "pow")
 @product_rule("square", "integer_pow", "pow")
 def _power(site: Site, value: Value, power: Value | None = None) -> Value:
-    exponent = site.params.get("y", 2) if power is None else getattr(power, "array", None)
+    exponent: Any = site.params.get("y", 2) if power is None else getattr(power, "array", None)
     if checks.is_traced(exponent) or np.ndim(exponent) or exponent not in (1, 2):
         raise site.needs_dense()
     return value if exponent == 1 else _multiply(value, value, site.shape, site.dtype)

@@ -46,11 +46,11 @@ def _start(site: Site, lhs: Value, rhs: Value, dimensions: products.Dimensions) 
     if site.makes_activation:
         raise Unfactorable("")
     site.require_start()
-    products.require_saving(*map(_shape, (lhs, rhs)), dimensions)
+    products.require_saving(_shape(lhs), _shape(rhs), dimensions)
     reason = "it is multiplied by another perturbed matrix"
-    arrays = [_as_input(site, site.densify(value, reason)) for value in (lhs, rhs)]
+    left, right = (_as_input(site, site.densify(value, reason)) for value in (lhs, rhs))
     precision, _ = _precision_of_factors(site)
-    return products.defer(*arrays, dimensions, precision, site.origin).replace(dtype=site.dtype)
+    return products.defer(left, right, dimensions, precision, site.origin).replace(dtype=site.dtype)
 
 
 def _shape(value: Value) -> tuple[int, ...]:
