@@ -150,7 +150,7 @@ def leaf_axes(tree: Any) -> list[int | None]:
     return [0 if isinstance(x, int) else None for x in stacked]
 
 
-def map_pieces(fn: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
+def map_pieces(fn: Callable[[jax.Array], Any], tree: Any) -> Any:
     """Applies `fn` to the arrays that have a piece axis."""
 
     def of_leaf(value: Any) -> Any:

@@ -122,15 +122,18 @@ def init(dtype: Any, *, from_history: bool = False) -> RadiusState:
     return RadiusState(ratio, settled, agreement, jnp.zeros(sketch.SIZE, dtype))
 
 
-def _restrained(state: RadiusState, strength: Scalar) -> jax.Array:
-    """The strength, held back while it would drown what the noisy gradients still have in common.
+def _allowed_share(agreement: jax.Array) -> jax.Array:
+    """Of the strength. It is small while SAM would drown what noisy gradients have in common.
 
     A run that has fitted its data has nothing to drown, and a full batch's gradient is longer
     than the change. In between, the ascent would undo the descent.
     """
-    signal = jnp.clip(state.sam_agreement, 0, 1)
-    mix = signal * (1 - signal)
-    return jnp.asarray(strength, mix.dtype) / (1 + (mix / _MIX_THAT_HALVES) ** 2)
+    signal = jnp.clip(agreement, 0, 1)
+    return 1 / (1 + (signal * (1 - signal) / _MIX_THAT_HALVES) ** 2)
+
+
+def _restrained(state: RadiusState, strength: Scalar) -> jax.Array:
+    return jnp.asarray(strength, state.sam_agreement.dtype) * _allowed_share(state.sam_agreement)
 
 
 def rho(state: RadiusState, strength: Scalar) -> jax.Array:
@@ -174,9 +177,9 @@ def update(
     # Where no radius brings the change asked for, as on a linear loss, the radius must stop.
     params_norm = params_norm.astype(ratio.dtype)
     longest = jnp.where(change < _NOISE, _LONGEST_IF_FLAT, jnp.maximum(_LONGEST, 2 * params_norm))
-    move = jnp.minimum(
-        move, jnp.maximum(jnp.log(longest / jnp.where(length > 0, length, 1)), -gain)
-    )
+    next_length = length * _allowed_share(agreement) / _allowed_share(state.sam_agreement)
+    room = jnp.log(longest / jnp.where(length > 0, next_length, 1))
+    move = jnp.minimum(move, jnp.maximum(room, -gain))
 
     most = _HALVING_STEPS * (_FIRST_GAIN / _LAST_GAIN - 1)
     new = RadiusState(

@@ -50,7 +50,7 @@ def test_it_settles_in_fifty_steps_at_any_scale(strength, curvature, size):
     "options", [{}, {"m": 5}, {"ascent_stride": 4}, {"mask": {"w": True, "b": False, "v": False}}]
 )
 def test_the_gradient_changes_by_the_strength(options):
-    rho, _ = hold(sam(auto_rho(0.5), **options), loss_fn, PARAMS, BATCH, steps=100)
+    rho, _ = hold(sam(auto_rho(0.5), **options), loss_fn, PARAMS, BATCH, steps=150)
     changes, sizes = [], []
     for rows in oracle.groups(BATCH, options.get("m")):
         part, mask = rows[:: options.get("ascent_stride", 1)], options.get("mask", {})
@@ -70,11 +70,32 @@ def test_the_gradient_is_sam_s_at_the_radius_shown():
     assert_leaves_close(grads, oracle.sam(PARAMS, BATCH, rho=float(rho[-1]))[1])
 
 
+@jax.jit
+def among_noisy_gradients(signal):
+    """The gradients have length 1 and this share of their square in common; the Hessian is 1."""
+    size, tx = 3000, sam(auto_rho(0.5))
+    w = jnp.full(size, jnp.sqrt(signal / size))
+
+    def step(state, key):
+        noise = jax.random.normal(key, (size,)) * jnp.sqrt((1 - signal) / size)
+        _, state = tx.update(None, state, w, value_fn=lambda w: w @ w / 2 + w @ noise)
+        return state, get_info(state).rho
+
+    return jax.lax.scan(step, tx.init(w), jax.random.split(jax.random.key(0), 200))[1]
+
+
+@pytest.mark.parametrize(("signal", "share"), [(0, 1), (0.2, 0.2), (0.5, 0.093), (1, 1)])
+def test_it_holds_back_while_the_gradients_partly_agree(signal, share):
+    rho = among_noisy_gradients(np.float32(signal))
+    np.testing.assert_allclose(rho[100:].mean(), 0.5 * share, rtol=0.06)
+    np.testing.assert_allclose(rho[50], 0.5 * share, rtol=0.2)
+
+
 def test_a_schedule_is_followed_from_zero():
     strength = optax.linear_schedule(0.0, 0.8, 80)
     rho, _ = hold(sam(auto_rho(strength)), lambda w: w @ w, W, steps=70)
     assert rho[0] == 0
-    np.testing.assert_allclose(rho[50:], 0.01 * np.arange(50, 70), rtol=0.05)
+    np.testing.assert_allclose(rho[60:], 0.01 * np.arange(60, 70), rtol=0.03)
 
 
 @pytest.mark.parametrize(
@@ -96,10 +117,14 @@ def test_a_step_without_sound_examples_leaves_it_alone(options):
     tx = sam("auto", example_weights=weights_of, **options)
     state = tx.init(PARAMS)
     update = jax.jit(lambda batch: tx.update(None, state, PARAMS, value_fn=loss_fn, batch=batch))
-    assert update(BATCH)[1].sam_radius != state.sam_radius
+
+    def is_unchanged(after):
+        return all(map(np.array_equal, after.sam_radius, state.sam_radius))
+
+    assert not is_unchanged(update(BATCH)[1])
     grads, after = update(oracle.reweigh(BATCH, np.ones(12), nan_rows=[1]))
-    assert np.isnan(grads["w"]).all() and after.sam_radius == state.sam_radius
-    assert update(oracle.reweigh(BATCH, np.zeros(12)))[1].sam_radius == state.sam_radius
+    assert np.isnan(grads["w"]).all() and is_unchanged(after)
+    assert is_unchanged(update(oracle.reweigh(BATCH, np.zeros(12)))[1])
 
 
 @pytest.mark.parametrize(
@@ -141,7 +166,7 @@ def test_the_gradients_taken(tx, gradients):
 
 def test_the_strength_may_be_injected():
     tx = optax.inject_hyperparams(lambda strength: sam(auto_rho(strength)))(strength=0.3)
-    np.testing.assert_allclose(hold(tx, lambda w: w @ w, W)[0][-1], 0.3, rtol=0.05)
+    np.testing.assert_allclose(hold(tx, lambda w: w @ w, W, steps=80)[0][-1], 0.3, rtol=0.01)
 
 
 def test_a_negative_strength_under_jit_gives_nan():

@@ -7,6 +7,7 @@ that all pieces share, such as a test example's gradient or a preconditioner.
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
