@@ -12,7 +12,7 @@ from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._step import sketch
 
 # It, _HISTORY_SCALE and _MIX_THAT_HALVES were chosen on the design tasks of the study.
-_DEFAULT_STRENGTH = 0.6
+_DEFAULT_STRENGTH = 0.75
 # A radius that is too large from the start can kill a network that it would suit later.
 _FIRST_RHO_PER_STRENGTH = 0.01
 _SMALLEST_RHO_PER_STRENGTH = 1e-12
@@ -30,7 +30,7 @@ _MIX_THAT_HALVES = 0.08
 # A method that takes no first gradient takes one to measure, once in so many steps.
 HISTORY_PERIOD = 10
 # Its ascent ignores the batch, so it takes a larger change to the same effect.
-_HISTORY_SCALE = 1.5
+_HISTORY_SCALE = 1.2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
