@@ -66,7 +66,8 @@ def reduce(results: Outputs, shares: jax.Array) -> Outputs:
         mean=engine.weighted_sum(results.mean, shares),
         total=engine.weighted_sum(results.total, counted, any_scale=True),
         moments=spread,
-        clipped=results.clipped and engine.clipped_sum(results.clipped[0], results.clipped[1], counted),
+        clipped=results.clipped
+        and engine.clipped_sum(results.clipped[0], results.clipped[1], counted),
         count=jax.tree.map(
             lambda x: x.sum(0, dtype=x.dtype), engine.drop_pieces(results.count, counted)
         ),

@@ -143,7 +143,7 @@ def _check_updates(
         )
 
 
-class _Response(NamedTuple):
+class _Slopes(NamedTuple):
     """The slope of the loss along one leaf's update, for its gradient and for the negated one.
 
     Weight decay and noise add the same to both, so their difference is the gradient's own doing.
@@ -161,11 +161,11 @@ def _compare(grads: Arrays, updates: Arrays, opposite: Arrays) -> list[tuple[jax
     ]
 
 
-def _first_responses(trial: Trial, grads: Arrays, awaited: Sequence[int]) -> dict[int, _Response]:
+def _first_responses(trial: Trial, grads: Arrays, awaited: Sequence[int]) -> dict[int, _Slopes]:
     """For each leaf, at the first step on which its update depends on the gradient's sign."""
     negated = [-x for x in grads]
     state = mirrored = trial.first_state
-    found: dict[int, _Response] = {}
+    found: dict[int, _Slopes] = {}
     step, last = 0, _MOST_STEPS
     while len(found) < len(awaited) and (step := step + 1) <= last:
         updates, state = trial.step(state, grads)
@@ -174,12 +174,12 @@ def _first_responses(trial: Trial, grads: Arrays, awaited: Sequence[int]) -> dic
         for i in awaited:
             differs, along, against = compared[i]
             if differs and i not in found:
-                found[i] = _Response(float(along), float(against))
+                found[i] = _Slopes(float(along), float(against))
                 last = min(last, 2 * step)  # Leaves that are still waiting by then are frozen.
     return dict(sorted(found.items()))
 
 
-def _climbing(responses: dict[int, _Response]) -> list[int]:
+def _climbing(responses: dict[int, _Slopes]) -> list[int]:
     if sum(x.along - x.against for x in responses.values()) > 0:
         return [i for i, x in responses.items() if x.along > x.against]
     # Global clipping and line searches tie a leaf to the others, so one alone takes more proof.

@@ -164,7 +164,7 @@ def _check_gradient(
 def _check_mean(
     loss: FlatLoss,
     backward: Backward,
-    batch: examples.Examples,
+    batch: examples.FoundBatch,
     findings: Findings,
     *,
     is_refused: bool,

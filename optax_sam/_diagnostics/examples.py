@@ -18,7 +18,7 @@ from optax_sam._loss.call import BatchArgnums, Call, Slot, batch_slots, candidat
 _MOST_GUESSES = 12
 
 
-class Examples(NamedTuple):
+class FoundBatch(NamedTuple):
     name: str  # Of the arguments that hold them.
     places: Sequence[int]  # Of their arrays among the loss's data.
     size: int
@@ -65,7 +65,7 @@ def refusal(call: Call, batch_argnums: BatchArgnums) -> str | None:
     return None
 
 
-def find(call: Call, loss: FlatLoss, slots: Sequence[Slot], *, are_given: bool) -> Examples:
+def find(call: Call, loss: FlatLoss, slots: Sequence[Slot], *, are_given: bool) -> FoundBatch:
     """The arrays at `slots` and, unless the user has named those, the others that go with them."""
     if not slots:
         raise Unchecked("no argument looks like a batch")
@@ -74,7 +74,7 @@ def find(call: Call, loss: FlatLoss, slots: Sequence[Slot], *, are_given: bool) 
         if not checks.is_array(part.value):
             raise Unchecked(f"{part}, whose examples cannot be taken apart")
     size, names = own[0].size, [name_of(slot) for slot in slots]
-    found = Examples(" and ".join(names), [loss.places[part.name] for part in own], size)
+    found = FoundBatch(" and ".join(names), [loss.places[part.name] for part in own], size)
     others = [] if are_given else ambiguity.unsplit_parts(call, slots, size)
     extra = [part.name for part in others if part.name in loss.places]
     if not extra:
@@ -84,13 +84,13 @@ def find(call: Call, loss: FlatLoss, slots: Sequence[Slot], *, are_given: bool) 
     fewer = (itertools.combinations(extra, count) for count in range(len(extra)))
     for guess in [*itertools.islice(itertools.chain(*fewer), _MOST_GUESSES), extra]:
         places = [*found.places, *(loss.places[name] for name in guess)]
-        together = Examples(" and ".join([*names, *guess]), places, size)
+        together = FoundBatch(" and ".join([*names, *guess]), places, size)
         if fits(loss, together, 2 * size):
             return together
     return found
 
 
-def fits(loss: FlatLoss, examples: Examples, size: int) -> bool:
+def fits(loss: FlatLoss, examples: FoundBatch, size: int) -> bool:
     """Whether the loss takes a batch of `size` examples."""
     try:
         jax.eval_shape(loss.fn, loss.params, examples.take(loss.data, np.zeros(size, int)))

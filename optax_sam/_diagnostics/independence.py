@@ -17,7 +17,7 @@ import numpy as np
 
 from optax_sam._base import flow, jaxprs
 from optax_sam._diagnostics import flat_loss
-from optax_sam._diagnostics.examples import Examples
+from optax_sam._diagnostics.examples import FoundBatch
 from optax_sam._diagnostics.flat_loss import Backward, FlatLoss
 from optax_sam._diagnostics.report import Unchecked
 
@@ -26,7 +26,7 @@ _TOLERANCE = 1e-3
 _TOLERANCE_IN_EPSILONS = 8
 
 
-def warnings(loss: FlatLoss, backward: Backward, examples: Examples) -> list[str]:
+def warnings(loss: FlatLoss, backward: Backward, examples: FoundBatch) -> list[str]:
     if examples.size < 2:
         raise Unchecked("the batch has fewer than two examples", curable=True)
     tolerance = max(_TOLERANCE, _TOLERANCE_IN_EPSILONS * flat_loss.epsilon(backward.traced))
@@ -41,7 +41,7 @@ def warnings(loss: FlatLoss, backward: Backward, examples: Examples) -> list[str
     ]
 
 
-def _corners(loss: FlatLoss, backward: Backward, examples: Examples) -> list[np.ndarray]:
+def _corners(loss: FlatLoss, backward: Backward, examples: FoundBatch) -> list[np.ndarray]:
     """The value and gradient, as one vector, on (a,b), (a',b'), (a',b) and (a,b')."""
     rows = np.arange(examples.size)
     first_half = rows < examples.size // 2

@@ -12,7 +12,7 @@ import numpy as np
 
 from optax_sam._base import jaxprs
 from optax_sam._diagnostics import flat_loss, randomness
-from optax_sam._diagnostics.examples import Examples, fits
+from optax_sam._diagnostics.examples import FoundBatch, fits
 from optax_sam._diagnostics.flat_loss import Arrays, FlatLoss
 from optax_sam._diagnostics.report import Unchecked
 
@@ -34,7 +34,7 @@ class Sum(NamedTuple):
     is_whole: bool  # Whether all of the loss is summed, and not one of its terms.
 
 
-def find(loss: FlatLoss, examples: Examples, *, independent: bool) -> Sum | None:
+def find(loss: FlatLoss, examples: FoundBatch, *, independent: bool) -> Sum | None:
     value = _without_randomness(loss, examples)
     halves = _two_batches(loss, examples)
     once, twice = (np.array([value(np.tile(rows, n)) for rows in halves]) for n in (1, 2))
@@ -70,7 +70,7 @@ def find(loss: FlatLoss, examples: Examples, *, independent: bool) -> Sum | None
     )
 
 
-def _two_batches(loss: FlatLoss, examples: Examples) -> list[np.ndarray]:
+def _two_batches(loss: FlatLoss, examples: FoundBatch) -> list[np.ndarray]:
     """The rows of two batches of one size: halves if possible, so that no more memory is needed."""
     rows, half = np.arange(examples.size), examples.size // 2
     if half > 1 and fits(loss, examples, half):
@@ -82,7 +82,7 @@ def _two_batches(loss: FlatLoss, examples: Examples) -> list[np.ndarray]:
     return [rows, rows // 2]
 
 
-def _without_randomness(loss: FlatLoss, examples: Examples) -> Callable[[np.ndarray], float]:
+def _without_randomness(loss: FlatLoss, examples: FoundBatch) -> Callable[[np.ndarray], float]:
     """The loss on some rows, with every random draw made a constant, so that copies agree."""
 
     def run(equation: jaxprs.Equation, operands: Sequence[Any]) -> list[Any]:

@@ -57,7 +57,7 @@ def _clipped_sum(leaves: list[Any], limit: jax.Array, counted: jax.Array) -> lis
     arrays = [jax.lax.optimization_barrier(x) for x in leaves if not is_lazy(x)]
     of_arrays = jax.vmap(trees.norm, axis_size=count)(arrays).astype(limit.dtype)
     estimates = [_for_each(norms.estimate, x, count) for x in lazies]
-    found = jax.vmap(norms.combine)([norms.Estimate(of_arrays, of_arrays), *estimates])
+    found = jax.vmap(norms.combine)([norms.FactoredNorm(of_arrays, of_arrays), *estimates])
     norm, doubts = found.norm, found.is_doubtful & counted
 
     def add_densely(so_far: tuple[jax.Array, PyTree], place: jax.Array) -> tuple[jax.Array, PyTree]:

@@ -25,7 +25,7 @@ _MOST_CANCELLATION = 16
 _SPLIT_UNALIKE = "its uses split it into rows and columns in different ways"
 
 
-class Estimate(NamedTuple):
+class FactoredNorm(NamedTuple):
     """A norm from factors, and what it would be if no summands cancelled."""
 
     norm: jax.Array
@@ -134,11 +134,11 @@ def _root(squared: jax.Array, unit: jax.Array) -> jax.Array:
     return unit * trees.safe_sqrt(jnp.where(squared < 0, 0, squared))
 
 
-def estimate(value: Lazy) -> Estimate:
+def estimate(value: Lazy) -> FactoredNorm:
     """The norm of a balanced value. It is not finite if the value is not."""
     value, unit = _in_units(value)
     squared, bulk = _squared(value)
-    return Estimate(_root(squared + jnp.finfo(bulk.dtype).eps * bulk, unit), _root(bulk, unit))
+    return FactoredNorm(_root(squared + jnp.finfo(bulk.dtype).eps * bulk, unit), _root(bulk, unit))
 
 
 @jax.jit
@@ -155,10 +155,10 @@ def note_cancellation(value: Lazy) -> Lazy:
     return value.replace(terms=tuple(terms))
 
 
-def combine(estimates: Sequence[Estimate]) -> Estimate:
+def combine(estimates: Sequence[FactoredNorm]) -> FactoredNorm:
     """The estimate for a tree, from those of its leaves."""
     dtype = trees.real_dtype(estimates)
-    return Estimate(
+    return FactoredNorm(
         *(trees.rescaled_norm(jnp.array(x, dtype)) for x in zip(*estimates, strict=True))
     )
 

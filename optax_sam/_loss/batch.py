@@ -20,7 +20,7 @@ class _Absent:
 ABSENT: Any = _Absent()
 
 
-class Shared(NamedTuple):
+class Unsplit(NamedTuple):
     """Marks an argument, such as a model's state, that is no part of the batch by any shape."""
 
     value: PyTree
@@ -109,7 +109,7 @@ class Part(NamedTuple):
 
 def parts(name: str, tree: PyTree) -> list[Part]:
     """The arrays in `tree` that are not scalars, and what acts as one."""
-    nodes = jax.tree.leaves_with_path(tree, lambda x: isinstance(x, Shared) or _is_opaque(x))
+    nodes = jax.tree.leaves_with_path(tree, lambda x: isinstance(x, Unsplit) or _is_opaque(x))
     return [
         Part(name + jax.tree_util.keystr(path), x, x.shape[0])
         for path, x in nodes

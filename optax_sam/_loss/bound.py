@@ -153,7 +153,7 @@ class Loss:
                             argument,
                         )
                         for slot, argument in call.arguments.items()
-                        if not isinstance(argument, batches.Shared)
+                        if not isinstance(argument, batches.Unsplit)
                     }
                 )
             return call()[1]

@@ -48,7 +48,7 @@ class Call(NamedTuple):
         found: dict[Slot, int] = {i: i for i in range(1, len(self.args) + 1)}
         found |= {name: i for i, name in enumerate(names) if name in self.kwargs}
         for name in sorted(self.kwargs.keys() - found.keys()):
-            if not isinstance(self.kwargs[name], batches.Shared):
+            if not isinstance(self.kwargs[name], batches.Unsplit):
                 found[name] = max(found.values(), default=0) + 1
         return found
 

@@ -8,12 +8,12 @@ import jax
 
 from optax_sam._base import nnx_models
 from optax_sam._base.trees import PyTree
-from optax_sam._loss.batch import Shared
+from optax_sam._loss.batch import Unsplit
 from optax_sam._loss.call import Call
 
 
 def _is_shared(x: Any) -> bool:
-    return isinstance(x, Shared)
+    return isinstance(x, Unsplit)
 
 
 @jax.tree_util.register_dataclass
@@ -22,7 +22,7 @@ class _OnCopies:
     """The loss, given fresh copies of its arguments. As a pytree, it shows a model's state."""
 
     loss_fn: Callable[..., Any]
-    model: Shared | None  # An NNX model's graph, and its variables other than the parameters.
+    model: Unsplit | None  # An NNX model's graph, and its variables other than the parameters.
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -49,9 +49,9 @@ def call_of(
 ) -> Call:
     """The call, with an NNX model's `wrt` variables as its parameters."""
     _, tree = nnx_models.as_pure(loss_fn, params, wrt)
-    model = Shared(nnx_models.split(params, wrt)[::2]) if nnx_models.is_model(params) else None
+    model = Unsplit(nnx_models.split(params, wrt)[::2]) if nnx_models.is_model(params) else None
     args, kwargs = jax.tree.map(
-        lambda x: Shared(x) if nnx_models.is_model(x) else x,
+        lambda x: Unsplit(x) if nnx_models.is_model(x) else x,
         (args, kwargs),
         is_leaf=nnx_models.is_model,
     )

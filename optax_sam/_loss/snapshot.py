@@ -9,7 +9,7 @@ import jax
 
 from optax_sam._base import checks, nnx_models
 from optax_sam._base.trees import PyTree
-from optax_sam._loss.batch import Shared
+from optax_sam._loss.batch import Unsplit
 from optax_sam._loss.call import Call
 
 
@@ -78,7 +78,7 @@ class Snapshot:
         trained = {(0, *path) for path, _ in nnx.to_flat_state(self._variables)}
         parts: Any = nnx.split(self._nodes, lambda path, _: path in trained, ...)
         self._graph, _, rest = parts
-        self.state = Shared(nnx.as_pure(rest))
+        self.state = Unsplit(nnx.as_pure(rest))
         self.params = nnx.as_pure(self._variables)
 
     def pure(

@@ -78,7 +78,7 @@ class SharpnessAwareMinimization(keras.Model):
         # The policy tells `compile` to scale the loss. The inputs are the model's to cast.
         super().__init__(name=name, dtype=model.dtype_policy, autocast=False)
         self.model = model
-        self._settings = _settings.Settings(rho, options)
+        self._settings = _settings.Arguments(rho, options)
         self._method = self._settings.method()
         self.radius = _AutomaticRadius() if self._method.is_automatic else None
         if hasattr(model, "output_names"):  # Losses and metrics may be given by these.

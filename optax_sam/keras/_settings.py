@@ -16,7 +16,7 @@ _NOT_IN_KERAS = {
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Settings:
+class Arguments:
     """As the user gave them. Keras would replace a bare dictionary or list by one of its own."""
 
     rho: Any
@@ -45,7 +45,7 @@ class Settings:
 
 
 def arguments_from(config: dict[str, Any], custom_objects: Any) -> dict[str, Any]:
-    """The constructor's arguments, from a configuration that holds `Settings.config()`."""
+    """The constructor's arguments, from a configuration that holds `Arguments.config()`."""
     arguments = {
         name: keras.saving.deserialize_keras_object(x, custom_objects=custom_objects)
         for name, x in config.items()

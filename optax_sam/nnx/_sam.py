@@ -12,7 +12,7 @@ from flax import nnx
 from optax_sam._base import leaves, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._batching import aux_data
-from optax_sam._loss.batch import ABSENT, Shared
+from optax_sam._loss.batch import ABSENT, Unsplit
 from optax_sam._loss.call import BatchArgnums, Call, Slot, batch_slots
 from optax_sam._loss.snapshot import Snapshot
 from optax_sam._step import on_model, pure, stateful, transformation
@@ -158,7 +158,7 @@ class _ValueFn(transformation.KnowsLoss):
 
     pure_loss: Callable[..., Any] = dataclasses.field(metadata={"static": True})
     slots: tuple[Slot, ...] = dataclasses.field(metadata={"static": True})
-    batch: Shared  # The first pass's batch: an argument for each of the slots.
+    batch: Unsplit  # The first pass's batch: an argument for each of the slots.
     args: tuple[Any, ...]  # The other arguments, with None in the slots.
     kwargs: dict[str, Any]
     loss: jax.Array
@@ -227,7 +227,7 @@ def value_and_grad_with_fn(
         # The optimizer takes conjugated gradients.
         grads = snapshot.as_variables(leaves.fill_zeros(trees.conj(grads), params))
         slots = batch_slots(call, batch_argnums) if args or kwargs else ()
-        batch = Shared(tuple(call.arguments[slot] for slot in slots))
+        batch = Unsplit(tuple(call.arguments[slot] for slot in slots))
         others = call.replacing(dict.fromkeys(slots))
         value_fn = _ValueFn(call.fn, slots, batch, others.args, others.kwargs, loss)
         return ((loss, aux) if has_aux else loss), grads, value_fn

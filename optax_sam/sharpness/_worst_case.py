@@ -42,7 +42,7 @@ class WorstCase(NamedTuple):
         return float(self.value)
 
 
-class _Ascent(NamedTuple):
+class _Search(NamedTuple):
     steps: jax.Array
     point: jax.Array
     loss: jax.Array
@@ -189,12 +189,12 @@ def _search(
     zero, lowest = jnp.zeros((), jnp.int32), jnp.array(-jnp.inf, centre.dtype)
 
     @jax.jit
-    def begin(slope: jax.Array, index: jax.Array) -> _Ascent:
+    def begin(slope: jax.Array, index: jax.Array) -> _Search:
         start = ball.start(slope, key, index)
-        return _Ascent(zero, start, lowest, slope, jnp.array(0.5, start.dtype), start, lowest)
+        return _Search(zero, start, lowest, slope, jnp.array(0.5, start.dtype), start, lowest)
 
     @jax.jit
-    def advance(state: _Ascent, loss: jax.Array, gradient: jax.Array) -> _Ascent:
+    def advance(state: _Search, loss: jax.Array, gradient: jax.Array) -> _Search:
         # A gain lost in rounding is trusted, or the ascent could not leave a plateau.
         gain = loss - state.loss + 4 * ball.coordinates.epsilon * jnp.abs(loss)
         predicted = trees.inner(state.gradient, state.trial - state.point)
@@ -207,10 +207,10 @@ def _search(
         )
         trial = ball.project(point + stride * ball.heading(gradient))
         earlier_loss = jnp.where(state.steps < steps - _QUIET_STEPS, loss, state.earlier_loss)
-        return _Ascent(state.steps + 1, point, loss, gradient, stride, trial, earlier_loss)
+        return _Search(state.steps + 1, point, loss, gradient, stride, trial, earlier_loss)
 
     @jax.jit
-    def keep_better(best: _Best, ascent: _Ascent) -> _Best:
+    def keep_better(best: _Best, ascent: _Search) -> _Best:
         found = _Best(best.starts, ascent.point, ascent.loss, ascent.loss - ascent.earlier_loss)
         best = trees.where((best.loss >= found.loss) | jnp.isnan(best.loss), best, found)
         return best._replace(starts=best.starts + 1)
