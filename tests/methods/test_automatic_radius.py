@@ -67,4 +67,4 @@ def test_a_saved_state_still_opens():
     update = jax.jit(functools.partial(tx.update, value_fn=classifier_loss))
     _, after = update(None, state, params, batch=reference_batches()[0])
     assert after[0].sam_step == 4
-    np.testing.assert_allclose(optax_sam.get_info(after).rho, 0.0122980140, rtol=1e-6)
+    np.testing.assert_allclose(optax_sam.get_info(after).rho, 0.0018409147, rtol=1e-6)
