@@ -90,7 +90,7 @@ def _bound():
 
     def alone(w, batch):
         fn = optax_sam.clipped_grad_sum(
-            pairwise, 1e-3, batch_argnums=(1, 2), example_weights=lambda _, weights: weights
+            pairwise, 1e-3, batch_argnums=(1, 2), example_weights=lambda batch: batch[1]
         )
         return jax.lax.map(lambda chosen: fn(w, batch, chosen), jnp.eye(count))
 

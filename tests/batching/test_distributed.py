@@ -19,6 +19,7 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one_device_and_each_other(tmp_path):
     address = free_address()
     environment = {

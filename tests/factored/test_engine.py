@@ -95,6 +95,7 @@ LAYERS = [
 ]
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=8)
 @hypothesis.given(
     st.lists(
@@ -142,6 +143,7 @@ METHODS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_methods_stay_factored_or_fall_back(name, x64):
     make, factored = METHODS[name]
@@ -158,6 +160,7 @@ def test_methods_stay_factored_or_fall_back(name, x64):
     assert len(factored_leaves(loss_fn, params, batch, method=make(m=2))) == factored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tied_embedding", "custom_derivatives", "stacked_under_scan"])
 def test_an_outer_vmap_and_grad(name, x64):
     loss_fn, params, batch = ARCHITECTURES[name][0]()

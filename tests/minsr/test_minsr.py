@@ -168,6 +168,7 @@ def test_mixed_tree_with_weights_momentum_and_microbatches(problem, x64):
     problem.check(tx, jax.jit(stepper(tx)), 1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("check_vma", "options"), [(True, {"microbatch_size": 2}), (False, {"factored": False})]
 )
@@ -190,6 +191,7 @@ def test_pmap_equals_one_device(problem, x64):
     problem.check(tx, step, 1e-8, lambda tree: jax.tree.map(np.asarray, tree))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_jit_with_sharded_samples_keeps_the_state_replicated(problem, kind):
     mesh = make_mesh(kind, x=4)

@@ -17,6 +17,7 @@ PAGES = [
 MODULES = ["", ".parts", ".sharpness", ".plot", ".linen", ".nnx", ".keras"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -26,6 +27,7 @@ def test_page(page, tmp_path, monkeypatch):
         exec(compile(padding + block[1], page, "exec"), namespace)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/[!_]*.py")), ids=lambda p: p.name)
 def test_example(script, tmp_path):
     command = [sys.executable, script, "--quick"]

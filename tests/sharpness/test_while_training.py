@@ -158,6 +158,7 @@ MEASURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["jit", "eager", "without set_mesh"])
 @pytest.mark.parametrize("name", MEASURES)
 def test_parameters_on_explicit_axes_stay_sharded(name, way):
