@@ -106,7 +106,7 @@ def _automatic_radius(args, truth):
 
     def settle(params, batch):
         start = method.init(params)
-        state = jax.lax.fori_loop(0, 50, lambda _, s: grad_fn(s, params, batch)[-1], start)
+        state = jax.lax.fori_loop(0, 100, lambda _, s: grad_fn(s, params, batch)[-1], start)
         return optax_sam.get_info(state).rho
 
     def error(rho):

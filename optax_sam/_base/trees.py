@@ -127,12 +127,21 @@ def rescaled_norm(x: jax.Array) -> jax.Array:
     return size * safe_sqrt(jnp.sum(abs_squared(x * (1 / size).astype(x.dtype))))
 
 
+@jax.custom_batching.custom_vmap
+def _for_all(condition: jax.Array) -> jax.Array:
+    """Under `vmap`, one condition for the whole batch, so that `cond` runs only one branch."""
+    return condition
+
+
+_for_all.def_vmap(lambda size, mapped, condition: (_for_all(condition.all()), False))
+
+
 def _norm_rescaled_if_needed(x: jax.Array) -> jax.Array:
     squared = jnp.sum(abs_squared(widen(x)))
     # Above this bound, all the squares that underflowed would not have changed the sum.
     info = jnp.finfo(squared.dtype)
     exact = (squared > x.size * info.tiny / info.eps) & (squared < jnp.inf)
-    return jax.lax.cond(exact, lambda: safe_sqrt(squared), lambda: rescaled_norm(x))
+    return jax.lax.cond(_for_all(exact), lambda: safe_sqrt(squared), lambda: rescaled_norm(x))
 
 
 @jax.jit

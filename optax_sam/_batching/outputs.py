@@ -123,6 +123,16 @@ def merge(first: Outputs, second: Outputs) -> Outputs:
     )
 
 
+def accumulate(so_far: Outputs, results: Outputs, shares: jax.Array) -> Outputs:
+    """`merge(so_far, reduce(results, shares))`, with the new pieces' rows."""
+    new = reduce(results._replace(clipped=None), shares)
+    merged = merge(so_far._replace(clipped=None), new)._replace(rows=new.rows)
+    if results.clipped is None:
+        return merged
+    tree, limit = results.clipped
+    return merged._replace(clipped=engine.clipped_sum(tree, limit, shares != 0, so_far.clipped))
+
+
 def finish(partial: Outputs, types: Outputs, devices: Devices) -> Outputs:
     """Adds up the devices, and gives the results the dtypes that one piece's have."""
 

@@ -176,9 +176,10 @@ def _stream(
     def against_block(start: jax.Array) -> tuple[jax.Array, PyTree, PyTree]:
         block, held_aux = held.of(windows.take(held.examples, start, size))
 
-        def compute(start: Any, _: Any) -> Outputs:
+        def compute(start: Any, _: Any) -> sweep.Window:
             found, aux = passing.of(window(start).map_examples(lambda x: x[:, 0]))
-            return Outputs(rows=(engine.gram(found, block, passing.dtype), aux))
+            rows = engine.gram(found, block, passing.dtype), aux
+            return Outputs(rows=jax.tree.map(lambda x: x[:, None], rows)), jnp.ones(lanes * width)
 
         products, aux = sweep.loop(compute, lanes, count // lanes, width, 1).rows
         return products, aux, held_aux

@@ -25,10 +25,12 @@ def shards(data: PyTree) -> int:
 
 def budget(plan: engine.Plan) -> int:
     """The bytes to spend on the pieces in flight on one device."""
+    if not plan.is_factored:
+        return hardware.batch_budget(16 * MIB)
     # A CPU is fastest on what fits its cache. But each step also makes a pass over the sums,
-    # which a large model must spread over enough examples.
-    on_cpu = max(32 * MIB, 2 * plan.dense_bytes) if plan.is_factored else 16 * MIB
-    return hardware.batch_budget(on_cpu)
+    # which a large model must spread over enough examples. Tables need only two.
+    spread = max(plan.dense_bytes - plan.table_bytes, min(plan.dense_bytes, plan.bytes_per_piece))
+    return hardware.batch_budget(max(32 * MIB, 2 * spread))
 
 
 def even_width(count: int, most: int) -> int:

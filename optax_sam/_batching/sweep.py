@@ -13,6 +13,9 @@ from optax_sam._batching import explicit, outputs, schedule, windows
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss.batch import Batch
 
+# The results of pieces computed side by side, and each one's share of the whole batch's weight.
+Window = tuple[Outputs, jax.Array]
+
 
 def total_weight(batch: Batch, devices: Devices) -> Any:
     """The weight of every device's examples together, or 1 if that is zero."""
@@ -70,7 +73,7 @@ def _equal_pieces(
     depth = count // lanes
     window = windows.reader(batch._replace(keys=[]), size, lanes, width, shards)
 
-    def compute(start: Any, done: Any) -> Outputs:
+    def compute(start: Any, done: Any) -> Window:
         places = jnp.tile(jnp.arange(width, dtype=jnp.int32), lanes) + start
         indices = jnp.repeat(jnp.arange(lanes, dtype=jnp.int32) * depth, width) + places
         pieces = window(start)
@@ -83,7 +86,7 @@ def _equal_pieces(
         # The last window is moved back to fit, and must not count what it repeats.
         if depth % width:
             results = outputs.drop_from_sums(results, places >= done)
-        return outputs.reduce(results, jnp.where(places >= done, weights / total, 0))
+        return results, jnp.where(places >= done, weights / total, 0)
 
     lazy_types, dense_types = plan.results
     types = Outputs(*lazy_types, *dense_types)
@@ -91,25 +94,24 @@ def _equal_pieces(
 
 
 def loop(
-    compute: Callable[[Any, Any], Outputs], lanes: int, depth: int, width: int, size: int
+    compute: Callable[[Any, Any], Window], lanes: int, depth: int, width: int, size: int
 ) -> Outputs:
     """Merges `compute(start, done)` over the windows, and writes their rows in place."""
     if width == depth:
-        return compute(0, 0)
+        return outputs.reduce(*compute(0, 0))
     compute = jax.jit(compute)  # So that it is traced once, for its types and for the loop.
     zero = jnp.zeros((), jnp.int32)
-    shapes = jax.eval_shape(compute, zero, zero)
+    shapes = jax.eval_shape(lambda: outputs.reduce(*compute(zero, zero)))
 
     def step(so_far: tuple[Outputs, PyTree], done: jax.Array) -> tuple[Any, None]:
         start = jnp.minimum(done, depth - width)
-        partial = compute(start, done)
+        partial = outputs.accumulate(so_far[0], *compute(start, done))
 
         def write(rows: jax.Array, new: jax.Array) -> jax.Array:
             new = explicit.unshard_rows(new).reshape(lanes, width * size, *new.shape[1:])
             return jax.lax.dynamic_update_slice_in_dim(rows, new, start * size, 1)
 
-        merged = outputs.merge(so_far[0], partial)
-        return (merged, jax.tree.map(write, so_far[1], partial.rows)), None
+        return (partial._replace(rows=None), jax.tree.map(write, so_far[1], partial.rows)), None
 
     def room(x: jax.Array) -> jax.Array:
         return jnp.broadcast_to(explicit.unshard_rows(x)[:1], (lanes, depth * size, *x.shape[1:]))

@@ -45,13 +45,24 @@ def _sum(value: Any, shrink: Shrink, adds: jax.Array) -> jax.Array:
     return reductions.lazy_sum(value, jnp.ones(len(adds), jnp.float32), exact=True)
 
 
+def _sums(values: list[Any], starts: list[Any], shrink: Shrink, adds: jax.Array) -> list[jax.Array]:
+    sums = [_sum(value, shrink, adds) for value in values]
+    return [x if start is None else start + x for start, x in zip(starts, sums, strict=True)]
+
+
 def _for_each(fn: Any, value: Any, count: int) -> Any:
     return jax.vmap(fn, (lazy.piece_axes(value),), axis_size=count)(value)
 
 
 @jax.custom_jvp
-def _clipped_sum(leaves: list[Any], limit: jax.Array, counted: jax.Array) -> list[jax.Array]:
+def _clipped_sum(
+    leaves: list[Any], limit: jax.Array, onto: list[Any], counted: jax.Array
+) -> list[jax.Array]:
     count = len(counted)
+    starts = {
+        kind: [start for x, start in zip(leaves, onto, strict=True) if is_lazy(x) == kind]
+        for kind in (True, False)
+    }
     lazies = [reductions.balance_pieces(x, count, finite=True) for x in leaves if is_lazy(x)]
     # A barrier keeps XLA from computing an array twice, with different rounding.
     arrays = [jax.lax.optimization_barrier(x) for x in leaves if not is_lazy(x)]
@@ -69,34 +80,38 @@ def _clipped_sum(leaves: list[Any], limit: jax.Array, counted: jax.Array) -> lis
         return jax.lax.dynamic_update_index_in_dim(so_far[0], own, place, 0), sums
 
     shrink, adds = _shrink(norm, limit), counted & jnp.isfinite(norm)
-    lazy_sums = [_sum(x, shrink, adds & ~doubts) for x in lazies]
+    lazy_sums = _sums(lazies, starts[True], shrink, adds & ~doubts)
     if any(map(norms.can_cancel, lazies)):
         norm, lazy_sums = redo.each(doubts, add_densely, (norm, lazy_sums))
         shrink, adds = _shrink(norm, limit), counted & jnp.isfinite(norm)
-    sums = {True: iter(lazy_sums), False: (_sum(x, shrink, adds) for x in arrays)}
+    sums = {True: iter(lazy_sums), False: iter(_sums(arrays, starts[False], shrink, adds))}
     return [next(sums[is_lazy(x)]) for x in leaves]
 
 
-def _smooth_sum(leaves: list[Any], limit: jax.Array, counted: jax.Array) -> list[jax.Array]:
+def _smooth_sum(
+    leaves: list[Any], limit: jax.Array, onto: list[Any], counted: jax.Array
+) -> list[jax.Array]:
     """The same sum up to rounding, in a form that can be differentiated."""
     count = len(counted)
     leaves = [reductions.balance_pieces(x, count, finite=True) if is_lazy(x) else x for x in leaves]
     by_leaf = [_for_each(norms.norm if is_lazy(x) else trees.norm, x, count) for x in leaves]
     norm = jax.vmap(trees.norm)(by_leaf).astype(limit.dtype)
-    return [_sum(x, _shrink(norm, limit), counted & jnp.isfinite(norm)) for x in leaves]
+    return _sums(leaves, onto, _shrink(norm, limit), counted & jnp.isfinite(norm))
 
 
 @_clipped_sum.defjvp
 def _tangent(primals: Any, tangents: Any) -> tuple[list[jax.Array], list[jax.Array]]:
-    smooth = functools.partial(_smooth_sum, counted=primals[2])
-    return _clipped_sum(*primals), jax.jvp(smooth, primals[:2], tangents[:2])[1]
+    smooth = functools.partial(_smooth_sum, counted=primals[3])
+    return _clipped_sum(*primals), jax.jvp(smooth, primals[:3], tangents[:3])[1]
 
 
-def clipped_sum(tree: PyTree, limit: jax.Array, counted: jax.Array) -> PyTree:
+def clipped_sum(tree: PyTree, limit: jax.Array, counted: jax.Array, onto: PyTree = None) -> PyTree:
     """The sum of the counted pieces, each of norm at most its `limit`, over all leaves.
 
-    A piece whose norm is not finite adds nothing.
+    A piece whose norm is not finite adds nothing. To add the result `onto` a running sum here
+    spares a table of zeros for each embedding.
     """
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_lazy)
     limit = limit.astype(trees.real_dtype([limit, *(jnp.zeros((), x.dtype) for x in leaves)]))
-    return jax.tree.unflatten(structure, _clipped_sum(leaves, limit, counted))
+    starts = [None] * len(leaves) if onto is None else jax.tree.leaves(onto)
+    return jax.tree.unflatten(structure, _clipped_sum(leaves, limit, starts, counted))

@@ -209,6 +209,17 @@ def _narrow_product(left: jax.Array, right: jax.Array, term: LowRank, exact: boo
     return functools.reduce(jnp.add, products)
 
 
+def _scatter_rows(indices: jax.Array, rows: jax.Array, height: int) -> jax.Array:
+    """For each matrix of a stack, the sums of its rows by index."""
+
+    def table(indices: jax.Array, rows: jax.Array) -> jax.Array:
+        zeros = jnp.zeros((height, rows.shape[-1]), rows.dtype)
+        return zeros.at[indices].add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
+
+    # If nothing reshapes the table, XLA adds its rows straight to a running sum.
+    return table(indices[0], rows[0]) if len(rows) == 1 else jax.vmap(table)(indices, rows)
+
+
 @functools.partial(jax.jit, static_argnames=("shape", "exact"))
 def multiply_out(term: LowRank, shape: tuple[int, ...], *, exact: bool = False) -> jax.Array:
     """The dense array. With `exact`, the product does not round its inputs on any hardware."""
@@ -217,11 +228,7 @@ def multiply_out(term: LowRank, shape: tuple[int, ...], *, exact: bool = False) 
         term = swap_sides(term)
     plain = absorb_scales(term)
     if is_index(term.left):
-        zeros = jnp.zeros((len(term.left), term.width("left"), term.width("right")), term.dtype)
-        stack = np.arange(len(zeros), dtype=term.left.dtype)[:, None]
-        entries = zeros.at[stack, term.left[..., 0]].add(
-            plain.right, mode="promise_in_bounds", wrap_negative_indices=False
-        )
+        entries = _scatter_rows(term.left[..., 0], plain.right, term.width("left"))
     elif term.operand_dtype == jnp.bfloat16:
         entries = _narrow_product(plain.left, plain.right, term, exact)
     else:

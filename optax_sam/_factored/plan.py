@@ -1,6 +1,7 @@
 """Decides which values of a function stay factored, and runs it on many pieces at once."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -55,6 +56,13 @@ class Plan(NamedTuple):
         most, _ = memory.peak(self.program, [True] * len(inputs))
         returned = sum(map(lazy.bytes_per_piece, jax.tree.leaves(results, is_leaf=lazy.is_lazy)))
         return max(most, returned) + trees.size_in_bytes([atom.aval for atom in inputs])
+
+    @property
+    def table_bytes(self) -> int:
+        """The part of `dense_bytes` in which a piece has only the rows that it looked up."""
+        lazies = filter(lazy.is_lazy, jax.tree.leaves(self.results, is_leaf=lazy.is_lazy))
+        tables = [x for x in lazies if not x.shared and all(t.has_indices for t in x.terms)]
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in tables)
 
     @property
     def acts_on_the_outside(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from optax_sam._base import jaxprs
 from optax_sam._base.jaxprs import Atom, Equation
+from optax_sam._factored import rewrites
 
 # The primitives whose inner program has inputs and outputs in the order of the equation's.
 ENTERED = jaxprs.CALLS | {"scan"}
@@ -43,9 +44,11 @@ class Scope:
         gradient_outputs: Sequence[bool],
         known: dict[Any, "Scope"] | None = None,
     ) -> None:
-        self.program = jaxprs.prune(program)
-        self._data_inputs, self._gradient_outputs = data_inputs, gradient_outputs
+        self._gradient_outputs = gradient_outputs
         self._known = {} if known is None else known  # Like layers share their inner programs.
+        program = jaxprs.prune(program)
+        self.from_data = self._follow_data(program, data_inputs)
+        self.program = rewrites.simplify(program, self.from_data)
 
     def _inner(self, equation: Equation, from_data: set[Atom], gradients: set[Atom]) -> "Scope":
         body, inputs = jaxprs.body(equation), list(_flags(equation.invars, from_data))
@@ -61,11 +64,10 @@ class Scope:
     def inside(self, equation: Equation) -> "Scope":
         return self._inner(equation, self.from_data, self.gradients)
 
-    @functools.cached_property
-    def from_data(self) -> set[Atom]:
+    def _follow_data(self, program: jaxprs.Program, inputs: Sequence[bool]) -> set[Atom]:
         """The values that see the piece's data. Perturbed parameters do not."""
-        found = set(_flagged(self.program.inputs, self._data_inputs))
-        for equation in self.program.equations:
+        found = set(_flagged(program.inputs, inputs))
+        for equation in program.equations:
             if equation.primitive.name in ENTERED:
                 inner = self._inner(equation, found, set())
                 flags = _flags(inner.program.outputs, inner.from_data)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from helpers import distributed_worker as worker
 from helpers import loop_oracle as oracle
 from helpers.compare import assert_leaves_close

@@ -328,3 +328,16 @@ def test_a_part_written_with_the_public_arithmetic_is_factored():
         return parts.add(parts.reject(second, first), first, parts.inner(first, second))
 
     assert len(factored_leaves(*mlp(64), method=parts.sharpness_aware(combine=halfway, m=1))) == 2
+
+
+@pytest.mark.parametrize("sizes", [(1, 2, 3), (1e-30, 1, 1e30), (0, 1, 2)])
+def test_large_dense_leaves_of_any_size_side_by_side(sizes):
+    sizes, x = np.float32(sizes), np.full((3, 256, 64), 1 / 128, np.float32)
+    args = jnp.ones((256, 64)), sizes[:, None, None] * x
+
+    def loss_fn(w, x):
+        return jnp.sum(w * x)
+
+    np.testing.assert_allclose(optax_sam.per_example_grad_norms(loss_fn)(*args), sizes, rtol=1e-5)
+    clipped = optax_sam.clipped_grad_sum(loss_fn, 1.5)(*args)
+    np.testing.assert_allclose(clipped, np.minimum(sizes, 1.5).sum() * x[0], rtol=1e-5)

@@ -84,7 +84,10 @@ def check(compute, grad, params, batch):
         spread = rows.var(0).sum() ** 0.5
         if norms.max() < 1e18:
             assert_within(variance, rows.var(0), errors.max() * (2 * spread + errors.max()), "var")
-        assert_within(flat(found["sam"]), second.mean(0), second_errors.mean(), "sam")
+        # A mean adds all examples' tokens in one product, which rounds by the size of its terms.
+        _, terms = loop(grad, params, {**batch, "scale": np.abs(batch["scale"])}, np.float32)
+        error = np.mean(second_errors + np.finfo(np.float32).eps * norm(terms))
+        assert_within(flat(found["sam"]), second.mean(0), error, "sam")
 
 
 @pytest.mark.slow
