@@ -188,7 +188,8 @@ def balance(value: Lazy, *, finite: bool = False) -> Lazy:
         array = array * (1 / size).astype(array.dtype)
         if finite:
             size = jnp.where(trees.all_finite(array), size, jnp.nan)
-            array = jnp.where(jnp.isfinite(array), array, 0)
+        # Older XLA sees through the barrier, but moves no factor past a choice.
+        array = jnp.where(jnp.isfinite(array), array, 0 if finite else jnp.nan)
         return Shared(array, total([(size, part.coefficient)], value.dtype))
 
     terms = [low_rank.balance(term, finite=finite) for term in low_rank.merge(value.terms)]

@@ -202,9 +202,9 @@ def per_example_gram(
             examples.gradient_and_aux, batch, devices, microbatch_size, factored
         )
         # Where an example's tokens cancel entirely, its squared norm can round to below zero.
-        rows = jnp.arange(batch.size, dtype=jnp.int32)
-        diagonal = rows, rows + devices.index * batch.size
-        return matrix.at[diagonal].add(jax.nn.relu(-matrix[diagonal])), aux
+        row, column = (jax.lax.broadcasted_iota(jnp.int32, matrix.shape, axis) for axis in (0, 1))
+        on_diagonal = column == row + devices.index * batch.size
+        return jnp.where(on_diagonal & (matrix < 0), 0, matrix), aux
 
     return per_example_function(settings, compute, _by_example)
 

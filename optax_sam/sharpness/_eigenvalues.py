@@ -151,7 +151,7 @@ def top_eigenvalues(
 
 def _start_vectors(landscape: Landscape, start: PyTree, k: int) -> jax.Array:
     if start is None:
-        return landscape.origin[None][:0]
+        return jax.lax.slice_in_dim(landscape.origin[None], 0, 0)
     given = _given.vectors(
         landscape, "start", start.vectors if isinstance(start, Eigenpairs) else start
     )

@@ -96,7 +96,7 @@ LAYERS = [
 
 
 @pytest.mark.slow
-@hypothesis.settings(max_examples=8)
+@hypothesis.settings(max_examples=8, phases=[hypothesis.Phase.generate])  # Shrinking takes minutes.
 @hypothesis.given(
     st.lists(
         st.tuples(st.sampled_from(LAYERS), st.sampled_from(VIEWS), st.integers(0, 2)),
