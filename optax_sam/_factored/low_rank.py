@@ -129,8 +129,9 @@ def balance(term: LowRank, *, finite: bool = False) -> LowRank:
     found = [
         jnp.ones(x.shape, real) if is_index(x) else _row_sizes(x).astype(real) for x in factors
     ]
-    small = scale_of_zero(real)
-    root = math.sqrt(small)
+    root = math.sqrt(scale_of_zero(real))
+    # A zero's scale stays below 1, or it could overflow before its row cancels it.
+    small = jnp.fmin(scale_of_zero(real), 1 / jnp.abs(jax.lax.stop_gradient(term.scales)))
     sizes = [jnp.where(size == 0, root, jnp.where(size < jnp.inf, size, 1)) for size in found]
 
     def divide(side: int) -> jax.Array:

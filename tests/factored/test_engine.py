@@ -244,6 +244,19 @@ def test_extreme_factors(tokens):
     np.testing.assert_array_equal(flat(results(0.0)), 0)
 
 
+def test_a_saturated_layer_stays_zero_when_the_gradient_is_tiny():
+    def loss_fn(params, x):
+        return 1e-30 * jnp.sum(jnp.sin(jnp.tanh(x @ params[0]) @ params[1]))
+
+    params, x = (normal(32, 32), normal(32, 32)), 1e30 * normal(4, 1, 32)
+    found, dense = (
+        jax.jit(optax_sam.sam_grad(loss_fn, 0.3, m=1, factored=flag))(params, x)
+        for flag in (True, False)
+    )
+    np.testing.assert_array_equal(found[0], 0)
+    assert_close(1e30 * found[1], 1e30 * dense[1], 1e-4)
+
+
 def test_the_variance_of_nearly_equal_gradients_does_not_cancel():
     x = 100 + 0.1 * normal(8, 32)
     _, variance = optax_sam.per_example_grad_moments(lambda w, x: jnp.sum(x @ w))(normal(32, 16), x)

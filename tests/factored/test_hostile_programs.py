@@ -51,6 +51,15 @@ def loop(grad, params, batch, dtype):
     return np.stack([flat(g) for g in first]), np.stack([flat(g) for g in second])
 
 
+def untied(batch):
+    """Tokens of the same sizes, none of which cancels another."""
+    x = np.stack([np.roll(x, i, -1) for i, x in enumerate(batch["x"].swapaxes(0, 1))], 1)
+    ids = batch["ids"]
+    shifted = (ids + np.arange(ids.shape[1], dtype=ids.dtype)) % hostile.VOCABULARY
+    ids = np.where(ids < hostile.VOCABULARY, shifted, ids)
+    return {**batch, "x": x, "ids": ids, "scale": np.abs(batch["scale"])}
+
+
 def assert_within(found, expected, error, what):
     known = np.isfinite(expected + error) & (np.abs(expected) < 1e37)
     wrong = known & ~(np.abs(found - expected) <= error + TINY)
@@ -61,9 +70,12 @@ def check(compute, grad, params, batch):
     (rows, second), exact = (loop(grad, params, batch, d) for d in (np.float32, np.float64))
     norms = norm(rows)
     finite = norms < 3e38
-    # What float32 may cost each example: a multiple of the loop's own error.
+    # What float32 may cost each example: a multiple of the loop's own error, and the rounding of
+    # its tokens' terms, which the loop escapes by luck where they cancel exactly.
+    terms = loop(grad, params, untied(batch), np.float32)
     errors, second_errors = (
-        10 * norm(x - y) + 1e-4 * norm(x) for x, y in zip((rows, second), exact, strict=True)
+        10 * norm(x - y) + 1e-4 * norm(x) + 4 * np.finfo(np.float32).eps * np.nan_to_num(norm(z))
+        for x, y, z in zip((rows, second), exact, terms, strict=True)
     )
     limit = np.float32(np.min(norms[finite & (norms > TINY)], initial=1) / 2)
     found = jax.tree.map(np.float64, jax.device_get(compute(params, batch, limit)))
@@ -84,10 +96,7 @@ def check(compute, grad, params, batch):
         spread = rows.var(0).sum() ** 0.5
         if norms.max() < 1e18:
             assert_within(variance, rows.var(0), errors.max() * (2 * spread + errors.max()), "var")
-        # A mean adds all examples' tokens in one product, which rounds by the size of its terms.
-        _, terms = loop(grad, params, {**batch, "scale": np.abs(batch["scale"])}, np.float32)
-        error = np.mean(second_errors + np.finfo(np.float32).eps * norm(terms))
-        assert_within(flat(found["sam"]), second.mean(0), error, "sam")
+        assert_within(flat(found["sam"]), second.mean(0), second_errors.mean(), "sam")
 
 
 @pytest.mark.slow
