@@ -1,5 +1,7 @@
 """What follows from the kind of device and its memory."""
 
+import collections
+import math
 import pathlib
 import types
 
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 from helpers.compare import assert_close
 from helpers.rounded_products import rounded
+from jax.extend.core import jaxprs_in_params
 
 import optax_sam
 from optax_sam._base import hardware
@@ -81,3 +84,38 @@ def test_an_accelerator_keeps_a_convolution_with_a_kernel_for_each_example(kind)
         assert "feature_group_count=4" in str(jax.make_jaxpr(fn)(*args))
         assert_close(rounded(fn, kind)(*args), expected, 1e-2)
     assert np.abs(np.mean(firsts, axis=0) - expected).max() > 0.1 * np.abs(expected).max()
+
+
+def product_operations(jaxpr):
+    """Multiplications by type, without the `while` loops that redo a doubtful example."""
+    counts = collections.Counter()
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            (summed, _), _ = equation.params["dimension_numbers"]
+            left, right = (x.aval for x in equation.invars)
+            size = equation.outvars[0].aval.size * math.prod(left.shape[i] for i in summed)
+            counts[jnp.promote_types(left.dtype, right.dtype).name] += size
+        elif equation.primitive.name != "while":
+            for inner in jaxprs_in_params(equation.params):
+                counts += product_operations(inner)
+    return counts
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda f: optax_sam.sam_grad(f, m=1),
+        optax_sam.per_example_grad_norms,
+        lambda f: optax_sam.clipped_grad_sum(f, 1.0),
+    ],
+)
+def test_bfloat16_compute_keeps_its_products_in_bfloat16(make):
+    def loss_fn(params, x):
+        first, second = (w.astype(jnp.bfloat16) for w in params)
+        return jnp.mean(jnp.float32(jnp.tanh(x @ first) @ second) ** 2)
+
+    params, batch = [jnp.zeros((768, 768))] * 2, jnp.zeros((8, 128, 768), jnp.bfloat16)
+    with hardware.accelerator(60 * GIB):
+        assert all(leaf.factored for leaf in optax_sam.explain(loss_fn, params, batch).leaves)
+        counts = product_operations(jax.make_jaxpr(make(loss_fn))(params, batch).jaxpr)
+    assert counts["float32"] < 0.01 * counts["bfloat16"]
