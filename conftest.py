@@ -2,7 +2,8 @@ import os
 import sys
 
 # In the environment, so that the programs that tests start have them too.
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # The tests' time goes on compiling.
+# The tests' time goes on compiling. `make test-optimised` turns the optimisations back on.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["KERAS_BACKEND"] = "jax"
@@ -11,6 +12,9 @@ import hypothesis
 import jax
 import pytest
 
+# JAX 0.10 compiles much faster with XLA's older code generator. Later versions reject the flag.
+if os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] == "1" and jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 # Four virtual devices, which stand in when the default back end has fewer.
 jax.config.update("jax_num_cpu_devices", 4)
 if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms.split(","):

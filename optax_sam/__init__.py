@@ -6,7 +6,7 @@ The formula itself is in `_step/formula.py`.
 import importlib
 from typing import Any
 
-from optax_sam import parts, sharpness
+from optax_sam import attribution, parts, sharpness
 from optax_sam._diagnostics import Diagnosis, diagnose
 from optax_sam._diagnostics.explain import Explanation, explain
 from optax_sam._diagnostics.probe_report import Probe
@@ -44,6 +44,7 @@ from optax_sam._step.pure import eps_hat, sam_grad, sam_value_and_grad, stateful
 from optax_sam._step.radius import auto_rho
 from optax_sam._step.record import SamInfo, get_info
 from optax_sam._step.sam import sam
+from optax_sam._step.steering import get_steering
 
 __version__ = "0.1.0"
 
@@ -55,6 +56,7 @@ __all__ = [
     "SamInfo",
     "SolverInfo",
     "asam",
+    "attribution",
     "auto_rho",
     "centered_jacobian",
     "clipped_grad_sum",
@@ -66,6 +68,7 @@ __all__ = [
     "gauss_newton",
     "get_info",
     "get_solver_info",
+    "get_steering",
     "gnp",
     "gsam",
     "late_sam",
@@ -97,7 +100,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Imports the modules that need Flax, Keras or matplotlib when they are first used."""
-    if name in ("keras", "linen", "nnx", "plot"):
+    """Imports the modules that need an extra when they are first used."""
+    if name in ("keras", "linen", "nnx", "plot", "privacy"):
         return importlib.import_module(f"optax_sam.{name}")
     raise AttributeError(f"module 'optax_sam' has no attribute {name!r}")

@@ -41,6 +41,7 @@ class TrainState(train_state.TrainState):
         value_fn: Callable[..., Any],
         batch: Any = ABSENT,
         extra_args: Mapping[str, Any] | None = None,
+        validation_loss: Any = None,
         **fields: Any,
     ) -> Self:
         """Takes one training step.
@@ -51,6 +52,7 @@ class TrainState(train_state.TrainState):
             batch: The batch.
             extra_args: More arguments for the optimizer, such as a dropout key that `value_fn`
                 names, or the `value` that `reduce_on_plateau` needs.
+            validation_loss: The latest, for `sam("validation")`.
             **fields: New values for the state's own fields, such as `batch_stats`.
 
         Returns:
@@ -59,6 +61,8 @@ class TrainState(train_state.TrainState):
         extras = dict(extra_args or {})
         if batch is not ABSENT:
             extras["batch"] = batch
+        if validation_loss is not None:
+            extras["validation_loss"] = validation_loss
         tx = optax.with_extra_args_support(self.tx)
         overwrites = isinstance(self.params, Mapping) and float8.COLLECTION in self.params
         params: Any = self.params

@@ -3,7 +3,7 @@
 On the CPU only that layout is fast. XLA transposes others, such as that of a kernel's gradient, at
 the top level of a program but not inside `scan` or `cond`, where they run tens of times slower.
 
-And `vmap` turns a kernel's gradient into a grouped convolution with a group for each piece. If its
+And `vmap` turns a kernel's gradient into a grouped convolution with a group for each group. If its
 operand and its result order their axes differently, XLA's partitioner mistakes which axis of the
 result is sharded, and returns wrong numbers without an error.
 """

@@ -1,6 +1,7 @@
 """Argument checks whose messages give the name, the value and a call that works."""
 
 import contextlib
+import dataclasses
 import math
 import numbers
 import warnings
@@ -34,6 +35,17 @@ def describe(value: Any) -> str:
     return text if len(text) <= 80 else f"a {type(value).__name__}"
 
 
+def scalar(name: str, value: Any, example: str) -> None:
+    """Requires a real scalar."""
+    if is_array(value):
+        real = jnp.issubdtype(value.dtype, jnp.floating) or jnp.issubdtype(value.dtype, jnp.integer)
+        fits = real and value.ndim == 0
+    else:
+        fits = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not fits:
+        raise TypeError(f"{name} must be a real number, got {describe(value)}. Try {example}.")
+
+
 def number(
     name: str,
     value: Any,
@@ -45,13 +57,7 @@ def number(
     open_high: bool = True,
 ) -> None:
     """Requires a real scalar in an interval. Of a traced value, only the type is known."""
-    if is_array(value):
-        real = jnp.issubdtype(value.dtype, jnp.floating) or jnp.issubdtype(value.dtype, jnp.integer)
-        scalar = real and value.ndim == 0
-    else:
-        scalar = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not scalar:
-        raise TypeError(f"{name} must be a real number, got {describe(value)}. Try {example}.")
+    scalar(name, value, example)
     if is_traced(value):
         return
     known = float(value)
@@ -106,7 +112,7 @@ def misplaced(reader: str, unread: Iterable[str], advice: Mapping[str, str]) -> 
         message = f"{reader} was given {name}=, which it does not read. {advice[name]}"
         if name == "example_weights":
             raise TypeError(message)
-        # Optax hands every extra argument to every link, and another may know the plainer names.
+        # Optax hands extra arguments to the whole chain, where another may know the plain names.
         warnings.warn(message, stacklevel=3)
 
 
@@ -134,10 +140,10 @@ def scalar_loss(name: str, value: Any) -> None:
         is_array(value) and jnp.issubdtype(value.dtype, jnp.floating)
     )
     if not floating or np.ndim(value) != 0:
-        raise TypeError(
-            f"{name} must return a real floating scalar, got {describe(value)}. Reduce it, as "
-            "in `return jnp.mean(losses)`."
-        )
+        fix = "Reduce it, as in `return jnp.mean(losses)`."
+        if dataclasses.is_dataclass(value):
+            fix = "For a record such as Tunix's LossOutput, use optax_sam.nnx.stateful_loss."
+        raise TypeError(f"{name} must return a real floating scalar, got {describe(value)}. {fix}")
 
 
 def without_aux(output: Any) -> Any:

@@ -5,7 +5,6 @@ largest magnitudes that the pass has seen. No arithmetic on gradients may touch 
 """
 
 import jax
-import jax.numpy as jnp
 
 from optax_sam._base.trees import PyTree
 
@@ -25,13 +24,3 @@ def scales(tree: PyTree) -> PyTree:
 def without_scales(tree: PyTree) -> PyTree:
     """The other part."""
     return jax.tree.map_with_path(lambda path, x: None if _is_scale(path) else x, tree)
-
-
-def zero_scales(tree: PyTree) -> PyTree:
-    """The whole tree, with scales that add nothing to a norm or a product."""
-    return jax.tree.map_with_path(lambda path, x: jnp.zeros_like(x) if _is_scale(path) else x, tree)
-
-
-def with_scales(tree: PyTree, source: PyTree) -> PyTree:
-    """`tree`, with the scales of `source`."""
-    return jax.tree.map_with_path(lambda path, x, y: y if _is_scale(path) else x, tree, source)

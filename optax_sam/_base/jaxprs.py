@@ -1,11 +1,12 @@
 """All knowledge of how JAX lays out traced programs, which differs between its releases."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 Equation = core.JaxprEqn
 Atom = Any  # A variable or a literal.
@@ -16,6 +17,10 @@ CHECKPOINTS = frozenset({"remat2", "checkpoint", "remat"})
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 CALLS = INLINE_CALLS | CHECKPOINTS | CUSTOM_DERIVATIVES
 _CALLBACKS = frozenset({"io_callback", "debug_callback", "debug_print"})
+_COLLECTIVES = frozenset(
+    {"psum", "psum_invariant", "pmax", "pmin", "ppermute", "reduce_scatter"}
+    | {"all_gather", "all_gather_invariant", "all_to_all"}
+)
 _GRADIENT = "optax_sam.gradient"
 
 
@@ -92,7 +97,9 @@ def scan_layout(equation: Equation) -> tuple[int, int]:
 def bind(equation: Equation, operands: Sequence[Any], **overrides: Any) -> list[Any]:
     """Runs one equation as it stands."""
     params = equation.primitive.get_bind_params({**equation.params, **overrides})
-    with equation.ctx.manager:
+    source, scope = equation.source_info, source_info_util.current_name_stack()
+    origin = source_info_util.user_context(source.traceback, name_stack=scope + source.name_stack)
+    with origin, equation.ctx.manager:
         result = equation.primitive.bind(*operands, **params)
     return list(result) if equation.primitive.multiple_results else [result]
 
@@ -140,6 +147,75 @@ def prune(traced: Program) -> Program:
             kept.append(equation)
             needed.update(variables(equation.invars))
     return traced._replace(equations=kept[::-1])
+
+
+def leading_to(traced: Program, atoms: Sequence[Atom], known: Collection[Atom] = ()) -> Program:
+    """The part of the program that makes `atoms` from its inputs and from the atoms `known`."""
+    needed = set(variables(atoms)).difference(known)
+    kept = []
+    for equation in reversed(traced.equations):
+        if needed.intersection(equation.outvars):
+            kept.append(equation)
+            needed.update(atom for atom in variables(equation.invars) if atom not in known)
+    return traced._replace(equations=kept[::-1], outputs=atoms)
+
+
+def values_of(
+    traced: Program, atoms: Sequence[Atom], operands: Sequence[Any], known: Mapping[Atom, Any]
+) -> list[Any]:
+    """Computes `atoms` and nothing else, taking the `known` values as they are."""
+    part = leading_to(traced, atoms, known)
+
+    def run(equation: Equation, operands: Sequence[Any]) -> list[Any]:
+        return list(map(known.get, equation.outvars, bind(equation, operands)))
+
+    return evaluate(part._replace(constants={**traced.constants, **known}), operands, run)
+
+
+def inline(traced: Program, opens: Callable[[Equation], bool]) -> Program:
+    """The same program, with the body of each call that `opens` chooses in place of the call."""
+    equations: list[Equation] = []
+    constants: dict[Atom, Any] = {}
+
+    def visit(inner: Program, operands: Sequence[Atom], call: Equation | None) -> list[Atom]:
+        # One body may be called twice, so each visit has variables of its own.
+        renamed = {atom: core.Var(atom.aval) for atom in inner.constants}
+        constants.update({renamed[atom]: value for atom, value in inner.constants.items()})
+        renamed |= dict(zip(inner.inputs, operands, strict=True))
+
+        def read(atoms: Sequence[Atom]) -> list[Atom]:
+            return [atom if is_literal(atom) else renamed[atom] for atom in atoms]
+
+        for equation in inner.equations:
+            equation = equation.replace(source_info=with_line(equation, call).source_info)
+            if opens(equation):
+                results = visit(body(equation), read(equation.invars), equation)
+            else:
+                results = [core.Var(atom.aval) for atom in equation.outvars]
+                equations.append(equation.replace(invars=read(equation.invars), outvars=results))
+            renamed.update(zip(equation.outvars, results, strict=True))
+        return read(inner.outputs)
+
+    return Program(traced.inputs, visit(traced, traced.inputs, None), equations, constants)
+
+
+def with_line(equation: Equation, call: Equation | None) -> Equation:
+    """The equation or, if it lies within one of JAX's own functions, the call of that."""
+    return equation if call is None or source_info_util.summarize(equation.source_info) else call
+
+
+def line_of(equation: Equation) -> str:
+    """The file, line and function of the user's code from which an equation comes."""
+    return source_info_util.summarize(equation.source_info) or "an unknown line"
+
+
+def named_axes(equation: Equation) -> frozenset[Any]:
+    """The device axes over which an equation exchanges data."""
+    if equation.primitive.name not in _COLLECTIVES:
+        return frozenset()
+    names = equation.params.get("axes", equation.params.get("axis_name"))
+    names = names if isinstance(names, (tuple, list)) else (names,)
+    return frozenset(name for name in names if not isinstance(name, int))
 
 
 def while_layout(equation: Equation) -> tuple[Program, int, Program, int]:
@@ -191,3 +267,7 @@ def shape(atom: Atom) -> tuple[int, ...]:
 def dtype(atom: Atom) -> Any:
     """The dtype of an array, and float0 for a token or another value without one."""
     return getattr(atom.aval, "dtype", jax.dtypes.float0)
+
+
+def is_floating(atom: Atom) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype(atom), jnp.inexact))

@@ -4,6 +4,7 @@ A part of a tree is the same tree with `None` in place of the leaves left out.
 """
 
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -29,15 +30,17 @@ def _holds_settings(params: PyTree) -> bool:
     """Whether Python scalars in this tree are settings, such as an Equinox dropout rate.
 
     `jax.grad` takes a Python float for a parameter, but rejects a tree that also holds
-    functions or flags. Such a tree is a model object, and only its arrays are parameters.
+    functions or flags. In such a tree, as in any Equinox model, only the arrays are parameters.
     """
-    return not all(checks.is_array(x) or _is_number(x) for x in jax.tree.leaves(params))
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    nodes = jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, module))
+    return not all(checks.is_array(x) or _is_number(x) for x in nodes)
 
 
 def looks_filtered(params: PyTree) -> bool:
     """Whether `params` is a model object with gaps and no settings, as `eqx.filter` leaves it."""
     has_gaps = any(map(_is_none, jax.tree.leaves(params, is_leaf=_is_none)))
-    return callable(params) and has_gaps and not _holds_settings(params)
+    return callable(params) and has_gaps and all(map(checks.is_array, jax.tree.leaves(params)))
 
 
 def trainable(params: PyTree) -> PyTree:

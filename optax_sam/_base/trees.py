@@ -25,6 +25,10 @@ def wide_dtype(dtype: Any) -> np.dtype:
     return np.dtype(np.float32 if narrow else dtype)
 
 
+def is_floating(x: Any) -> bool:
+    return bool(jnp.issubdtype(jnp.result_type(x), jnp.inexact))
+
+
 def real_dtype(tree: PyTree) -> np.dtype:
     """The widest real precision among the leaves, and float32 at least."""
     dtypes = [jnp.finfo(wide_dtype(jnp.result_type(x))).dtype for x in jax.tree.leaves(tree)]

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from optax_sam._base import eager
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import any_size
 
@@ -67,14 +68,10 @@ def in_pieces(fn: Callable[..., PyTree], operands: tuple[Any, ...], out_specs: O
         return fn(*operands)
     of_arrays, arrays = _of_arrays(fn, operands), _arrays(operands)
     try:
-        return jax.jit(of_arrays)(arrays)
-    except Exception as error:  # JAX's objections to a sharding share no class.
-        try:
-            return _automatic(any_size.unsharded(of_arrays, arrays, mesh), mesh, out_specs())(
-                arrays
-            )
-        except Exception:
-            raise error from None
+        return eager.run(lambda: jax.jit(of_arrays)(arrays))
+    except (ValueError, TypeError):  # A mistake of the caller's is raised again below.
+        unsharded = any_size.unsharded(of_arrays, arrays, mesh)
+    return eager.run(lambda: _automatic(unsharded, mesh, out_specs())(arrays))
 
 
 def with_auto_axes(
@@ -86,7 +83,7 @@ def with_auto_axes(
         return fn(*operands)
     automatic = _automatic(_of_arrays(fn, operands), mesh, out_specs())
     try:
-        return automatic(_arrays(operands))
+        return eager.run(lambda: automatic(_arrays(operands)))
     except (ValueError, TypeError) as error:
         # A mistake of the caller's is raised again by this second attempt.
         result = in_pieces(fn, operands, out_specs)

@@ -16,9 +16,9 @@ from optax_sam._loss.batch import Batch
 def over_groups(
     fn: Callable[[Batch], Outputs], batch: Batch, m: int, devices: Devices, **options: Any
 ) -> Outputs:
-    """As `sweep.over_pieces`. Where groups straddle devices, the batch is dealt out afresh."""
+    """As `sweep.in_groups`. Where groups straddle devices, the batch is dealt out afresh."""
     if devices.count == 1 or batch.size % m == 0:
-        return sweep.over_pieces(fn, batch, m, devices, **options)
+        return sweep.in_groups(fn, batch, m, devices, **options)
 
     local_size = batch.size
     weights = jnp.ones(local_size) if batch.weights is None else batch.weights
@@ -39,6 +39,6 @@ def over_groups(
     hand = whole.map_examples(lambda x: x[mine(dealt)])
     assert hand.weights is not None
     hand = hand._replace(weights=jnp.where(mine(counts), hand.weights, 0))
-    results = sweep.over_pieces(fn, hand, m, devices, indices=(mine(firsts), full), **options)
+    results = sweep.in_groups(fn, hand, m, devices, indices=(mine(firsts), full), **options)
     home = mine(first_copies.reshape(devices.count, local_size))
     return results._replace(rows=jax.tree.map(lambda x: devices.gather(x)[home], results.rows))

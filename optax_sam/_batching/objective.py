@@ -1,72 +1,87 @@
-"""A loss on a batch, differentiated one microbatch and one device at a time."""
+"""A loss on a batch, differentiated one group, one microbatch and one device at a time."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from optax_sam._base import float8, trees
+from optax_sam._base import channels_last, trees, varying
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import aux_data, sweep
+from optax_sam._batching import aux_data, groups, sweep
+from optax_sam._batching.cut import MODES, Cut
 from optax_sam._batching.outputs import Outputs
+from optax_sam._loss import refusals
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.bound import Loss, Pass
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The mean loss of one batch or group."""
+    """The loss of one batch, or of one group as its term of the batch's."""
 
     loss: Loss
     batch: Batch
     devices: Devices = dataclasses.field(default_factory=Devices)
     microbatch_size: int | None = None
-    is_group: bool = False  # Whether its aux will be put together with other groups'.
-    last_alone: bool = False  # Whether the last example is a piece of its own.
+    cut: Cut | None = None  # Without one, the loss is called as it is.
+    run: int = 1  # The examples that belong together, such as a pair.
+    is_group: bool = False  # Whether the loop over the groups applies its weight.
+    last_alone: int = 0  # How many examples at the end make a part of their own.
+    totals: Any = None  # The whole batch's, for a group of a loss that is not linear in them.
 
     @property
-    def _is_in_pieces(self) -> bool:
-        return bool(self.microbatch_size or self.devices.names)
+    def _is_in_parts(self) -> bool:
+        is_weighted = self.batch.weights is not None and not self.is_group
+        return bool(self.microbatch_size or self.devices.names or is_weighted)
 
-    def _average(self, fn: Callable[[Batch], Outputs]) -> Outputs:
-        if self.microbatch_size or self.last_alone:
-            size = self.microbatch_size or max(self.batch.size - 1, 1)
-            return sweep.over_pieces(
-                fn, self.batch, size, self.devices, most_at_once=1, last_alone=self.last_alone
+    @property
+    def needs_totals(self) -> bool:
+        return bool(self.cut and self.cut.formula and not self.cut.formula.is_linear)
+
+    def average(self, fn: Callable[[Batch], PyTree], modes: PyTree = "mean") -> PyTree:
+        """The results of `fn` on the parts, put together."""
+        if not self._is_in_parts:
+            return fn(self.batch)
+
+        def of_part(part: Batch) -> Outputs:
+            return aux_data.sort(fn(part), modes)
+
+        if not (self.microbatch_size or self.last_alone):
+            return aux_data.unsort(sweep.over_devices(of_part, self.batch, self.devices))
+        size = self.microbatch_size or max(self.batch.size - self.last_alone, 1)
+        return aux_data.unsort(
+            sweep.in_groups(
+                of_part, self.batch, size, self.devices, most_at_once=1, last_alone=self.last_alone
             )
-        if self.devices.names or self.batch.weights is not None:
-            return sweep.over_devices(fn, self.batch, self.devices)
-        return fn(self.batch)
+        )
 
-    def _differentiate(self, params: PyTree, piece: Batch, keep_aux: bool) -> Pass:
-        result = self.loss.differentiate(params, piece)
-        if not keep_aux:
-            return result._replace(aux=None)
-        if self._is_in_pieces or self.is_group:
-            aux_data.validate(
-                result.aux,
-                aux_data.modes_for(self.loss, result.aux),
-                piece.size if piece.data else None,
-                lambda: self.loss.aux_of_doubled(params, piece),
-            )
-        return result
+    def totals_at(self, params: PyTree) -> Any:
+        """They take a forward pass."""
+        cut, params = self.cut, self.loss.with_scales(params)
+        return cut and self.average(lambda part: cut.estimates(params, part)[0])
 
-    def evaluate(self, params: PyTree, *, keep_aux: bool = False) -> Pass:
-        if not self._is_in_pieces:
-            loss, aux, grads = self._differentiate(params, self.batch, keep_aux)
-            loss, mean = self._average(lambda _: Outputs(mean=(loss, grads))).mean
-            if keep_aux and self.batch.weights is not None:
-                modes = aux_data.modes_for(self.loss, aux)
-                aux = aux_data.drop_unless(self.batch.weights.sum() != 0, aux, modes)
-            return Pass(loss, aux, float8.with_scales(mean, grads))
+    def evaluate(self, params: PyTree, *, aux: bool = False, grads: bool = True) -> Pass:
+        """The loss, and what is asked for. `finish` turns its aux into the user's."""
+        totals = self.totals_at(params) if self.needs_totals and not self.is_group else self.totals
+        fn = self.loss if self.cut is None else functools.partial(self.cut, totals=totals)
 
-        def of_piece(piece: Batch) -> Outputs:
-            result = self._differentiate(params, piece, keep_aux)
-            modes = aux_data.modes_for(self.loss, result.aux) if keep_aux else None
-            return aux_data.sort(result, Pass(None, modes, aux_data.gradient_modes(result.grads)))
+        def of_part(part: Batch) -> Pass:
+            if grads:
+                result = self.loss.differentiate(params, part, fn)
+            else:
+                result = Pass(*fn(self.loss.with_scales(params), part))
+            # A part of padding may have given NaN, which a maximum would keep.
+            scales = jax.tree.map(lambda x: jnp.where(jnp.isnan(x), 0, x), result.scales)
+            return result._replace(aux=result.aux if aux else None, scales=scales)
 
-        return aux_data.unsort(self._average(of_piece))
+        return self.average(of_part, Pass("mean", MODES if aux else None, "mean", "max"))
+
+    def finish(self, aux: PyTree) -> PyTree:
+        return aux if self.cut is None or aux is None else self.cut.finish(aux)
 
     def gradient(self, params: PyTree) -> PyTree:
         """The gradient, for a caller who will pull a cotangent back through it.
@@ -78,23 +93,96 @@ class Objective:
         def plain(params: PyTree) -> PyTree:
             return self.evaluate(params).grads
 
-        if not self._is_in_pieces and self.batch.weights is None:
+        if not self._is_in_parts:
             return plain(params)
-        by_pieces = jax.custom_vjp(plain)
-        by_pieces.defvjp(lambda w: (plain(w), w), lambda w, ct: (self.pull_back(w, ct),))
-        return by_pieces(params)
+        by_parts = jax.custom_vjp(plain)
+        by_parts.defvjp(lambda w: (plain(w), w), lambda w, ct: (self.pull_back(w, ct),))
+        return by_parts(params)
 
     def pull_back(self, params: PyTree, cotangent: PyTree) -> PyTree:
-        """The Hessian applied to `cotangent`, piece by piece so that memory stays bounded."""
-
+        """The Hessian applied to `cotangent`, part by part so that memory stays bounded."""
+        self.require_linear("second_order=True")
         # The cotangent enters the backward pass where gradients are still scaled.
-        scale = self.loss.convention.loss_scale
+        scale, local = self.loss.settings.loss_scale, self.loss.devices.local
         cotangent = cotangent if scale is None else trees.scale(scale, cotangent)
 
-        def of_piece(piece: Batch) -> Outputs:
-            local = self.loss.devices.local
-            _, pullback = jax.vjp(lambda w: self.loss.differentiate(w, piece).grads, local(params))
-            return Outputs(mean=pullback(local(cotangent))[0])
+        def of_part(part: Batch) -> PyTree:
+            def gradient(params: PyTree) -> PyTree:
+                return self.loss.differentiate(params, part, self.cut).grads
 
-        product = self._average(of_piece).mean
+            return jax.vjp(gradient, local(params))[1](local(cotangent))[0]
+
+        product = self.average(of_part)
         return product if scale is None else trees.scale(1 / scale, product)
+
+    def require_linear(self, needed_by: str) -> None:
+        if self.needs_totals:
+            raise ValueError(
+                f"{self.loss.settings.loss_name} is not linear in its sums over the examples, so "
+                f"{needed_by} cannot take its second derivatives part by part. Return the mean "
+                "itself, or leave the batch whole."
+            )
+
+    def branch(self, condition: Any, *branches: Callable[[], Any]) -> Any:
+        """`jax.lax.cond`, for branches that evaluate the loss."""
+        if condition is True:
+            return branches[0]()
+        axes = self.loss.devices.local_axes.difference(self.devices.names)
+
+        def typed(branch: Callable[[], Any]) -> Any:
+            return varying.over(axes, channels_last.call(branch))
+
+        return jax.lax.cond(condition, *(functools.partial(typed, x) for x in branches))
+
+    def group(self, examples: Batch) -> "Objective":
+        size = self.microbatch_size
+        size = size if size is not None and size < examples.size else None
+        return dataclasses.replace(
+            self, batch=examples, devices=Devices(), microbatch_size=size, is_group=True
+        )
+
+    def over_groups(
+        self, fn: Callable[["Objective"], PyTree], modes: PyTree, m: int, params: PyTree
+    ) -> PyTree:
+        """The results of `fn` on each `m` examples, put together."""
+        size, factored = self.microbatch_size, self.loss.settings.factored
+        options = {"most_at_once": size and max(1, size // m), "factored": factored}
+
+        def over(whole: Objective, fn: Callable[[Objective], PyTree], modes: PyTree) -> PyTree:
+            def of_group(examples: Batch) -> Outputs:
+                return aux_data.sort(fn(whole.group(examples)), modes)
+
+            results = groups.over_groups(of_group, self.batch, m, self.devices, **options)
+            return aux_data.unsort(results)
+
+        totals = over(self, lambda x: x.totals_at(params), "mean") if self.needs_totals else None
+        return over(dataclasses.replace(self, totals=totals), fn, modes)
+
+
+def of_batch(loss: Loss, m: int | None = None, stride: int | None = None) -> Objective:
+    """The objective of the whole batch, unless cutting it as asked would change the loss."""
+    devices, microbatch_size = loss.devices, loss.settings.microbatch_size
+    analysis, sizes = None, []
+    if m or microbatch_size or stride:
+        analysis = refusals.examine(loss, devices.count)
+    elif devices.count > 1:
+        loss, analysis = refusals.likely_batch(loss, devices.count, choose=not loss.slots)
+    if m or microbatch_size:
+        size = loss.batch.size
+        sizes += [m] if m and m < size * devices.count else []
+        sizes += [microbatch_size] if microbatch_size and microbatch_size < (m or size) else []
+    if devices.count > 1:
+        if not sizes and analysis and analysis.size != loss.batch.size * devices.count:
+            analysis = None  # The loss puts the devices together itself.
+        sizes += [loss.batch.size] if loss.slots else [0]
+    if analysis and sizes and m == 1:
+        refusals.require_no_layer_statistics(loss, analysis)
+
+    if analysis and stride and not (m or microbatch_size or devices.names):
+        refusals.require_sample(loss, analysis, stride)
+
+    batch, cut = loss.batch, None
+    if m or microbatch_size or devices.names or loss.weights is not None:
+        cut = Cut(loss, analysis, sizes, m)
+        batch = batch._replace(weights=cut.weights)
+    return Objective(loss, batch, devices, microbatch_size, cut, analysis.run if analysis else 1)

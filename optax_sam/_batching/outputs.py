@@ -1,7 +1,7 @@
-"""The ways in which the results of a batch's pieces add up.
+"""The ways in which the results of a batch's groups add up.
 
 Partial results are Outputs in float32 at least, whose means are already multiplied by their
-pieces' shares of the whole batch's weight. `reduce` makes them, `merge` joins them, and `finish`
+groups' shares of the whole batch's weight. `reduce` makes them, `merge` joins them, and `finish`
 turns them into the whole batch's results.
 """
 
@@ -18,9 +18,9 @@ from optax_sam._batching import explicit
 
 
 class Outputs(NamedTuple):
-    """One piece's results, or the whole batch's, sorted by how pieces are put together.
+    """One group's results, or the whole batch's, sorted by how groups are put together.
 
-    A piece of weight 0 adds nothing, and its rows are zero.
+    A group of weight 0 adds nothing, and its rows are zero.
     """
 
     mean: PyTree = None  # Weighted mean.
@@ -39,8 +39,8 @@ class _Spread(NamedTuple):
 
 
 def drop(results: Outputs, keep: jax.Array) -> Outputs:
-    """Zeroes the pieces not kept, among results with a leading piece axis."""
-    dropped = engine.drop_pieces(results._replace(largest=None), keep)
+    """Zeroes the groups not kept, among results with a leading group axis."""
+    dropped = engine.drop_examples(results._replace(largest=None), keep)
     return dropped._replace(largest=results.largest)
 
 
@@ -48,14 +48,14 @@ def drop_from_sums(results: Outputs, keep: jax.Array) -> Outputs:
     """Zeroes the dense summands not kept, since a share of 0 turns an infinity into NaN."""
 
     def of_leaf(x: Any) -> Any:
-        return x if engine.is_lazy(x) else engine.drop_pieces(x, keep)
+        return x if engine.is_lazy(x) else engine.drop_examples(x, keep)
 
     mean, total = jax.tree.map(of_leaf, (results.mean, results.total), is_leaf=engine.is_lazy)
     return results._replace(mean=mean, total=total)
 
 
 def reduce(results: Outputs, shares: jax.Array) -> Outputs:
-    """The partial results of pieces that were computed side by side."""
+    """The partial results of groups that were computed side by side."""
     counted = shares != 0
     spread = None
     if results.moments is not None:
@@ -69,7 +69,7 @@ def reduce(results: Outputs, shares: jax.Array) -> Outputs:
         clipped=results.clipped
         and engine.clipped_sum(results.clipped[0], results.clipped[1], counted),
         count=jax.tree.map(
-            lambda x: x.sum(0, dtype=x.dtype), engine.drop_pieces(results.count, counted)
+            lambda x: x.sum(0, dtype=x.dtype), engine.drop_examples(results.count, counted)
         ),
         largest=jax.tree.map(lambda x: x.max(0), results.largest),
         rows=jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:]), results.rows),
@@ -77,7 +77,7 @@ def reduce(results: Outputs, shares: jax.Array) -> Outputs:
 
 
 def neutral(types: Outputs) -> Outputs:
-    """The partial results of no pieces at all."""
+    """The partial results of no groups at all."""
 
     def full(like: Any, value: Any = 0) -> jax.Array:
         x = jnp.full(like.shape, value, like.dtype) if value else jnp.zeros(like.shape, like.dtype)
@@ -104,7 +104,7 @@ def _merge_spreads(first: _Spread, second: _Spread) -> _Spread:
 
 
 def _add(x: jax.Array, y: jax.Array) -> jax.Array:
-    if x.shape != y.shape:  # A last piece of one example would otherwise be broadcast.
+    if x.shape != y.shape:  # A last group of one example would otherwise be broadcast.
         raise ValueError(
             f"A leaf of aux has the shape {x.shape} for a full piece of the batch and {y.shape} "
             "for the last, so it cannot be averaged or summed. Give it aux_reduce='concat', or "
@@ -114,7 +114,7 @@ def _add(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def merge(first: Outputs, second: Outputs) -> Outputs:
-    """Joins the partial results of two sets of pieces, rows aside."""
+    """Joins the partial results of two sets of groups, rows aside."""
     sums = ("mean", "total", "clipped", "count")
     return Outputs(
         **{n: jax.tree.map(_add, getattr(first, n), getattr(second, n)) for n in sums},
@@ -124,7 +124,7 @@ def merge(first: Outputs, second: Outputs) -> Outputs:
 
 
 def accumulate(so_far: Outputs, results: Outputs, shares: jax.Array) -> Outputs:
-    """`merge(so_far, reduce(results, shares))`, with the new pieces' rows."""
+    """`merge(so_far, reduce(results, shares))`, with the new groups' rows."""
     new = reduce(results._replace(clipped=None), shares)
     merged = merge(so_far._replace(clipped=None), new)._replace(rows=new.rows)
     if results.clipped is None:
@@ -134,7 +134,7 @@ def accumulate(so_far: Outputs, results: Outputs, shares: jax.Array) -> Outputs:
 
 
 def finish(partial: Outputs, types: Outputs, devices: Devices) -> Outputs:
-    """Adds up the devices, and gives the results the dtypes that one piece's have."""
+    """Adds up the devices, and gives the results the dtypes that one group's have."""
 
     def cast(tree: PyTree, like: PyTree) -> PyTree:
         return jax.tree.map(lambda t, x: x.astype(t.dtype), like, tree, is_leaf=engine.is_lazy)

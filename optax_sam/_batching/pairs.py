@@ -1,4 +1,7 @@
-"""The loops over pairs of microbatches that fill a Gram matrix."""
+"""The loops that fill a Gram matrix: a block of vectors is stored, and the others stream past it.
+
+The streaming vectors are computed again for each block, so a block is as large as pays and fits.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,16 +9,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 
 from optax_sam import _factored as engine
 from optax_sam._base import hardware, varying
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import explicit, outputs, schedule, sweep, vectors, windows
+from optax_sam._batching import explicit, outputs, recording, schedule, sweep, vectors, windows
 from optax_sam._batching.outputs import Outputs
 from optax_sam._batching.vectors import VectorFn, Vectors
 from optax_sam._loss.batch import Batch
+
+_PAIRS_PER_VECTOR = 8
 
 
 class References(NamedTuple):
@@ -28,28 +33,83 @@ class References(NamedTuple):
     chosen: jax.Array  # For each of this device's examples, the one to subtract.
 
 
-class Blocks(NamedTuple):
-    """How `gram` goes about its work."""
-
-    source: Vectors
-    size: int
-
-
-class GramTransformation(optax.GradientTransformationExtraArgs):
-    """An Optax transformation that fills a Gram matrix, and can tell `explain` how."""
-
-    factored: bool
-    # Of the user's function of one sample, the parameters and the samples.
-    blocks: Callable[[Callable[..., Any], PyTree, PyTree], Blocks]
+def block_size(source: Vectors, count: int, most_at_once: int | None) -> int:
+    """How many of `count` examples to compute side by side."""
+    budget = hardware.gram_budget()
+    most = min(budget // source.plan.bytes_per_example, math.isqrt(budget // source.pair_bytes))
+    return schedule.best_width(count, 1 if source.alone else min(most, most_at_once or most))
 
 
-def block_size(source: Vectors, count: int, most_at_once: int | None, *, shifted: bool) -> int:
-    """How many of `count` examples make a block of `gram`; `shifted` is with references."""
-    if most_at_once is None:
-        pair_bytes = engine.pair_bytes(source.types) * (4 if shifted else 1)
-        budget = hardware.gram_budget()
-        most_at_once = min(budget // source.plan.bytes_per_piece, math.isqrt(budget // pair_bytes))
-    return schedule.even_width(count, 1 if source.alone else most_at_once)
+def _most_stored(source: Vectors, width: int, most_at_once: int | None) -> int:
+    """How many vectors fit in a block that is multiplied by `width` others at a time."""
+    devices = source.devices.count * schedule.device_count(source.examples.data)
+    fit = most_at_once or hardware.storage_budget(devices) // source.size_in_bytes
+    return min(fit, hardware.gram_budget() // (width * source.pair_bytes))
+
+
+def _zeros(types: PyTree, count: int) -> PyTree:
+    """Room for `count` examples' results, given the types of some."""
+
+    def room(x: jax.Array, axis: int | None) -> jax.Array:
+        if axis is None:
+            return x
+        return jnp.broadcast_to(explicit.unshard_rows(x)[:1], (count, *x.shape[1:]))
+
+    leaves, structure = jax.tree.flatten(outputs.neutral(Outputs(rows=types)).rows)
+    return jax.tree.unflatten(structure, map(room, leaves, engine.leaf_axes(types)))
+
+
+def _store(block: PyTree, results: PyTree, start: jax.Array) -> PyTree:
+    """Writes examples' results from row `start` on, but for those that fall outside the block."""
+
+    def write(old: jax.Array, new: jax.Array, axis: int | None) -> jax.Array:
+        if axis is None:
+            return new
+        rows = old.at[start + jnp.arange(len(new), dtype=start.dtype)]
+        return rows.set(explicit.unshard_rows(new), mode="drop", wrap_negative_indices=False)
+
+    leaves, structure = jax.tree.flatten(block)
+    written = map(write, leaves, jax.tree.leaves(results), engine.leaf_axes(block))
+    return jax.tree.unflatten(structure, written)
+
+
+def _reader(source: Vectors, width: int) -> tuple[Callable[[Any], PyTree], PyTree]:
+    """The function from a place to the results of `width` examples, and their types."""
+    read = jax.jit(lambda start: source.of(windows.take(source.examples, start, width)))
+    return read, jax.eval_shape(read, jnp.zeros((), jnp.int32))
+
+
+def _symmetric(source: Vectors, most_at_once: int | None) -> tuple[jax.Array, PyTree]:
+    """The examples from a block's first on stream past it, and fill it as they go."""
+    count = source.examples.size
+    width = block_size(source, count, most_at_once)
+    recording.add(recording.Loop(source.plan, count, width, fills_gram=True))
+    if width == count:
+        found, aux = source.of(source.examples)
+        return engine.gram(found, found, source.dtype), aux
+
+    # A larger block would waste more products above the diagonal than it saves in vectors.
+    most = min(math.isqrt(count * source.cost_in_pairs), _most_stored(source, width, most_at_once))
+    starts = _starts(count, width)
+    per_block = schedule.even_width(len(starts), most // width)
+    size = per_block * width
+    steps = [(i * width, start) for i in range(0, len(starts), per_block) for start in starts[i:]]
+    read, (vector_types, aux_types) = _reader(source, width)
+
+    def step(state: PyTree, place: Any) -> tuple[PyTree, None]:
+        (block, matrix, aux), (first, start) = state, place
+        found, new_aux = read(start)
+        block = _store(block, found, start - first)
+        products = engine.gram(found, block, source.dtype)
+        matrix = jax.lax.dynamic_update_slice(matrix, products, (start, first))
+        return (block, matrix, _store(aux, new_aux, start)), None
+
+    block = _zeros(vector_types, size)
+    matrix = jnp.zeros((count, steps[-1][0] + size), source.dtype)
+    state = block, varying.over(varying.axes_of(block), matrix), _zeros(aux_types, count)
+    (_, matrix, aux), _ = jax.lax.scan(step, state, np.array(steps, np.int32))
+    matrix = matrix[:, :count]
+    return jnp.where(jnp.tri(count, dtype=bool), matrix, matrix.T), aux
 
 
 def gram(
@@ -70,53 +130,14 @@ def gram(
         return matrix[:0, :0], jax.tree.map(lambda x: x[:0], aux)
 
     source = vectors.plan(fn, batch, devices, factored)
-    chosen = references and explicit.unshard_rows(devices.local(references.chosen))
-    rows = source.examples._replace(data=(*source.examples.data, chosen))
-    columns, dtype = rows.map_examples(devices.gather), source.dtype
-    height, width = (
-        block_size(source, x.size, most_at_once, shifted=references is not None)
-        for x in (rows, columns)
-    )
     if references is not None:
         count = len(jax.tree.leaves(references.data)[0])
         keys = vectors.keys_of(batch, jnp.zeros(count, jnp.int32))
-        offsets, _ = source.run(references.data, keys)
-
-    def block(examples: Batch, start: Any, size: int) -> tuple[PyTree, PyTree]:
-        examples = windows.take(examples, start, size)
-        data, keys, chosen = examples.data
-        found, aux = source.run(data, keys)
-        if references is not None:
-            found = engine.subtract_rows(found, offsets, chosen)
-        return source.drop((found, aux), examples)
-
-    if width == height == columns.size:
-        found, aux = block(rows, 0, height)
-        return engine.gram(found, found, dtype), aux
-
-    symmetric = rows.size == columns.size
-
-    def fill_rows(matrix: jax.Array, top: jax.Array) -> tuple[jax.Array, PyTree]:
-        found, aux = block(rows, top, height)
-
-        def fill(matrix: jax.Array, left: jax.Array) -> jax.Array:
-            products = engine.gram(found, block(columns, left, width)[0], dtype)
-            matrix = jax.lax.dynamic_update_slice(matrix, products, (top, left))
-            return (
-                jax.lax.dynamic_update_slice(matrix, products.T, (left, top))
-                if symmetric
-                else matrix
-            )
-
-        def visit(matrix: jax.Array, left: jax.Array) -> tuple[jax.Array, None]:
-            return jax.lax.cond(symmetric & (left < top), lambda m, _: m, fill, matrix, left), None
-
-        return jax.lax.scan(visit, matrix, _starts(columns.size, width))[0], aux
-
-    axes = varying.axes_of(columns) | source.varying_axes
-    empty = varying.over(axes, jnp.zeros((rows.size, columns.size), dtype))
-    matrix, aux = jax.lax.scan(fill_rows, empty, _starts(rows.size, height))
-    return matrix, _join(aux, rows.size)
+        source = source.less(references.data, keys, references.chosen)
+    if devices.count == 1:
+        return _symmetric(source, most_at_once)
+    transposed, _, aux = _stream(source.gathered(), source, most_at_once)
+    return transposed.T, aux
 
 
 def _plan_alike(
@@ -147,7 +168,7 @@ def cross_gram(
     """
     sides = [(fn, batch if batch.size else batch.as_padding()) for fn, batch in (first, second)]
     rows, columns = _plan_alike(sides, devices, factored)
-    columns = columns._replace(examples=columns.examples.map_examples(devices.gather))
+    columns = columns.gathered()
     if rows.examples.size >= columns.examples.size:
         matrix, aux, _ = _stream(rows, columns, most_at_once)
     else:
@@ -161,40 +182,55 @@ def _stream(
     passing: Vectors, held: Vectors, most_at_once: int | None
 ) -> tuple[jax.Array, PyTree, PyTree]:
     """The `(passing, held)` matrix, and the aux of each."""
-    count, shards = passing.examples.size, schedule.shards(passing.examples.data)
-    size = block_size(held, held.examples.size, most_at_once, shifted=False)
-    _, lanes, width = schedule.choose(
-        (passing.plan, passing.plan), count, 1 if passing.alone else most_at_once, shards
+    count, devices = passing.examples.size, schedule.device_count(passing.examples.data)
+    total = held.examples.size
+    at_once = block_size(held, total, most_at_once)
+    most = min(
+        schedule.budget(passing.plan) // passing.plan.bytes_per_example, most_at_once or count
     )
-    if most_at_once is None:
-        pair_bytes = max(engine.pair_bytes(x.types) for x in (passing, held))
-        most = schedule.budget(passing.plan) // (size * pair_bytes)
-        width = schedule.even_width(count // lanes, min(width, most))
-    window = windows.reader(passing.examples, 1, lanes, width, shards)
+    most = min(most, hardware.gram_budget() // (at_once * max(passing.pair_bytes, held.pair_bytes)))
+    shards = math.gcd(count, devices, 1 if passing.alone else most_at_once or 0)
+    most = 1 if passing.alone else min(most, (most_at_once or count) // shards)
+    width = schedule.best_width(count // shards, most)
+    # Past this size, computing the passing vectors is a small part of the work.
+    most = min(_PAIRS_PER_VECTOR * passing.cost_in_pairs, _most_stored(held, width, most_at_once))
+    size = schedule.even_width(total, max(most, at_once))
+    at_once = schedule.best_width(size, at_once)
+    window = windows.reader(passing.examples, 1, shards, width, devices)
+    read, types = _reader(held, at_once)
+
+    def stored(first: jax.Array) -> PyTree:
+        if at_once == size:
+            return read(first)
+
+        def step(block: PyTree, start: Any) -> tuple[PyTree, None]:
+            return _store(block, read(first + start), start), None
+
+        return jax.lax.scan(step, _zeros(types, size), _starts(size, at_once))[0]
 
     @jax.jit  # So that it is traced once, for its types and for the loop.
     def against_block(start: jax.Array) -> tuple[jax.Array, PyTree, PyTree]:
-        block, held_aux = held.of(windows.take(held.examples, start, size))
+        block, held_aux = stored(start)
 
         def compute(start: Any, _: Any) -> sweep.Window:
             found, aux = passing.of(window(start).map_examples(lambda x: x[:, 0]))
             rows = engine.gram(found, block, passing.dtype), aux
-            return Outputs(rows=jax.tree.map(lambda x: x[:, None], rows)), jnp.ones(lanes * width)
+            return Outputs(rows=jax.tree.map(lambda x: x[:, None], rows)), jnp.ones(shards * width)
 
-        products, aux = sweep.loop(compute, lanes, count // lanes, width, 1).rows
+        products, aux = sweep.loop(compute, shards, count // shards, width, 1).rows
         return products, aux, held_aux
 
-    starts = _starts(held.examples.size, size)
+    starts = _starts(total, size)
     if len(starts) == 1:
         return against_block(starts[0])
 
-    def step(_: PyTree, start: jax.Array) -> tuple[PyTree, PyTree]:
+    def step(_: PyTree, start: Any) -> tuple[PyTree, PyTree]:
         products, aux, held_aux = against_block(start)
         return aux, (products.T, held_aux)
 
     no_aux = outputs.neutral(Outputs(rows=jax.eval_shape(against_block, starts[0])[1])).rows
     aux, blocks = jax.lax.scan(step, no_aux, starts)
-    transposed, held_aux = _join(blocks, held.examples.size)
+    transposed, held_aux = _join(blocks, total)
     return transposed.T, aux, held_aux
 
 
@@ -208,6 +244,6 @@ def _join(stacked: PyTree, count: int) -> PyTree:
     return jax.tree.map(join, stacked)
 
 
-def _starts(count: int, size: int) -> jax.Array:
+def _starts(count: int, size: int) -> np.ndarray:
     """Where each block starts; the last is moved back to fit."""
-    return jnp.minimum(jnp.arange(0, count, size, dtype=jnp.int32), count - size)
+    return np.minimum(np.arange(0, count, size, dtype=np.int32), count - size)

@@ -1,4 +1,4 @@
-"""Chooses how many pieces of a batch to compute side by side, and by which plan."""
+"""Chooses how many groups of a batch to compute side by side, and by which plan."""
 
 import math
 from typing import NamedTuple
@@ -10,27 +10,35 @@ from optax_sam._base import hardware
 from optax_sam._base.hardware import MIB
 from optax_sam._base.trees import PyTree
 
+_TOKENS_PER_STEP = 64
+_COST_OF_A_STEP = 1 / 16  # As a share of the work on its examples.
+
 
 class Schedule(NamedTuple):
     plan: engine.Plan
-    lanes: int  # Equal runs of the batch that advance together.
-    width: int  # The pieces that each lane takes in one step.
+    shards: int  # Equal runs of the batch that advance together.
+    width: int  # The groups that each shard takes in one step.
 
 
-def shards(data: PyTree) -> int:
+def device_count(data: PyTree) -> int:
     """Over how many devices `jit` may have spread the batch."""
     mesh = jax.typeof(jax.tree.leaves(data)[0]).sharding.mesh
     return math.prod(mesh.shape[name] for name in mesh.auto_axes)
 
 
 def budget(plan: engine.Plan) -> int:
-    """The bytes to spend on the pieces in flight on one device."""
+    """The bytes to spend on the groups in flight on one device."""
     if not plan.is_factored:
         return hardware.batch_budget(16 * MIB)
-    # A CPU is fastest on what fits its cache. But each step also makes a pass over the sums,
-    # which a large model must spread over enough examples. Tables need only two.
-    spread = max(plan.dense_bytes - plan.table_bytes, min(plan.dense_bytes, plan.bytes_per_piece))
-    return hardware.batch_budget(max(32 * MIB, 2 * spread))
+    # A CPU is fastest on what fits its cache. But each step reads the weights and passes over the
+    # sums, which a large matrix must spread over enough tokens. Tables need only two examples.
+    forms = [x for x in next(iter(plan.gradients or ()), ()) if x and x.rank]
+    matrices = sum(x.if_dense for x in forms)
+    _, rank = max(((x.if_dense, x.rank or 1) for x in forms), default=(0, 1))
+    each, sums = plan.bytes_per_example, plan.dense_bytes
+    for_weights = min(each * _TOKENS_PER_STEP // rank, 5 * matrices, 128 * MIB)
+    for_sums = max(3 * min(matrices, sums) // 4, 2 * min(each, sums))
+    return hardware.batch_budget(max(32 * MIB, for_weights, for_sums))
 
 
 def even_width(count: int, most: int) -> int:
@@ -39,16 +47,23 @@ def even_width(count: int, most: int) -> int:
     return -(-count // steps)
 
 
+def best_width(count: int, most: int) -> int:
+    """As `even_width`, but with more steps where that saves repeating examples in the last."""
+    most = even_width(count, most)
+    widths = {even_width(count, width) for width in range(most // 2 + 1, most + 1)}
+    return min(widths, key=lambda width: -(-count // width) * (width + most * _COST_OF_A_STEP))
+
+
 def choose(
     plans: tuple[engine.Plan, engine.Plan], count: int, most_at_once: int | None, devices: int
 ) -> Schedule:
     plain, plan = plans
-    lanes = math.gcd(count, devices, most_at_once or 0)
-    most = most_at_once // lanes if most_at_once else budget(plan) // plan.bytes_per_piece
-    width = even_width(count // lanes, most)
-    if plan.acts_on_the_outside:  # No piece may be repeated.
-        width = max(w for w in range(1, width + 1) if count // lanes % w == 0)
-    # A batch that is one piece has no copies of the parameters to save.
-    if count == 1 or not (plan.is_factored or lanes * width > 1):
+    shards = math.gcd(count, devices, most_at_once or 0)
+    most = most_at_once // shards if most_at_once else budget(plan) // plan.bytes_per_example
+    width = best_width(count // shards, most)
+    if plan.acts_on_the_outside:  # No group may be repeated.
+        width = max(w for w in range(1, width + 1) if count // shards % w == 0)
+    # A batch that is one group has no copies of the parameters to save.
+    if count == 1 or not (plan.is_factored or shards * width > 1):
         plan = plain
-    return Schedule(plan._replace(runs_in_loop=lanes * width < count), lanes, width)
+    return Schedule(plan._replace(runs_in_loop=shards * width < count), shards, width)

@@ -1,4 +1,4 @@
-"""The one loop over the pieces of a batch."""
+"""The one loop over the groups of a batch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from optax_sam import _factored as engine
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import explicit, outputs, schedule, windows
+from optax_sam._batching import explicit, outputs, recording, schedule, windows
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss.batch import Batch
 
-# The results of pieces computed side by side, and each one's share of the whole batch's weight.
+# The results of groups computed side by side, and each one's share of the whole batch's weight.
 Window = tuple[Outputs, jax.Array]
 
 
@@ -26,7 +26,7 @@ def total_weight(batch: Batch, devices: Devices) -> Any:
 
 
 def over_devices(fn: Callable[[Batch], Outputs], batch: Batch, devices: Devices) -> Outputs:
-    """Runs `fn` with each device's whole batch as one piece."""
+    """Runs `fn` with each device's whole batch as one group."""
     results = fn(batch.fold_keys(devices.index) if devices.names else batch)
     if batch.weights is None:
         shares = jnp.full(1, 1 / devices.count)
@@ -38,22 +38,22 @@ def over_devices(fn: Callable[[Batch], Outputs], batch: Batch, devices: Devices)
     return outputs.finish(outputs.reduce(side_by_side, shares), results, devices)
 
 
-def plan_pieces(
+def _plans(
     fn: Callable[[Batch], Outputs], batch: Batch, size: int, index: Any, *, factored: bool
 ) -> tuple[engine.Plan, engine.Plan]:
     """The plain and the factored plan of `fn`, for `(examples, index)` pairs."""
 
-    def of_piece(piece: tuple[Batch, jax.Array]) -> tuple[Any, ...]:
-        examples, index = piece
+    def of_group(group: tuple[Batch, jax.Array]) -> tuple[Any, ...]:
+        examples, index = group
         results = fn(examples._replace(keys=batch.keys).fold_keys(index))
         return results[:4], results[4:]
 
     first = windows.take(batch._replace(keys=[]), 0, size)
     objections = (None, None, engine.moments_pay, engine.norm_needs_dense)
-    return engine.make_plan(of_piece, (first, index), factored=factored, objections=objections)
+    return engine.make_plan(of_group, (first, index), factored=factored, objections=objections)
 
 
-def _equal_pieces(
+def _equal_groups(
     fn: Callable[[Batch], Outputs],
     batch: Batch,
     size: int,
@@ -61,40 +61,38 @@ def _equal_pieces(
     total: Any,
     most_at_once: int | None,
     factored: bool,
-) -> tuple[Outputs, Outputs]:
-    """The partial results of a batch that `size` divides, and the types of one piece's."""
+) -> tuple[Outputs, schedule.Schedule]:
+    """The partial results of a batch that `size` divides, and how they were computed."""
     count = batch.size // size
     first_index = jnp.asarray(first_index, jnp.int32)
     alone = explicit.mesh_of(batch) is not None
     most_at_once = 1 if alone else most_at_once
-    plans = plan_pieces(fn, batch, size, first_index, factored=factored and not alone)
-    shards = schedule.shards(batch.data)
-    plan, lanes, width = schedule.choose(plans, count, most_at_once, shards)
-    depth = count // lanes
-    window = windows.reader(batch._replace(keys=[]), size, lanes, width, shards)
+    plans = _plans(fn, batch, size, first_index, factored=factored and not alone)
+    devices = schedule.device_count(batch.data)
+    plan, shards, width = chosen = schedule.choose(plans, count, most_at_once, devices)
+    depth = count // shards
+    window = windows.reader(batch._replace(keys=[]), size, shards, width, devices)
 
     def compute(start: Any, done: Any) -> Window:
-        places = jnp.tile(jnp.arange(width, dtype=jnp.int32), lanes) + start
-        indices = jnp.repeat(jnp.arange(lanes, dtype=jnp.int32) * depth, width) + places
-        pieces = window(start)
-        lazy, dense = plan.run((pieces, first_index + indices))
+        places = jnp.tile(jnp.arange(width, dtype=jnp.int32), shards) + start
+        indices = jnp.repeat(jnp.arange(shards, dtype=jnp.int32) * depth, width) + places
+        groups = window(start)
+        lazy, dense = plan.run((groups, first_index + indices))
         results = Outputs(*lazy, *dense)
         weights = jnp.full(len(places), float(size))
-        if pieces.weights is not None:
-            weights = pieces.weights.sum(1)
+        if groups.weights is not None:
+            weights = groups.weights.sum(1)
             results = outputs.drop(results, weights != 0)
         # The last window is moved back to fit, and must not count what it repeats.
         if depth % width:
             results = outputs.drop_from_sums(results, places >= done)
         return results, jnp.where(places >= done, weights / total, 0)
 
-    lazy_types, dense_types = plan.results
-    types = Outputs(*lazy_types, *dense_types)
-    return loop(compute, lanes, depth, width, size), types
+    return loop(compute, shards, depth, width, size), chosen
 
 
 def loop(
-    compute: Callable[[Any, Any], Window], lanes: int, depth: int, width: int, size: int
+    compute: Callable[[Any, Any], Window], shards: int, depth: int, width: int, size: int
 ) -> Outputs:
     """Merges `compute(start, done)` over the windows, and writes their rows in place."""
     if width == depth:
@@ -108,22 +106,22 @@ def loop(
         partial = outputs.accumulate(so_far[0], *compute(start, done))
 
         def write(rows: jax.Array, new: jax.Array) -> jax.Array:
-            new = explicit.unshard_rows(new).reshape(lanes, width * size, *new.shape[1:])
+            new = explicit.unshard_rows(new).reshape(shards, width * size, *new.shape[1:])
             return jax.lax.dynamic_update_slice_in_dim(rows, new, start * size, 1)
 
         return (partial._replace(rows=None), jax.tree.map(write, so_far[1], partial.rows)), None
 
     def room(x: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(explicit.unshard_rows(x)[:1], (lanes, depth * size, *x.shape[1:]))
+        return jnp.broadcast_to(explicit.unshard_rows(x)[:1], (shards, depth * size, *x.shape[1:]))
 
     empty = outputs.neutral(shapes)
     start = empty._replace(rows=None), jax.tree.map(room, empty.rows)
     (partial, rows), _ = jax.lax.scan(step, start, jnp.arange(0, depth, width, dtype=jnp.int32))
-    rows = jax.tree.map(lambda x: x.reshape(lanes * depth * size, *x.shape[2:]), rows)
+    rows = jax.tree.map(lambda x: x.reshape(shards * depth * size, *x.shape[2:]), rows)
     return partial._replace(rows=rows)
 
 
-def over_pieces(
+def in_groups(
     fn: Callable[[Batch], Outputs],
     batch: Batch,
     size: int,
@@ -132,39 +130,40 @@ def over_pieces(
     most_at_once: int | None = None,
     factored: bool = False,
     indices: tuple[Any, ...] | None = None,
-    last_alone: bool = False,
+    last_alone: int = 0,
 ) -> Outputs:
     """Runs `fn` on each run of `size` examples, and on the shorter run that is left.
 
     Args:
-        fn: The function of one piece, whose keys are folded with the piece's index.
+        fn: The function of one group, whose keys are folded with the group's index.
         batch: This device's examples.
-        size: The examples in a piece.
+        size: The examples in a group.
         devices: The devices over which the results are put together.
-        most_at_once: A limit on the pieces computed side by side; by default, memory decides.
+        most_at_once: A limit on the groups computed side by side; by default, memory decides.
         factored: Whether the factored engine may be used.
-        indices: The indices of the first piece and of the short one; by default, pieces are
+        indices: The indices of the first group and of the short one; by default, groups are
             numbered through the devices in order.
-        last_alone: Whether the last example is a piece of its own.
+        last_alone: How many examples at the end make a group of their own.
     """
     if not batch.size:
-        results = over_pieces(fn, batch.as_padding(), 1, devices, factored=factored)
+        results = in_groups(fn, batch.as_padding(), 1, devices, factored=factored)
         return results._replace(rows=jax.tree.map(lambda x: x[:0], results.rows))
     full, left_over = divmod(batch.size - last_alone, size)
     runs = [(0, full * size, size), (full * size, left_over, left_over)]
-    runs += [(batch.size - 1, 1, 1)] * last_alone
+    runs += [(batch.size - last_alone, last_alone, last_alone)] * bool(last_alone)
     if indices is None:
-        first = devices.index * (full + bool(left_over) + last_alone)
+        first = devices.index * (full + bool(left_over) + bool(last_alone))
         indices = (first, first + full, first + full + bool(left_over))[: len(runs)]
     total = total_weight(batch, devices)
     done = [
-        _equal_pieces(
-            fn, windows.take(batch, start, length), piece, index, total, most_at_once, factored
+        _equal_groups(
+            fn, windows.take(batch, start, length), group, index, total, most_at_once, factored
         )
-        for (start, length, piece), index in zip(runs, indices, strict=True)
+        for (start, length, group), index in zip(runs, indices, strict=True)
         if length
     ]
-    partial, types = done[0]
+    partial, (plan, shards, width) = done[0]
+    recording.add(recording.Loop(plan, full + bool(left_over), shards * width))
     for last, _ in done[1:]:
         rows = jax.tree.map(
             lambda *runs: jnp.concatenate(list(map(explicit.unshard_rows, runs))),
@@ -172,4 +171,5 @@ def over_pieces(
             last.rows,
         )
         partial = outputs.merge(partial, last)._replace(rows=rows)
-    return outputs.finish(partial, types, devices)
+    lazy_types, dense_types = plan.results
+    return outputs.finish(partial, Outputs(*lazy_types, *dense_types), devices)

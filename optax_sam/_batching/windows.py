@@ -16,10 +16,10 @@ def _cut(x: jax.Array, cut: Callable[[jax.Array], jax.Array]) -> jax.Array:
     mesh, spec = explicit.mesh_of(x), explicit.spec_of(x)
     if mesh is None or not spec[0]:
         return cut(x)
-    piece = cut(explicit.unshard_rows(x))
+    part = cut(explicit.unshard_rows(x))
     names = spec[0] if isinstance(spec[0], tuple) else (spec[0],)
-    divides = len(piece) % math.prod(mesh.shape[name] for name in names) == 0
-    return explicit.place(piece, spec, mesh) if divides else piece
+    divides = len(part) % math.prod(mesh.shape[name] for name in names) == 0
+    return explicit.place(part, spec, mesh) if divides else part
 
 
 def columns(batch: Batch, period: int, start: int, stop: int) -> Batch:
@@ -43,15 +43,15 @@ def take(batch: Batch, start: Any, size: int) -> Batch:
     return batch if size == batch.size else batch.map_examples(lambda x: _cut(x, cut))
 
 
-def _by_device(x: jax.Array, lanes: int, parts: int, size: int) -> jax.Array:
-    """The examples as `(lanes, parts, pieces, size // parts, ...)`, with each piece in `parts`.
+def _by_device(x: jax.Array, shards: int, parts: int, size: int) -> jax.Array:
+    """The examples as `(shards, parts, groups, size // parts, ...)`, with each group in `parts`.
 
     The first two axes take over the batch's sharding, so a slice along the third is local.
     """
-    depth = len(x) // (lanes * size)
+    depth = len(x) // (shards * size)
 
     def deal(x: jax.Array) -> jax.Array:
-        cut = x.reshape(lanes, depth, parts, size // parts, *x.shape[1:])
+        cut = x.reshape(shards, depth, parts, size // parts, *x.shape[1:])
         return cut.swapaxes(1, 2).reshape(x.shape)
 
     if parts > 1:
@@ -61,27 +61,29 @@ def _by_device(x: jax.Array, lanes: int, parts: int, size: int) -> jax.Array:
         stays = (deal(places) == places).reshape(-1, *[1] * (x.ndim - 1))
         # A transposition is cheaper than indexing, but if it is uneven its own sharding wins.
         x = jnp.where(stays, x, x[deal(places)] if depth % parts else deal(x))
-    return x.reshape(lanes, parts, depth, size // parts, *x.shape[1:])
+    return x.reshape(shards, parts, depth, size // parts, *x.shape[1:])
 
 
-def reader(batch: Batch, size: int, lanes: int, width: int, shards: int) -> Callable[[Any], Batch]:
-    """The function from a place in the lanes to the next `width` pieces of each.
+def reader(
+    batch: Batch, size: int, shards: int, width: int, devices: int
+) -> Callable[[Any], Batch]:
+    """The function from a place in the shards to the next `width` groups of each.
 
-    A lane is a run of pieces that a sharded batch keeps on one device. Where there are fewer
-    lanes than `shards`, each piece is spread over the devices left. Windows have the shape
-    `(lanes * width, size, ...)`.
+    A shard is a run of groups that a sharded batch keeps on one device. Where there are fewer
+    shards than `devices`, each group is spread over the devices left. Windows have the shape
+    `(shards * width, size, ...)`.
     """
-    count = lanes * width
-    parts = math.gcd(size, shards // lanes)
+    count = shards * width
+    parts = math.gcd(size, devices // shards)
 
-    def as_pieces(x: jax.Array) -> jax.Array:
-        # Under Explicit axes, only the former keeps a sharded piece's sharding.
+    def as_groups(x: jax.Array) -> jax.Array:
+        # Under Explicit axes, only the former keeps a sharded group's sharding.
         return x[None] if count == 1 else x.reshape(count, size, *x.shape[1:])
 
-    if lanes * parts == 1 or count * size == batch.size or explicit.mesh_of(batch) is not None:
-        return lambda start: take(batch, start * size, count * size).map_examples(as_pieces)
+    if shards * parts == 1 or count * size == batch.size or explicit.mesh_of(batch) is not None:
+        return lambda start: take(batch, start * size, count * size).map_examples(as_groups)
 
-    dealt = batch.map_examples(lambda x: _by_device(x, lanes, parts, size))
+    dealt = batch.map_examples(lambda x: _by_device(x, shards, parts, size))
 
     def cut(x: jax.Array, start: Any) -> jax.Array:
         window = jax.lax.dynamic_slice_in_dim(x, start, width, 2)

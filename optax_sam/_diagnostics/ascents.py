@@ -11,10 +11,10 @@ import optax
 
 from optax_sam._base import checks, leaves, trees
 from optax_sam._base.trees import PyTree
-from optax_sam._loss.bound import Convention
 from optax_sam._loss.call import Call
-from optax_sam._step import radius, step
-from optax_sam._step.ascent import Inputs, Outcome
+from optax_sam._loss.settings import Settings
+from optax_sam._step import step
+from optax_sam._step.ascent import Inputs, Outcome, Wanted
 from optax_sam._step.method import Method
 
 
@@ -30,27 +30,25 @@ class Effect(NamedTuple):
 class Ascents:
     """The step of a method from its first state, compiled once for every radius."""
 
-    def __init__(self, method: Method, call: Call, convention: Convention) -> None:
+    def __init__(self, method: Method, call: Call, settings: Settings) -> None:
         leaves.require_trainable(call.params)
-        # A step with an automatic radius measures the change of the gradient.
+        geometry = _with_slopes(method.perturbation)
         watched = dataclasses.replace(
-            method,
-            rho=radius.auto_rho(),
-            direction=optax.identity(),
-            geometry=lambda _: _with_slopes(method.perturbation),
+            method, direction=optax.identity(), geometry=lambda _: geometry
         )
 
         @jax.jit
         def take_step(arrays: Call, rho: jax.Array) -> Outcome:
             given = leaves.merge(arrays, call)
-            return step.step(watched, given, convention, Inputs(rho, watched.init(given.params)))
+            inputs = Inputs(rho, watched.init(given.params), measures=True)
+            return step.step(watched, given, settings, inputs, Wanted(value=False))
 
         arrays = jax.tree.map(lambda x: x if checks.is_array(x) else None, call)
         dtype = trees.real_dtype(leaves.trainable(call.params))
         self._step = lambda rho: take_step(arrays, np.asarray(rho, dtype))
         # With a stride, only the second pass sees every example.
         self._plain = self._step(0.0)
-        self.loss = float(self._plain.perturbed_loss)
+        self.loss = float(self._plain.info.perturbed_loss)
         self.effects: dict[float, Effect] = {}
         if not (math.isfinite(self.loss) and jax.jit(trees.all_finite)(self._plain.grads)):
             raise ValueError(
@@ -68,7 +66,7 @@ class Ascents:
         squared_change, squared_gradient, _ = map(float, outcome.response)
         _, (_, slopes) = outcome.memory.perturbation_state
         return Effect(
-            float(outcome.perturbed_loss) - self.loss,
+            float(outcome.info.perturbed_loss) - self.loss,
             math.sqrt(squared_change / squared_gradient) if squared_gradient else 0.0,
             float(_degrees_between(self._plain.grads, outcome.grads)),
             {jax.tree_util.keystr(at): float(x) for at, x in jax.tree.leaves_with_path(slopes)},

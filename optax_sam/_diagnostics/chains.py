@@ -1,4 +1,4 @@
-"""Finds the faults of an Optax chain that no link can see from inside."""
+"""Finds the faults of an Optax chain that none of its members can see from inside."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,21 +19,22 @@ from optax_sam._step.record import AutoSamState, SamState
 _MOST_STEPS = 1024
 _SAM_STATES = (SamState, AutoSamState)
 
-_ACCUMULATES = (
-    "optax.MultiSteps is around sam, which then ascends along the accumulated gradient but takes "
-    "its second gradient on the last micro-batch alone. Write chain(sam, MultiSteps(base, k)), or "
-    "pass the whole batch to sam(microbatch_size=...)."
+_GETS_PAST = (
+    "SAM's term is added after what comes before sam, so clipping there does not bound it, and "
+    "MultiSteps around it takes that term from the last micro-batch alone. To treat it like the "
+    "rest of the gradient, put sam first, as in chain(sam, clip_by_global_norm(1.0), adam(1e-3))."
 )
-_THROWN_AWAY = (
-    "The output of a link before sam is thrown away, since SAM's second gradient replaces it. "
-    "Clipping, noise, weight decay or an optimizer placed there never reaches the update, and a "
-    "privacy mechanism there protects nothing. Put sam first and only once, as in chain(sam, "
-    "clip_by_global_norm(1.0), adam(1e-3)). For privacy, add the noise to "
-    "clipped_grad_sum(sam_loss(loss_fn), clip_norm)."
+_NOT_PRIVATE = (
+    "SAM's term is added after the privacy mechanism, which then protects nothing. Add the noise "
+    "to clipped_grad_sum(sam_loss(loss_fn), clip_norm) instead."
+)
+_UNGUARDED = (
+    "optax.apply_if_finite is around sam, so it checks the first gradient only, and a NaN of the "
+    "second reaches the optimizer. Write chain(sam, apply_if_finite(base, n))."
 )
 _DROPPERS = (
-    "Look for set_to_zero, a factor or learning rate of zero, and links that compute a gradient of "
-    "their own, such as minsr and gauss_newton."
+    "Look for set_to_zero, a factor or learning rate of zero, and transformations that compute a "
+    "gradient of their own, such as minsr and gauss_newton."
 )
 
 
@@ -61,11 +62,6 @@ def check(
         trial = Trial(optimizer, loss, value, grads, batch)
         if states_of(optax.contrib.SAMState, trial.first_state):
             raise Unchecked("optax.contrib.sam climbs on purpose, on every other step")
-        if is_wrapped := bool(_accumulators_of_sam(trial.first_state)):
-            if _accumulates(trial, grads):
-                findings.warnings.append(_ACCUMULATES)
-                raise Unchecked("mend the place of MultiSteps first")
-            findings.notes.append(f"This does no harm while k is 1: {_ACCUMULATES}")
         routes = trial.routes()
     except (TypeError, ValueError) as error:
         error.add_note(
@@ -76,30 +72,19 @@ def check(
 
     if not routes.has_sam:
         findings.notes.append(
-            "No sam link of the optimizer was given the loss. That is right if the gradient comes "
+            "No sam in the optimizer was given the loss. That is right if the gradient comes "
             "from sam_grad, sam_loss or stateful_value_and_grad."
         )
-    if is_wrapped:
-        findings.skipped.append("Links before sam: MultiSteps around it hides them.")
     elif routes.is_input_changed:
-        findings.warnings.append(_THROWN_AWAY)
+        is_private = states_of(optax.contrib.DifferentiallyPrivateAggregateState, trial.first_state)
+        (findings.warnings if is_private else findings.notes).append(
+            _NOT_PRIVATE if is_private else _GETS_PAST
+        )
+    for guard in states_of(optax.ApplyIfFiniteState, trial.first_state):
+        inner = guard.inner_state
+        if states_of(_SAM_STATES, inner) and not states_of(optax.ApplyIfFiniteState, inner):
+            findings.warnings.append(_UNGUARDED)
     _check_updates(trial, routes, loss, grads, findings)
-
-
-def _accumulators_of_sam(state: PyTree) -> list[Any]:
-    found = []
-    for outer in states_of(optax.MultiStepsState, state):
-        if states_of(_SAM_STATES, outer.inner_opt_state):
-            found += [outer, *_accumulators_of_sam(outer.inner_opt_state)]
-    return found
-
-
-def _accumulates(trial: Trial, grads: Arrays) -> bool:
-    try:
-        _, state = trial.step(trial.first_state, grads)
-    except TypeError:  # Within a chain, MultiSteps keeps `value_fn` from what it wraps.
-        return True
-    return any(x.mini_step != 0 for x in _accumulators_of_sam(state))
 
 
 def _check_updates(
@@ -109,7 +94,7 @@ def _check_updates(
         return listed([loss.paths[i] for i in indices])
 
     whose = "SAM's gradient" if routes.has_sam else "The gradient"
-    dropped = f"{whose} is dropped by a later link"
+    dropped = f"{whose} is dropped later in the chain"
     awaited = [i for i in routes.follow_sam if np.asarray(grads[i]).any()]
     responses = _first_responses(trial, grads, awaited)
     if not responses:
@@ -126,8 +111,8 @@ def _check_updates(
     elif (climbing := _climbing(responses)) and len(climbing) == len(responses):
         findings.warnings.append(
             "The chain climbs the loss: its update points along the gradient. sam returns a "
-            "gradient, so exactly one link after it must negate that, as an optimizer does in "
-            "chain(sam(0.05), optax.adam(1e-3))."
+            "gradient, so exactly one transformation after it must negate that, as an optimizer "
+            "does in chain(sam(0.05), optax.adam(1e-3))."
         )
     elif climbing:
         findings.warnings.append(

@@ -15,14 +15,12 @@ from optax_sam._diagnostics import (
     connectivity,
     examples,
     flat_loss,
-    independence,
     precision,
     randomness,
-    summation,
     zero_factors,
 )
 from optax_sam._diagnostics.flat_loss import Arrays, Backward, FlatLoss
-from optax_sam._diagnostics.report import Diagnosis, Findings, Unchecked, listed
+from optax_sam._diagnostics.report import Diagnosis, Findings, listed
 from optax_sam._loss import measured
 from optax_sam._loss.call import BatchArgnums, Call
 
@@ -47,13 +45,13 @@ def diagnose(
     Where a loss does not depend on a parameter, JAX returns zeros and says nothing. This names
     the leaves that are disconnected (from the traced program, so for every input), or whose
     gradient is zero or not finite (on these arguments). It also warns of an `(n, 1)` prediction
-    broadcast against an `(n,)` target, examples that are not independent, a sum in place of a
-    mean, a random key captured in a closure, and parameters too coarse to hold the perturbation.
-    Given the optimizer, it finds a chain that climbs, `MultiSteps` around `sam`, a later link that
-    drops SAM's gradient, and an earlier link whose output is thrown away.
+    broadcast against an `(n,)` target, examples that are not independent, a random key captured
+    in a closure, and parameters too coarse to hold the perturbation. Given the optimizer, it finds
+    a chain that climbs, a later transformation that drops SAM's gradient, and a guard such as
+    clipping that SAM's term gets past.
 
-    Call it once before training, outside `jax.jit`. It compiles the gradient once, the loss twice
-    and the optimizer's update, and evaluates each a few times.
+    Call it once before training, outside `jax.jit`. It compiles the gradient and the optimizer's
+    update, and evaluates each a few times.
 
     Args:
         loss_fn: Called as `loss_fn(params, *args, **kwargs)`, and traced as by `jax.jit`. Returns
@@ -88,25 +86,23 @@ def diagnose(
         chains.check_optimizer(optimizer)
     call = measured.call_of(loss_fn, params, args, kwargs, wrt)
     flat_loss.require_values("diagnose", call)
-    # An accelerator's fast matrix products would blur the tests that compare batches.
+    # An accelerator's fast matrix products would blur the check of precision.
     with jax.default_matmul_precision("highest"):
         return _examine(call, batch_argnums, float(rho), optimizer)
 
 
 def _examine(call: Call, batch_argnums: BatchArgnums, rho: float, optimizer: Any) -> Diagnosis:
-    slots = examples.likely_slots(call, batch_argnums)
+    findings = Findings()
+    batch = examples.check(call, batch_argnums, findings)
     loss = flat_loss.flatten(call)
     backward = flat_loss.differentiate(loss)
     reasons = connectivity.disconnected(loss, backward)
-    broadcasts = broadcasting.warnings(loss)
-    findings = Findings(warnings=broadcasts + randomness.warnings(loss))
+    # A broadcast mixes the examples, and its warning says how.
+    findings.warnings = (broadcasting.warnings(loss) or findings.warnings) + randomness.warnings(
+        loss
+    )
     if loss.untrainable:
         findings.skipped.append(f"Leaves that are not floating: {', '.join(loss.untrainable)}.")
-    if refusal := examples.refusal(call, batch_argnums):
-        findings.notes.append(
-            "m, microbatch_size, ascent_stride and the per-example functions refuse this call, "
-            f"although SAM on the whole batch takes it: {refusal}"
-        )
 
     zero, non_finite = list[int](), list[int]()
     if backward is None:
@@ -118,14 +114,9 @@ def _examine(call: Call, batch_argnums: BatchArgnums, rho: float, optimizer: Any
         # A custom rule may return a gradient that ignores its cotangent.
         reasons = {i: reason for i, reason in reasons.items() if i in zero}
         zero = [i for i in zero if i not in reasons]
-        with findings.checking("Whether the loss is a mean over independent examples"):
-            batch = examples.find(call, loss, slots, are_given=batch_argnums is not None)
-            if broadcasts:
-                raise Unchecked("the broadcast mixes them, so mend that first")
-            _check_mean(loss, backward, batch, findings, is_refused=refusal is not None)
         if optimizer is not None:
             with findings.checking("The optimizer"):
-                chains.check(optimizer, loss, value, grads, [*call.named(slots).values()], findings)
+                chains.check(optimizer, loss, value, grads, batch, findings)
 
     return Diagnosis(
         reasons={loss.paths[i]: why for i, why in reasons.items() if loss.params[i].size},
@@ -159,22 +150,3 @@ def _check_gradient(
             "another factor starts at zero, as in LoRA. It flows once that factor has moved."
         )
     return [i for i in zero if i not in waiting], non_finite
-
-
-def _check_mean(
-    loss: FlatLoss,
-    backward: Backward,
-    batch: examples.FoundBatch,
-    findings: Findings,
-    *,
-    is_refused: bool,
-) -> None:
-    interactions = []
-    with findings.checking("Independence of the examples"):
-        interactions = independence.warnings(loss, backward, batch)
-    findings.warnings += interactions
-    with findings.checking("Whether the loss is a mean or a sum"):
-        if found := summation.find(loss, batch, independent=not interactions):
-            # No term of a call that cannot be split is divided in silence.
-            is_fault = found.is_whole or not is_refused
-            (findings.warnings if is_fault else findings.notes).append(found.message)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from optax_sam._base import checks, flow, jaxprs
@@ -15,15 +14,11 @@ from optax_sam._diagnostics.report import Reason
 _STEP_FUNCTIONS = frozenset({"round", "floor", "ceil", "sign"})
 
 
-def _is_floating(atom: jaxprs.Atom) -> bool:
-    return jnp.issubdtype(jaxprs.dtype(atom), jnp.inexact)
-
-
 def _block_integers(equation: Equation, operands: Sequence[Marks]) -> Marks | None:
     name = equation.primitive.name
     if name in jaxprs.CUSTOM_DERIVATIVES:  # Its body says nothing about its derivative.
         return flow.union(operands)
-    discrete = name in _STEP_FUNCTIONS or not any(map(_is_floating, equation.outvars))
+    discrete = name in _STEP_FUNCTIONS or not any(map(jaxprs.is_floating, equation.outvars))
     return flow.UNMARKED if discrete else None
 
 

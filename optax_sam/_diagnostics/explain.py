@@ -11,6 +11,7 @@ import optax
 from optax_sam import _factored as engine
 from optax_sam._base import checks, hardware, trees
 from optax_sam._base.trees import PyTree
+from optax_sam._batching import recording
 from optax_sam._diagnostics import findings
 from optax_sam._loss.call import BatchArgnums, Call
 from optax_sam._per_example import mapping
@@ -75,22 +76,25 @@ class Explanation:
         return "\n".join([*lines, repr(self)])
 
 
-def _leaf_plan(path: Any, leaf: jax.Array, place: int, found: findings.Finding) -> LeafPlan:
-    passes = [x[place] for x in found.passes]
-    factored = all(map(engine.is_lazy, passes))
-    if found.why_all_dense:
-        factored, reason = False, found.why_all_dense
-    elif factored:
-        rank = passes[0].rank
+def _leaf_plan(path: Any, leaf: Any, forms: list[engine.Form], loop: recording.Loop) -> LeafPlan:
+    """`forms` has one entry for each pass that needs the leaf's gradient."""
+    size = trees.size_in_bytes(leaf)
+    dense = [form.why_dense for form in forms if form.rank is None]
+    held, factored = size, False
+    if loop.plan.gradients is None:
+        reason = "factored=False"
+    elif loop.groups == 1:
+        reason = "the batch is a single group"
+    elif forms and not dense:
+        (rank, held, *_), factored = forms[0], True
         reason = f"rank {rank}" if rank else "its gradient is the same for every group"
     elif leaf.ndim < 2:
         reason = "it is not a matrix"
+    elif dense:
+        reason = next(filter(None, dense), "no matrix product or lookup makes its gradient")
     else:
-        reasons = (x[place] for x in found.reasons)
-        reason = next(filter(None, reasons), "no matrix product or lookup makes its gradient")
-    held = engine.bytes_per_piece(passes[0] if factored else leaf)
-    name = jax.tree_util.keystr(path)
-    return LeafPlan(name, leaf.shape, factored, reason, held, trees.size_in_bytes(leaf))
+        reason, held, factored = "its gradient is not used", 0, True
+    return LeafPlan(jax.tree_util.keystr(path), leaf.shape, factored, reason, held, size)
 
 
 @takes_options
@@ -109,8 +113,9 @@ def explain(
 ) -> Explanation:
     """Prints, for each leaf, whether its gradient stays factored, why, and its memory.
 
-    It only traces the loss. By default it explains SAM with groups of `m`. With `m=1`, the default
-    here, the answer holds for the per-example norms and the clipped sum too.
+    It only traces the loss, so any array may be given as a `jax.ShapeDtypeStruct`. By default it
+    explains SAM with groups of `m`. With `m=1`, the default here, the answer holds for the
+    per-example norms and the clipped sum too.
 
     Args:
         loss_fn: The batch loss, which may return `(loss, aux)`.
@@ -151,10 +156,15 @@ def explain(
     given = {"batch_argnums": batch_argnums, "keep_batch_dim": keep_batch_dim, "reduce": reduce}
     given = {name: x for name, x in (given | {"method": method}).items() if x is not None}
     with planned_for:
-        found = findings.find(Call(loss_fn, params, args, {}), fn, wrt, given | options)
-    named = enumerate(jax.tree.leaves_with_path(found.trainable))
-    rows = tuple(_leaf_plan(path, leaf, place, found) for place, (path, leaf) in named)
-    at_once = found.groups_at_once
-    report = Explanation(rows, found.groups, at_once, at_once * found.bytes_per_group)
+        trainable, loop = findings.find(Call(loss_fn, params, args, {}), fn, wrt, given | options)
+    named = jax.tree.leaves_with_path(trainable)
+    passes = [forms for forms in loop.plan.gradients or () if len(forms) == len(named)]
+    rows = tuple(
+        _leaf_plan(path, leaf, [form for forms in passes if (form := forms[place])], loop)
+        for place, (path, leaf) in enumerate(named)
+    )
+    report = Explanation(
+        rows, loop.groups, loop.at_once, loop.at_once * loop.plan.bytes_per_example
+    )
     print(report)
     return report

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from optax_sam._base import checks, flow, jaxprs, leaves, skeletons, trees
@@ -76,18 +75,6 @@ def placed_like(x: Any, values: Any) -> Any:
     if not isinstance(x, jax.Array):
         return values
     return jax.device_put(values, x.sharding if x.committed else None)
-
-
-def epsilon(traced: jaxprs.Program) -> float:
-    """The machine epsilon of the coarsest precision in which the program computes."""
-    dtypes = {
-        jaxprs.dtype(atom)
-        for inner in jaxprs.walk(traced)
-        for equation in inner.equations
-        for atom in equation.outvars
-    }
-    epsilons = [float(jnp.finfo(x).eps) for x in dtypes if jnp.issubdtype(x, jnp.inexact)]
-    return max(epsilons, default=0.0)
 
 
 class Backward(NamedTuple):

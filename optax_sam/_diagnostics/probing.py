@@ -14,9 +14,8 @@ from optax_sam._diagnostics import flat_loss
 from optax_sam._diagnostics.ascents import Ascents, Effect
 from optax_sam._diagnostics.probe_report import HARMFUL_CHANGE, WEAK_CHANGE, Probe
 from optax_sam._loss import measured, snapshot
-from optax_sam._loss.bound import Convention
-from optax_sam._loss.call import BatchArgnums, check_batch_argnums
-from optax_sam._step import pure, radius
+from optax_sam._loss.call import BatchArgnums
+from optax_sam._step import pure, radius, steering
 from optax_sam._step.method import Method
 from optax_sam._step.options import Options
 
@@ -66,22 +65,18 @@ def probe(
         >>> print(report.verdict, f"{report.change[report.radii == 0.05][0]:.3f}")
         does almost nothing 0.025
     """
-    checks.function("loss_fn", loss_fn, "probe(loss_fn, params, batch)")
-    check_batch_argnums(batch_argnums)
     options: Any = {name: kwargs.pop(name) for name in Options.__annotations__ if name in kwargs}
     recipe = pure.given_method(rho, method, options)
-    _check_method(recipe)
+    settings = recipe.settings("probe", loss_fn, has_aux=None, batch_argnums=batch_argnums)
+    asked, strength = _radius_and_strength(recipe)
     given_radii = None if radii is None else _checked(radii)
     call = measured.call_of(loss_fn, params, args, kwargs, wrt)
     _warn_of_adapters(params, wrt)
     flat_loss.require_values("probe", call)
-    automatic = recipe.rho if recipe.is_automatic else radius.auto_rho()
-    strength = float(automatic.strength)  # type: ignore[arg-type]
-    asked = None if recipe.is_automatic else float(recipe.rho)
 
     # An accelerator's fast matrix products would pass for a change of the gradient.
     with jax.default_matmul_precision("highest"):
-        ascents = Ascents(recipe, call, Convention(None, batch_argnums))
+        ascents = Ascents(recipe, call, settings)
         if given_radii is None:
             _explore(ascents, asked or pure.DEFAULT_RHO, strength)
         for value in [*(given_radii or []), *([] if asked is None else [asked])]:
@@ -106,18 +101,26 @@ def probe(
     )
 
 
-def _check_method(recipe: Method) -> None:
+def _radius_and_strength(recipe: Method) -> tuple[float | None, float]:
     if recipe.from_history:
         raise ValueError(
             "method ascends along earlier steps' gradients, as momentum_sam does, and one batch "
             "shows none. Leave method out to probe SAM, or read get_info(state) during a run."
         )
-    name, value = ("strength", recipe.rho.strength) if recipe.is_automatic else ("rho", recipe.rho)
+    rule: Any = recipe.rule
+    if isinstance(rule, steering.SteeredRho):
+        raise ValueError(
+            'rho is "validation", which follows a whole run, and probe sees one batch. Pass a '
+            "number, or read get_steering(state) during the run."
+        )
+    is_fixed = isinstance(rule, radius.FixedRho)
+    name, value = ("rho", rule.rho) if is_fixed else ("strength", rule.strength)
     if callable(value):
         raise TypeError(
             f"{name} is a schedule, but probe counts no steps. Pass its value, as in "
             f"{name}=schedule(step)."
         )
+    return (float(value), radius.DEFAULT_STRENGTH) if is_fixed else (None, float(value))
 
 
 def _warn_of_adapters(params: Any, wrt: Any) -> None:

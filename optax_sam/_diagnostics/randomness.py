@@ -2,24 +2,20 @@
 
 from collections.abc import Sequence
 
-from optax_sam._base import flow, jaxprs
+from optax_sam._base import flow
 from optax_sam._base.flow import Marks
 from optax_sam._base.jaxprs import Equation
 from optax_sam._diagnostics.flat_loss import FlatLoss
 
 _PASSED, _CAPTURED = "passed", "captured"
-DRAWS = frozenset({"random_bits", "random_gamma"})
-
-
-def draws(traced: jaxprs.Program) -> bool:
-    return any(x.primitive.name in DRAWS for inner in jaxprs.walk(traced) for x in inner.equations)
+_DRAWS = frozenset({"random_bits", "random_gamma"})
 
 
 def _rule(equation: Equation, operands: Sequence[Marks]) -> Marks | None:
     name = equation.primitive.name
     if name == "random_fold_in":  # Folding in a step number leaves the key out of SAM's sight.
         return operands[0] | (operands[1] - {_PASSED})
-    if name in DRAWS and _PASSED not in operands[0]:
+    if name in _DRAWS and _PASSED not in operands[0]:
         return flow.union(operands) | {_CAPTURED}
     return None
 

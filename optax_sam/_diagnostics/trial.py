@@ -1,4 +1,4 @@
-"""Trial steps of the user's optimizer, in which SAM's link hands on a gradient of our choice.
+"""Trial steps of the user's optimizer, in which `sam` hands on a gradient of our choice.
 
 What the rest of the chain makes of that gradient then depends on no radius and no method.
 """
@@ -16,7 +16,7 @@ from optax_sam._diagnostics.flat_loss import Arrays, FlatLoss
 from optax_sam._step.method import Method
 from optax_sam._step.transformation import StandsIn
 
-# The gradient given to `update`, SAM's before and after its link, and what avoids that link.
+# The gradient given to `update`, SAM's before and after `sam`, and what avoids `sam`.
 _GIVEN, _WAITING, _SAM, _BYPASS = "given", "waiting", "sam", "bypass"
 _COMPUTED = "computed"
 _HOLDS_PROGRAMS = jaxprs.CALLS | {"cond", "scan", "while", "shard_map"}
@@ -25,7 +25,7 @@ _COPIES = frozenset(
 )
 
 
-class _Link(StandsIn):
+class _TrialLoss(StandsIn):
     """The `value_fn` of a trial step. Line searches call it too."""
 
     def __init__(self, loss: Callable[[Arrays], Any], grads: PyTree, met: list[PyTree]) -> None:
@@ -36,7 +36,7 @@ class _Link(StandsIn):
 
     def gradient(self, method: Method, updates: PyTree, params: PyTree) -> PyTree:
         self._met.append(jax.tree.map(lambda _: True, method.chosen(params)))
-        # One equation, in which `Trial.routes` finds both what enters the link and what leaves.
+        # One equation, in which `Trial.routes` finds both what enters `sam` and what leaves.
         return jax.lax.optimization_barrier((self._grads, updates))[0]
 
 
@@ -44,7 +44,7 @@ class Routes(NamedTuple):
     """Where gradients can flow in a chain, whatever their values. Leaves go by their index."""
 
     has_sam: bool
-    is_input_changed: bool  # Whether SAM's link gets anything but the gradient given to `update`.
+    is_input_changed: bool  # Whether `sam` gets anything but the gradient given to `update`.
     follow_sam: list[int]  # The leaves whose update depends on SAM's gradient, or else the given.
     bypass_sam: list[int]  # Those whose update depends on the loss by another way only.
     perturbed: list[int]
@@ -70,7 +70,7 @@ class Trial:
             params, data, plain = fixed
             tree = loss.structure.unflatten
             extras = {
-                "value_fn": _Link(lambda params: loss.fn(params, data), tree(sam), self._met),
+                "value_fn": _TrialLoss(lambda params: loss.fn(params, data), tree(sam), self._met),
                 "value": np.asarray(value, loss.traced.outputs[0].aval.dtype),
                 "grad": tree(plain),
             }
@@ -79,7 +79,7 @@ class Trial:
                     lambda x: data[places[id(x)]] if id(x) in places else x, batch
                 )
                 extras["batch"] = traced[0] if len(batch) == 1 else tuple(traced)
-            updates, state = optax.with_extra_args_support(_as_link(optimizer)).update(
+            updates, state = optax.with_extra_args_support(_as_transformation(optimizer)).update(
                 tree([x[None] for x in given] if private else given), state, tree(params), **extras
             )
             return _checked(jax.tree.leaves(updates), loss), state
@@ -91,7 +91,7 @@ class Trial:
 
     def routes(self) -> Routes:
         def two_steps(given: Arrays, sam: Arrays, fixed: Any, state: PyTree) -> Arrays:
-            """A link may hold a gradient back for a step."""
+            """A transformation may hold a gradient back for a step."""
             return self._step(self._step(state, given, sam, fixed)[1], given, sam, fixed)[0]
 
         grads, entering = self._grads, list[flow.Marks]()
@@ -130,7 +130,7 @@ def states_of(kind: Any, state: PyTree) -> list[Any]:
     return [x for x in nodes if isinstance(x, kind)]
 
 
-def _as_link(optimizer: Any) -> Any:
+def _as_transformation(optimizer: Any) -> Any:
     """`optax.MultiSteps` takes extra arguments, but is no transformation that says so."""
     if isinstance(optimizer, optax.GradientTransformation):
         return optimizer
@@ -142,6 +142,6 @@ def _checked(updates: Arrays, loss: FlatLoss) -> Arrays:
     if shapes != wanted:
         raise ValueError(
             f"optimizer must return updates of the shapes of params, {wanted}, got {shapes}. Look "
-            "for a link that takes per-example gradients but is given SAM's, which is their mean."
+            "for one that takes per-example gradients but is given SAM's, which is their mean."
         )
     return updates

@@ -1,32 +1,44 @@
-"""Runs a function on many small pieces of a batch without building its large matrices.
+"""Runs a function on many examples without building a copy of each large matrix for each.
 
-One piece's gradient for a matrix is a product of two thin factors. The engine traces any
-function of one piece and reruns it with such products left unmultiplied. It knows nothing of
-what the function computes.
+One example's gradient for a matrix is a product of two thin factors. The engine traces any
+function of one example and reruns it with such products left unmultiplied. It knows nothing of
+what the function computes, so a group of examples that share a gradient counts as one example.
 """
 
 from optax_sam._factored.clipping import clipped_sum
-from optax_sam._factored.grams import gram, gram_pays, pair_bytes, subtract_rows
-from optax_sam._factored.lazy import Lazy, bytes_per_piece, is_lazy
+from optax_sam._factored.grams import (
+    for_gram,
+    gram,
+    gram_pays,
+    pair_bytes,
+    pair_operations,
+    subtract_rows,
+)
+from optax_sam._factored.interpreter import Form
+from optax_sam._factored.lazy import Lazy, bytes_per_example, is_lazy, leaf_axes
 from optax_sam._factored.norms import needs_dense as norm_needs_dense
 from optax_sam._factored.plan import Plan, make_plan
-from optax_sam._factored.reductions import drop_pieces, weighted_sum
+from optax_sam._factored.reductions import drop_examples, weighted_sum
 from optax_sam._factored.variances import moments, moments_pay
 
 __all__ = [
+    "Form",
     "Lazy",
     "Plan",
-    "bytes_per_piece",
+    "bytes_per_example",
     "clipped_sum",
-    "drop_pieces",
+    "drop_examples",
+    "for_gram",
     "gram",
     "gram_pays",
     "is_lazy",
+    "leaf_axes",
     "make_plan",
     "moments",
     "moments_pay",
     "norm_needs_dense",
     "pair_bytes",
+    "pair_operations",
     "subtract_rows",
     "weighted_sum",
 ]

@@ -112,11 +112,8 @@ def _accumulate(engine: Evaluator, start: Value, steps: Value, origin: Hashable)
         if isinstance(start, Lazy):
             added = lazy.add(start, added)
             start = Dense(0, varies=False, is_zero=True)
-        try:
-            if isinstance(start, Dense) and start.is_zero:
-                return lazy.worthwhile(added)
-        except Unfactorable as refusal:
-            reason = str(refusal)
+        if isinstance(start, Dense) and start.is_zero:
+            return lazy.weigh(added)
         total = engine.densify(added, reason).array
     else:
         total = lazy.to_array(steps).sum(0)
@@ -181,6 +178,8 @@ def scan(engine: Evaluator, site: Site, operands: list[Value]) -> list[Value]:
         if i in deferred:
             value = _accumulate(engine, starts[i], value, origins[i])
         elif isinstance(value, Lazy):
-            value = value.map(lambda x: x, low_rank.stack, shape=(length, *value.shape))
+            value = value.map(
+                lambda x: x, low_rank.stack, shape=(length, *value.shape), steps=length
+            )
         outputs[i] = value
     return [outputs[i] for i in range(len(outputs))]

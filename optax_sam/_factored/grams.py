@@ -1,4 +1,4 @@
-"""Inner products of every piece with every other."""
+"""Inner products of every example with every other."""
 
 import functools
 import math
@@ -12,18 +12,17 @@ from optax_sam._base.trees import PyTree
 from optax_sam._factored import lazy, norms, redo, reductions
 from optax_sam._factored.lazy import Lazy, is_lazy
 from optax_sam._factored.low_rank import LowRank
-from optax_sam._factored.products import HIGHEST
 
 
 def gram_pays(value: Lazy) -> str:
-    """Two pieces' inner product costs rank² times the factors' widths, or one dense pass."""
+    """Two examples' inner product costs rank² times the factors' widths, or one dense pass."""
     if value.rank * lazy.entries(value) > 4 * math.prod(value.shape):
         return f"pairs of factors of rank {value.rank} would cost more"
     return norms.needs_dense(value)
 
 
 def pair_bytes(results: PyTree) -> int:
-    """The most bytes that `gram` needs for one pair of pieces."""
+    """The most bytes that `gram` needs for one pair of examples."""
     lazies = filter(is_lazy, jax.tree.leaves(results, is_leaf=is_lazy))
     sizes = [
         v.rank**2 * max(t.width("stack") for t in v.terms) * trees.wide_dtype(v.dtype).itemsize
@@ -33,51 +32,57 @@ def pair_bytes(results: PyTree) -> int:
     return 2 * max(sizes, default=8)
 
 
+def pair_operations(results: list[Any]) -> int:
+    """The multiplications that `gram` needs for one pair of examples."""
+    return sum(x.rank * lazy.entries(x) if is_lazy(x) else x.size for x in results)
+
+
 def _count(value: Lazy) -> int:
     return len(value.terms[0].scales if value.terms else value.shared[0].coefficient)  # type: ignore[arg-type]
 
 
-def _lazy_gram(rows: list[Lazy], columns: list[Lazy], dtype: Any) -> jax.Array:
-    rows, columns = (
-        [reductions.balance_pieces(x, _count(x)) for x in xs] for xs in (rows, columns)
-    )
+def for_gram(values: list[Any]) -> list[Any]:
+    """The results of `drop_examples`, in the form that `gram` takes."""
+    # With more than one axis to sum over, XLA would transpose a copy of one operand.
+    return [
+        reductions.balance_examples(x, _count(x)) if is_lazy(x) else x.reshape(len(x), x[0].size)
+        for x in values
+    ]
 
+
+def _lazy_gram(rows: list[Lazy], columns: list[Lazy], dtype: Any) -> jax.Array:
     def against_columns(row: list[Lazy]) -> jax.Array:
         def entry(column: list[Lazy]) -> jax.Array:
             products = map(norms.inner, trees.conj(row), column)
             return functools.reduce(jnp.add, [x.real.astype(dtype) for x in products])
 
-        return jax.vmap(entry, (lazy.piece_axes(columns),))(columns)
+        return jax.vmap(entry, (lazy.example_axes(columns),))(columns)
 
-    matrix = jax.vmap(against_columns, (lazy.piece_axes(rows),))(rows)
+    matrix = jax.vmap(against_columns, (lazy.example_axes(rows),))(rows)
     if not any(map(norms.can_cancel, rows)):
         return matrix
 
-    def is_doubtful(row: list[Lazy]) -> jax.Array:
-        return norms.combine(list(map(norms.estimate, row))).is_doubtful
+    def cancels(row: list[Lazy]) -> jax.Array:
+        return norms.combine(list(map(norms.estimate, row))).cancels
 
-    doubts = jax.vmap(is_doubtful, (lazy.piece_axes(rows),))(rows)
+    cancelling = jax.vmap(cancels, (lazy.example_axes(rows),))(rows)
     estimates, rows, columns = jax.lax.stop_gradient((matrix, rows, columns))
 
-    # With one of two pieces multiplied out, the other's cancellation is no longer squared.
+    # With one of two examples multiplied out, the other's cancellation is no longer squared.
     def redo_row(so_far: jax.Array, place: jax.Array) -> jax.Array:
-        pieces = lazy.map_pieces(redo.take(place), rows)
-        dense = [lazy.balance(lazy.of_shared(lazy.wide_array(x, exact=True))) for x in pieces]
+        examples = lazy.map_examples(redo.take(place), rows)
+        dense = [lazy.balance(lazy.of_shared(lazy.wide_array(x, exact=True))) for x in examples]
         return jax.lax.dynamic_update_index_in_dim(so_far, against_columns(dense), place, 0)
 
-    return redo.with_derivative_of(matrix, redo.each(doubts, redo_row, estimates))
+    return redo.with_derivative_of(matrix, redo.each(cancelling, redo_row, estimates))
 
 
 def gram(rows: PyTree, columns: PyTree, dtype: Any) -> jax.Array:
-    """The real inner products, over all leaves, of each piece in `rows` with each in `columns`.
-
-    Every summand of a lazy leaf must have a piece axis, as it has after `drop_pieces`.
-    """
+    """The real inner products, over all leaves, of each of `rows` with each of `columns`."""
 
     def of_arrays(first: jax.Array, second: jax.Array) -> jax.Array:
-        axes = list(range(1, first.ndim))
-        first, second = trees.widen((trees.conj(first), second))
-        return jnp.tensordot(first, second, (axes, axes), precision=HIGHEST).real.astype(dtype)
+        wide = trees.wide_dtype(first.dtype)
+        return norms.exact_einsum("np,mp->nm", trees.conj(first), second, wide).real.astype(dtype)
 
     pairs = list(zip(*(jax.tree.leaves(x, is_leaf=is_lazy) for x in (rows, columns)), strict=True))
     blocks = [of_arrays(*pair) for pair in pairs if not is_lazy(pair[0])]
@@ -106,10 +111,10 @@ def _difference(term: LowRank, other: LowRank) -> list[LowRank]:
 
 
 def subtract_rows(tree: PyTree, references: PyTree, chosen: jax.Array) -> PyTree:
-    """Each piece of `tree`, less the piece of `references` that `chosen` names for it."""
+    """Each example of `tree`, less the example of `references` that `chosen` names for it."""
 
     def subtract(value: Any, reference: Any) -> Any:
-        reference = lazy.map_pieces(lambda x: x[chosen], reference)
+        reference = lazy.map_examples(lambda x: x[chosen], reference)
         if not is_lazy(value):
             return trees.widen(value) - trees.widen(reference)
         shared = tuple(
@@ -119,7 +124,7 @@ def subtract_rows(tree: PyTree, references: PyTree, chosen: jax.Array) -> PyTree
         )
         pairs = zip(value.terms, reference.terms, strict=True)
         terms = tuple(term for pair in pairs for term in _difference(*pair))
-        if not (shared or terms):  # Every piece is the same, and so is its reference.
+        if not (shared or terms):  # Every example is the same, and so is its reference.
             shared = (value.shared[0]._replace(coefficient=jnp.zeros(len(chosen), value.dtype)),)
         return value.replace(shared=shared, terms=terms)
 

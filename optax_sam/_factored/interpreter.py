@@ -6,14 +6,14 @@ That is what makes the engine exact for every program.
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optax_sam._base import jaxprs, trees, varying
-from optax_sam._factored import control_flow, lazy, norms, rules
+from optax_sam._factored import control_flow, dense_norms, lazy, norms, rules
 from optax_sam._factored import scope as scopes
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Product, Value
@@ -25,6 +25,29 @@ _KEEP_FILL = frozenset({"broadcast_in_dim", "reshape", "transpose", "copy", "nam
 _ENTRYWISE = frozenset({"convert_element_type", "pvary", "mul", "div", "neg", "square"})
 
 
+class Form(NamedTuple):
+    """How one example's gradient for a leaf is held."""
+
+    rank: int | None  # None if it is dense.
+    held: int  # In bytes, as is the next.
+    if_dense: int  # 0 for looked-up rows.
+    why_dense: str = ""
+
+
+def _form(value: Value) -> Form:
+    if isinstance(value, Dense):
+        size, is_shared = trees.size_in_bytes(value.array), not value.varies
+        return (
+            Form(0, 0, 0)
+            if is_shared and jnp.ndim(value.array) > 1
+            else Form(None, size, size, value.why)
+        )
+    assert isinstance(value, Lazy)
+    is_table = all(term.has_indices for term in value.terms)
+    size = 0 if is_table else math.prod(value.shape) * np.dtype(value.dtype).itemsize
+    return Form(value.rank, lazy.bytes_per_example(value), size)
+
+
 class Interpreter:
     """One pass over a program.
 
@@ -32,14 +55,16 @@ class Interpreter:
     each such value started, and why it failed, so that the next pass leaves it dense throughout.
     """
 
-    def __init__(self, refusals: dict[Hashable, str]) -> None:
-        self.known = refusals
+    def __init__(self, refusals: dict[Hashable, str], *, may_shrink: bool) -> None:
+        self.known, self.may_shrink = refusals, may_shrink
         self.refusals = dict(refusals)
         self.started: set[Hashable] = set()
+        self.gradients: dict[jaxprs.Atom, Form] = {}
 
     def densify(self, value: Value, reason: str) -> Dense:
         if isinstance(value, Dense):
             return value
+        reason = (value.too_large if isinstance(value, Lazy) else "") or reason
         for origin in value.origins:
             self.refusals.setdefault(origin, reason)
         return Dense(lazy.to_array(value), varies=True, why=reason)
@@ -74,12 +99,32 @@ class Interpreter:
                 return Dense(atom.val, False, is_zero=not np.any(atom.val))
             return values[atom]
 
+        def is_dense_norm(equation: jaxprs.Equation) -> bool:
+            operand = values.get(equation.invars[0]) if _is_norm(equation) else None
+            return isinstance(operand, Dense) and operand.varies
+
+        def take_norms(equations: list[jaxprs.Equation]) -> None:
+            found = dense_norms.of_each(lazy.arrays([values[e.invars[0]] for e in equations]))
+            for equation, norm in zip(equations, found, strict=True):
+                values[equation.outvars[0]] = _as_values([norm], equation)[0]
+            equations.clear()
+
+        waiting: list[jaxprs.Equation] = []  # A tree's leaves have their norms taken together.
         for position, equation in enumerate(program.equations):
+            if is_dense_norm(equation):
+                waiting.append(equation)
+                continue
+            if waiting and any(x not in values for x in jaxprs.variables(equation.invars)):
+                take_norms(waiting)
             origin = (*path, position)
-            site = rules.Site(equation, scope, origin, self.known.get(origin, ""), self.densify)
+            refusal = self.known.get(origin, "")
+            site = rules.Site(equation, scope, origin, refusal, self.densify, self.may_shrink)
             results = self._step(site, [read(atom) for atom in equation.invars])
             values.update(zip(equation.outvars, results, strict=True))
             self.started.update(*(x.origins for x in results if isinstance(x, Lazy)))
+            if jaxprs.marks_gradient(equation):
+                self.gradients[equation.outvars[0]] = _form(results[0])
+        take_norms(waiting)
         return [read(atom) for atom in program.outputs]
 
     def _step(self, site: rules.Site, operands: list[Value]) -> list[Value]:
@@ -120,9 +165,7 @@ class Interpreter:
         if name in scopes.ENTERED and not (any_lazy or site.scope.inside(equation).has_work):
             return None
         if name in jaxprs.INLINE_CALLS:
-            # Differentiation keeps the name, and adds operands or results.
-            is_norm = equation.params.get("name") == _NORM and len(operands + equation.outvars) == 2
-            if is_norm and isinstance(operands[0], Lazy) and not site.shape:
+            if _is_norm(equation) and isinstance(operands[0], Lazy):
                 return [norms.norm(operands[0])]
             return self.run_inside(site, operands)
         if any(map(jaxprs.is_reference, equation.invars)):
@@ -137,6 +180,13 @@ class Interpreter:
             results = rules.RULES[name](site, *operands)
             return results if equation.primitive.multiple_results else [results]
         return None
+
+
+def _is_norm(equation: jaxprs.Equation) -> bool:
+    # Differentiation keeps the name, and adds operands or results.
+    atoms = [*jaxprs.variables(equation.invars), *equation.outvars]
+    is_named = equation.primitive.name == "jit" and equation.params["name"] == _NORM
+    return is_named and len(atoms) == len(equation.invars) + 1 == 2 and not jaxprs.shape(atoms[1])
 
 
 def _as_values(results: Sequence[Any], equation: jaxprs.Equation) -> list[Value]:

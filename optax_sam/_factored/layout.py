@@ -46,6 +46,11 @@ def row_major(sides_and_sizes: Sequence[tuple[Side, int]]) -> list[Digit]:
     return digits[::-1]
 
 
+def of_matrices(count: int, height: int, width: int) -> Layout:
+    """A stack of matrices whose rows are the left factor's and whose columns are the right's."""
+    return coalesce(row_major([("stack", count), ("left", height), ("right", width)]))
+
+
 def by_axis(layout: Layout, shape: Sequence[int]) -> list[list[Digit]]:
     """The digits that make up each axis of `shape`, cut where an axis ends inside one."""
     pending = list(layout)

@@ -28,14 +28,14 @@ class Dense(NamedTuple):
     """An ordinary array, and what is known of it."""
 
     array: Any
-    varies: bool  # Whether it may differ from piece to piece.
+    varies: bool  # Whether it may differ from example to example.
     fill: Any = None  # The scalar that every entry equals, if there is one.
     is_zero: bool = False
     why: str = ""  # Why it is not kept as factors.
 
 
 class Shared(NamedTuple):
-    """An array that is the same for every piece, times a scalar that need not be."""
+    """An array that is the same for every example, times a scalar that need not be."""
 
     array: jax.Array
     coefficient: jax.Array | None = None
@@ -52,6 +52,10 @@ class Lazy:
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     # The places in the program that made it lazy.
     origins: frozenset[Hashable] = dataclasses.field(metadata={"static": True})
+    # Why the factors suit only the uses that shrink them, if they do; see `weigh`.
+    too_large: str = dataclasses.field(default="", metadata={"static": True})
+    # The length of the `scan` that stacked the factors, if one did.
+    steps: int = dataclasses.field(default=0, metadata={"static": True})
 
     @property
     def rank(self) -> int:
@@ -59,8 +63,8 @@ class Lazy:
 
     @property
     def anonymous(self) -> "Lazy":
-        """Without its origins, so that `jax.jit` takes like layers for the same."""
-        return self.replace(origins=frozenset())
+        """Without its history, so that `jax.jit` takes like layers for the same."""
+        return self.replace(origins=frozenset(), too_large="", steps=0)
 
     def replace(self, **changes: Any) -> "Lazy":
         return dataclasses.replace(self, **changes)
@@ -132,8 +136,8 @@ def refilled(values: Sequence[Value], crossed: Sequence[Any]) -> list[Value]:
     ]
 
 
-def piece_axes(tree: Any) -> Any:
-    """The `vmap` axes of a tree in which all but the shared arrays have a leading piece axis."""
+def example_axes(tree: Any) -> Any:
+    """The `vmap` axes of a tree in which all but the shared arrays have a leading example axis."""
 
     def axes(value: Any) -> Any:
         if not is_lazy(value):
@@ -145,13 +149,13 @@ def piece_axes(tree: Any) -> Any:
 
 
 def leaf_axes(tree: Any) -> list[int | None]:
-    """`piece_axes`, for each leaf of the tree."""
-    stacked = jax.tree.leaves(map_pieces(lambda _: 0, tree))
+    """`example_axes`, for each leaf of the tree."""
+    stacked = jax.tree.leaves(map_examples(lambda _: 0, tree))
     return [0 if isinstance(x, int) else None for x in stacked]
 
 
-def map_pieces(fn: Callable[[jax.Array], Any], tree: Any) -> Any:
-    """Applies `fn` to the arrays that have a piece axis."""
+def map_examples(fn: Callable[[jax.Array], Any], tree: Any) -> Any:
+    """Applies `fn` to the arrays that have an example axis."""
 
     def of_leaf(value: Any) -> Any:
         if not is_lazy(value):
@@ -260,7 +264,7 @@ def of_product(value: Product) -> Lazy:
     if value.is_real_part:
         terms = tuple(real for term in result.terms for real in low_rank.real_part(term))
         result = result.replace(terms=terms)
-    return worthwhile(result.replace(dtype=value.dtype))
+    return weigh(result.replace(dtype=value.dtype))
 
 
 def unstack(value: Lazy) -> Lazy:
@@ -271,30 +275,37 @@ def unstack(value: Lazy) -> Lazy:
         for part in value.shared
     )
     terms = tuple(low_rank.unstack(term, length) for term in value.terms)
-    return value.replace(shared=shared, terms=terms, shape=value.shape[1:])
+    return value.replace(shared=shared, terms=terms, shape=value.shape[1:], steps=0)
 
 
 def entries(value: Lazy) -> int:
-    """How many numbers one piece's factors hold."""
+    """How many numbers one example's factors hold."""
     return sum(math.prod(x.shape[-3:]) for term in value.terms for x in (term.left, term.right))
 
 
-def bytes_per_piece(value: Any) -> int:
+def bytes_per_example(value: Any) -> int:
     return trees.size_in_bytes(
         [(t.left, t.right) for t in value.terms] if is_lazy(value) else value
     )
 
 
-def require_saving(rank: int, held: int, dense: int) -> None:
-    if held > _LARGEST_SHARE * dense:
-        raise Unfactorable(f"factors of rank {rank} would not be much smaller")
+def excess(rank: int, held: int, dense: int) -> str:
+    """Why factors that hold so many numbers do not pay, or "" if they do."""
+    too_many = held > _LARGEST_SHARE * dense
+    return f"factors of rank {rank} would not be much smaller" if too_many else ""
 
 
-def worthwhile(value: Lazy) -> Lazy:
-    """`value`, if keeping it as factors costs less than multiplying it out."""
-    require_saving(value.rank, entries(value), math.prod(value.shape))
+def weigh(value: Lazy) -> Lazy:
+    """`value`, marked if a norm, a sum or a pass through the model would be cheaper dense."""
+    reason = excess(value.rank, entries(value), math.prod(value.shape))
     for term in value.terms:
         height = term.width("left" if low_rank.is_index(term.left) else "right")
         if term.has_indices and term.rank**2 > _PAIRS_PER_ROW * height:
-            raise Unfactorable(f"comparing {term.rank} looked-up rows would cost more")
+            reason = reason or f"comparing {term.rank} looked-up rows would cost more"
+    return value.replace(too_large=reason)
+
+
+def require_small(value: Lazy) -> Lazy:
+    if value.too_large:
+        raise Unfactorable(value.too_large)
     return value

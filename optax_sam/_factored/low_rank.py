@@ -190,7 +190,7 @@ def arranged_like(term: LowRank, array: jax.Array) -> jax.Array:
 def _narrow_product(left: jax.Array, right: jax.Array, term: LowRank, exact: bool) -> jax.Array:
     """The product of two factors in bfloat16, of which one has been scaled in float32."""
 
-    def pieces(x: jax.Array) -> list[jax.Array]:
+    def halves(x: jax.Array) -> list[jax.Array]:
         if x.dtype == jnp.bfloat16 or not exact:
             return [x]
         leading = jax.lax.reduce_precision(x, 8, 7)  # XLA may skip a mere cast.
@@ -201,11 +201,11 @@ def _narrow_product(left: jax.Array, right: jax.Array, term: LowRank, exact: boo
             "skp,skq->spq",
             x.astype(jnp.bfloat16),
             y.astype(jnp.bfloat16),
-            precision=term.precision,
+            precision=jax.lax.Precision.HIGHEST if exact else term.precision,
             preferred_element_type=term.dtype,
         )
-        for x in pieces(left)
-        for y in pieces(right)
+        for x in halves(left)
+        for y in halves(right)
     ]
     return functools.reduce(jnp.add, products)
 

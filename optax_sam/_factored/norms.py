@@ -29,14 +29,14 @@ class FactoredNorm(NamedTuple):
     """A norm from factors, and what it would be if no summands cancelled."""
 
     norm: jax.Array
-    bulk: jax.Array
+    magnitude: jax.Array
 
     @property
-    def is_doubtful(self) -> jax.Array:
-        return self.bulk / _MOST_CANCELLATION > self.norm
+    def cancels(self) -> jax.Array:
+        return self.magnitude / _MOST_CANCELLATION > self.norm
 
 
-def _einsum(subscripts: str, x: jax.Array, y: jax.Array, dtype: Any) -> jax.Array:
+def exact_einsum(subscripts: str, x: jax.Array, y: jax.Array, dtype: Any) -> jax.Array:
     """A product without rounded inputs. Bfloat16 needs no widening for that."""
     if not (x.dtype == y.dtype == jnp.bfloat16 and dtype == jnp.float32):
         x, y = x.astype(dtype), y.astype(dtype)
@@ -48,14 +48,16 @@ def _take(arrays: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
     return jax.vmap(lambda x, at: jnp.take(x, at, axis, mode="clip"))(arrays, indices[..., 0])
 
 
-def _factor_gram(first: LowRank, second: LowRank, side: Side, dtype: Any) -> jax.Array:
+def factor_gram(first: LowRank, second: LowRank, side: Side, dtype: Any) -> jax.Array:
     """Products of every row of one factor with every row of another: `(stack, k1, k2)`."""
     x, y = (term.left if side == "left" else term.right for term in (first, second))
     if is_index(x) and is_index(y):
         return (x == y.mT).astype(dtype)
     if is_index(x):
-        return _factor_gram(second, first, side, dtype).mT
-    return _take(x, y, 1).astype(dtype) if is_index(y) else _einsum("skp,slp->skl", x, y, dtype)
+        return factor_gram(second, first, side, dtype).mT
+    return (
+        _take(x, y, 1).astype(dtype) if is_index(y) else exact_einsum("skp,slp->skl", x, y, dtype)
+    )
 
 
 def _with_array(term: LowRank, array: jax.Array, dtype: Any) -> jax.Array:
@@ -68,7 +70,7 @@ def _with_array(term: LowRank, array: jax.Array, dtype: Any) -> jax.Array:
     if is_index(term.left):
         rows = _take(array, term.left, 0).astype(dtype)
     else:
-        rows = _einsum("skp,spq->skq", term.left, array, dtype)
+        rows = exact_einsum("skp,spq->skq", term.left, array, dtype)
     return jnp.sum(rows * term.right.astype(dtype), -1, keepdims=True) * term.scales.astype(dtype)
 
 
@@ -87,7 +89,7 @@ def _summands(first: Shared | LowRank, second: Shared | LowRank, dtype: Any) -> 
         first, second = low_rank.canonical(first), low_rank.canonical(second)
     if first.layout != second.layout:
         raise Unfactorable(_SPLIT_UNALIKE)
-    left, right = (_factor_gram(first, second, side, dtype) for side in ("left", "right"))
+    left, right = (factor_gram(first, second, side, dtype) for side in ("left", "right"))
     return left * first.scales.astype(dtype) * right * second.scales.astype(dtype).mT
 
 
@@ -126,8 +128,8 @@ def _squared(value: Lazy) -> tuple[jax.Array, jax.Array]:
         for i, first in enumerate(parts)
         for j in range(i, len(parts))
     ]
-    bulk = sum(jnp.sum(jnp.abs(block)) for block in blocks)
-    return sum(jnp.sum(block) for block in blocks), jax.lax.stop_gradient(bulk)  # type: ignore[return-value]
+    magnitude = sum(jnp.sum(jnp.abs(block)) for block in blocks)
+    return sum(jnp.sum(block) for block in blocks), jax.lax.stop_gradient(magnitude)  # type: ignore[return-value]
 
 
 def _root(squared: jax.Array, unit: jax.Array) -> jax.Array:
@@ -137,13 +139,15 @@ def _root(squared: jax.Array, unit: jax.Array) -> jax.Array:
 def estimate(value: Lazy) -> FactoredNorm:
     """The norm of a balanced value. It is not finite if the value is not."""
     value, unit = _in_units(value)
-    squared, bulk = _squared(value)
-    return FactoredNorm(_root(squared + jnp.finfo(bulk.dtype).eps * bulk, unit), _root(bulk, unit))
+    squared, magnitude = _squared(value)
+    return FactoredNorm(
+        _root(squared + jnp.finfo(magnitude.dtype).eps * magnitude, unit), _root(magnitude, unit)
+    )
 
 
 @jax.jit
 def _cancels(value: Lazy) -> jax.Array:
-    return estimate(lazy.balance(value)).is_doubtful
+    return estimate(lazy.balance(value)).cancels
 
 
 def note_cancellation(value: Lazy) -> Lazy:
@@ -174,12 +178,10 @@ def _norm(value: Lazy) -> jax.Array:
         value, unit = _in_units(value)
         return _root(_squared(value)[0], unit)
     found = estimate(value)
-    dense = redo.if_in_doubt(_dense_norm, found.is_doubtful, found.norm, value)
+    dense = redo.if_cancels(_dense_norm, found.cancels, found.norm, value)
     # Either way, the norm errs on the large side by a few times its rounding error.
-    margin = 2 * jnp.finfo(dense.dtype).eps / math.sqrt(math.prod(value.shape)) * found.bulk
-    return _with_derivative(
-        value, dense + jnp.where(found.is_doubtful, jnp.minimum(margin, dense), 0)
-    )
+    margin = 2 * jnp.finfo(dense.dtype).eps / math.sqrt(math.prod(value.shape)) * found.magnitude
+    return _with_derivative(value, dense + jnp.where(found.cancels, jnp.minimum(margin, dense), 0))
 
 
 @jax.custom_jvp
@@ -197,7 +199,7 @@ def _norm_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 def norm(value: Lazy) -> jax.Array:
     """The Euclidean norm, without overflow."""
-    return _norm(value.anonymous)
+    return _norm(lazy.require_small(value).anonymous)
 
 
 def _dense_inner(first: Lazy, second: Lazy) -> jax.Array:
@@ -210,7 +212,7 @@ def _sum_of_product(first: Lazy, second: Lazy) -> jax.Array:
     found = inner(first, second)
     if not (can_cancel(first) and can_cancel(second)):
         return found
-    dense = redo.if_in_doubt(_dense_inner, estimate(first).is_doubtful, found, first, second)
+    dense = redo.if_cancels(_dense_inner, estimate(first).cancels, found, first, second)
     return redo.with_derivative_of(found, dense)
 
 

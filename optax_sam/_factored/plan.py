@@ -1,7 +1,7 @@
-"""Decides which values of a function stay factored, and runs it on many pieces at once."""
+"""Decides which values of a function stay factored, and runs it on many examples at once."""
 
 import functools
-import math
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from optax_sam._base import channels_last, jaxprs, trees, varying
 from optax_sam._base.trees import PyTree
-from optax_sam._factored import lazy, memory
-from optax_sam._factored.interpreter import Interpreter
+from optax_sam._factored import costs, fusion, lazy
+from optax_sam._factored.interpreter import Form, Interpreter
 from optax_sam._factored.lazy import Dense, Lazy, Value
 from optax_sam._factored.scope import Scope
 
@@ -19,11 +19,11 @@ from optax_sam._factored.scope import Scope
 Objection = Callable[[Lazy], str]
 
 
-def _one_by_one(fn: Callable[[Any], list[Any]], pieces: Any, types: list[Any]) -> list[Any]:
+def _one_by_one(fn: Callable[[Any], list[Any]], examples: Any, types: list[Any]) -> list[Any]:
     """`vmap` as a loop. A result whose type is given is shared, and the others are stacked."""
 
-    def step(_: list[Any], piece: Any) -> tuple[list[Any], list[Any]]:
-        pairs = list(zip(fn(piece), types, strict=True))
+    def step(_: list[Any], example: Any) -> tuple[list[Any], list[Any]]:
+        pairs = list(zip(fn(example), types, strict=True))
         return [x for x, t in pairs if t is not None], [x for x, t in pairs if t is None]
 
     zeros = [
@@ -31,47 +31,46 @@ def _one_by_one(fn: Callable[[Any], list[Any]], pieces: Any, types: list[Any]) -
         for t in types
         if t is not None
     ]
-    shared, stacked = map(iter, jax.lax.scan(step, zeros, pieces))
+    shared, stacked = map(iter, jax.lax.scan(step, zeros, examples))
     return [next(stacked if t is None else shared) for t in types]
 
 
 class Plan(NamedTuple):
-    """A function of one piece, traced, with some of its results perhaps lazy."""
+    """A function of one example, traced, with some of its results perhaps lazy."""
 
     program: jaxprs.Program
     structure: Any
-    dense_bytes: int  # The memory of one piece's results, were they all dense.
-    reasons: PyTree  # For each dense result, why it is so, where the engine knows.
+    dense_bytes: int  # The memory of one example's results, were they all dense.
     is_factored: bool
+    # For each gradient that the function takes, the form of each leaf, or None for an unused one.
+    # It is None if the engine was not allowed.
+    gradients: Sequence[Sequence[Form | None]] | None = None
     runs_in_loop: bool = True
 
     @property
     def results(self) -> PyTree:
-        """One piece's results, as types."""
+        """One example's results, as types."""
         return jax.tree.unflatten(self.structure, [atom.aval for atom in self.program.outputs])
 
     @property
-    def bytes_per_piece(self) -> int:
+    def bytes_per_example(self) -> int:
         inputs, results = self.program.inputs, self.results
-        most, _ = memory.peak(self.program, [True] * len(inputs))
-        returned = sum(map(lazy.bytes_per_piece, jax.tree.leaves(results, is_leaf=lazy.is_lazy)))
+        most, _ = costs.peak(self.program, [True] * len(inputs))
+        returned = sum(map(lazy.bytes_per_example, jax.tree.leaves(results, is_leaf=lazy.is_lazy)))
         return max(most, returned) + trees.size_in_bytes([atom.aval for atom in inputs])
 
     @property
-    def table_bytes(self) -> int:
-        """The part of `dense_bytes` in which a piece has only the rows that it looked up."""
-        lazies = filter(lazy.is_lazy, jax.tree.leaves(self.results, is_leaf=lazy.is_lazy))
-        tables = [x for x in lazies if not x.shared and all(t.has_indices for t in x.terms)]
-        return sum(math.prod(x.shape) * x.dtype.itemsize for x in tables)
+    def operations(self) -> int:
+        return costs.operations(self.program)
 
     @property
     def acts_on_the_outside(self) -> bool:
-        """Whether each piece must run exactly once."""
+        """Whether each example must run exactly once."""
         return jaxprs.acts_on_the_outside(self.program)
 
-    def run(self, pieces: PyTree) -> PyTree:
-        """The results for `pieces`, which have a leading axis; so has all but what is shared."""
-        leaves = jax.tree.leaves(pieces)
+    def run(self, examples: PyTree) -> PyTree:
+        """The results for `examples`, which have a leading axis; so has all but what is shared."""
+        leaves = jax.tree.leaves(examples)
         axes = lazy.leaf_axes(self.results)
         return jax.tree.unflatten(self.structure, self._run(leaves, axes))
 
@@ -103,22 +102,21 @@ class Plan(NamedTuple):
 
 def make_plan(
     fn: Callable[[PyTree], tuple[PyTree, PyTree]],
-    piece: PyTree,
+    example: PyTree,
     *,
     factored: bool = True,
     objections: Sequence[Objection | None],
 ) -> tuple[Plan, Plan]:
-    """Traces `fn(piece)`, which returns results that may stay lazy and results that may not.
+    """Traces `fn(example)`, which returns results that may stay lazy and results that may not.
 
     The former are a tuple of trees, with one entry of `objections` for each.
 
     Returns:
         The plan that runs `fn` as it stands, and the one that factors what it can.
     """
-    program, structure = jaxprs.trace(fn, piece)
-    no_reasons = jax.tree.unflatten(structure, [""] * structure.num_leaves)
+    program, structure = jaxprs.trace(fn, example)
     size = trees.size_in_bytes([atom.aval for atom in program.outputs])
-    plain = Plan(jaxprs.prune(program), structure, size, no_reasons, is_factored=False)
+    plain = Plan(jaxprs.prune(program), structure, size, is_factored=False)
     if not factored:
         return plain, plain
 
@@ -127,36 +125,39 @@ def make_plan(
     may_stay_lazy = len(leaf_objections)
     # A result that is a gradient has been marked as one.
     scope = Scope(program, [True] * len(program.inputs), [False] * len(program.outputs))
-    reasons: list[str] = []
 
-    def interpret(engine: Interpreter, piece: PyTree) -> PyTree:
+    def interpret(engine: Interpreter, example: PyTree) -> PyTree:
         def finish(position: int, value: Value) -> Any:
             value = engine.settle(value, program.outputs[position])
             constant = isinstance(value, Dense) and not value.varies and jnp.ndim(value.array) > 1
-            if constant and position < may_stay_lazy:  # One copy then serves every piece.
+            if constant and position < may_stay_lazy:  # One copy then serves every example.
                 value = lazy.of_shared(jnp.asarray(lazy.to_array(value)))
-            reason = value.why if isinstance(value, Dense) else "it is returned for each example"
+            reason = "it is returned for each example"
             if isinstance(value, Lazy) and position < may_stay_lazy:
                 objection = leaf_objections[position]
-                reason = objection(value) if objection else ""
-            reasons.append(reason)
+                reason = value.too_large or (objection(value) if objection else "")
             if isinstance(value, Lazy) and not reason:
                 return value.anonymous.map(lambda x: x, lambda term: term.replace(cancels=None))
             return engine.as_array(value, program.outputs[position], reason)
 
-        reasons.clear()
-        values = engine.run(scope, [Dense(x, varies=True) for x in jax.tree.leaves(piece)], ())
+        values = engine.run(scope, [Dense(x, varies=True) for x in jax.tree.leaves(example)], ())
         return jax.tree.unflatten(structure, [finish(*pair) for pair in enumerate(values)])
 
     refusals: dict[Hashable, str] = {}
     while True:
-        engine = Interpreter(refusals)
-        rewritten, lazy_structure = jaxprs.trace(functools.partial(interpret, engine), piece)
+        engine = Interpreter(refusals, may_shrink=scope.may_shrink)
+        rewritten, lazy_structure = jaxprs.trace(functools.partial(interpret, engine), example)
         if len(engine.refusals) == len(refusals):
             break
         refusals = engine.refusals
-    why = jax.tree.unflatten(structure, reasons)
     is_factored = bool(engine.started - refusals.keys())
-    return plain._replace(reasons=why), Plan(
-        jaxprs.prune(rewritten), lazy_structure, size, why, is_factored
-    )
+    rewritten = jaxprs.prune(rewritten)
+    rewritten = fusion.fuse(rewritten) if scope.may_shrink else rewritten
+    gradients = [
+        [engine.gradients.get(equation.outvars[0]) for equation in leaves]
+        for inner in jaxprs.walk(program)
+        for is_gradient, leaves in itertools.groupby(inner.equations, jaxprs.marks_gradient)
+        if is_gradient
+    ]
+    plan = Plan(rewritten, lazy_structure, size, is_factored, gradients)
+    return plain._replace(gradients=gradients), plan

@@ -25,14 +25,14 @@ def free_axes(ndim: int, *taken: Sequence[int]) -> list[int]:
     return [axis for axis in range(ndim) if not any(axis in group for group in taken)]
 
 
-def require_saving(lhs: Sequence[int], rhs: Sequence[int], dimensions: Dimensions) -> None:
-    """Refuses operands of these shapes unless they are much smaller than their product."""
+def excess(lhs: Sequence[int], rhs: Sequence[int], dimensions: Dimensions) -> str:
+    """`lazy.excess` for operands of these shapes, as the factors of their product."""
     contracted, stacked = dimensions
     if not math.prod(lhs) * math.prod(rhs):
         raise Unfactorable("it is empty")
     count, rank = (math.prod(lhs[axis] for axis in axes) for axes in (stacked[0], contracted[0]))
     height, width = (math.prod(shape) // (count * rank) for shape in (lhs, rhs))
-    lazy.require_saving(rank, rank * (height + width), height * width)
+    return lazy.excess(rank, rank * (height + width), height * width)
 
 
 def defer(
@@ -50,9 +50,8 @@ def defer(
         x.transpose(*stacked[i], *contracted[i], *free[i]).reshape(count, rank, -1)
         for i, x in enumerate((lhs, rhs))
     )
-    digits = layouts.row_major([("stack", count), ("left", height), ("right", width)])
-    term = low_rank.of_factors(left, right, layouts.coalesce(digits), precision)
-    return Lazy((), (term,), shape, lhs.dtype, frozenset([origin]))
+    term = low_rank.of_factors(left, right, layouts.of_matrices(count, height, width), precision)
+    return lazy.weigh(Lazy((), (term,), shape, lhs.dtype, frozenset([origin])))
 
 
 class Contraction(NamedTuple):
@@ -126,17 +125,17 @@ def _contract(term: LowRank, shape: Sequence[int], other: jax.Array, how: Contra
 
 @functools.partial(jax.jit, static_argnums=2)
 def _correction(value: Lazy, other: jax.Array, how: Contraction) -> jax.Array:
-    """The product of `other` with the summands that differ between pieces."""
+    """The product of `other` with the summands that differ between examples."""
     value = value.replace(terms=tuple(map(low_rank.balance, low_rank.merge(value.terms))))
     summands = [(how(lazy.of_shared(p.array), other), p.coefficient) for p in value.shared]
     summands += [(_contract(term, value.shape, other, how), None) for term in value.terms]
     found = lazy.total(summands, summands[0][0].dtype)
-    doubts = [term.cancels.any() for term in value.terms if term.cancels is not None]
-    if not doubts:
+    cancelling = [term.cancels.any() for term in value.terms if term.cancels is not None]
+    if not cancelling:
         return found
     # Factors that cancel would give each row of `other` a rounding error of its own, where a
     # dense array is one linear map for all. Rows that cancel in turn would square that error.
-    dense = redo.if_in_doubt(how, functools.reduce(jnp.logical_or, doubts), found, value, other)
+    dense = redo.if_cancels(how, functools.reduce(jnp.logical_or, cancelling), found, value, other)
     return redo.with_derivative_of(found, dense)
 
 
@@ -149,9 +148,10 @@ def contract(
 ) -> jax.Array:
     """The product of `value` and `other`, in wide precision.
 
-    `as_written` is the program's own operation, which takes what all pieces have in common.
+    `as_written` is the program's own operation, which takes what all examples have in common.
     `arrange` brings a `dot_general`'s result into the form of that operation's.
     """
+    lazy.require_small(value)
     results = [as_written(part.array) for part in value.shared if part.coefficient is None]
     scaled = tuple(part for part in value.shared if part.coefficient is not None)
     if scaled or value.terms:
@@ -181,6 +181,7 @@ def take_rows(term: LowRank, shape: Sequence[int], rows: jax.Array) -> jax.Array
 
 def apply_to_parts(value: Lazy, on_array: Any, on_term: Any, dtype: Any) -> jax.Array:
     """A linear map with a dense result, given for each kind of summand."""
+    lazy.require_small(value)
     corrections = [(on_term(term), None) for term in low_rank.merge(value.terms)]
     bases = [Shared(on_array(part.array), part.coefficient) for part in value.shared]
     return lazy.total([*bases, *corrections], dtype).astype(dtype)

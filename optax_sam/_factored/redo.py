@@ -1,7 +1,7 @@
-"""Computes a result again from dense arrays, for the pieces whose factors cancel.
+"""Computes a result again from dense arrays, for the examples whose factors cancel.
 
-The pieces are taken one at a time, in a loop that has no steps when none is in doubt. So it costs
-the memory of one dense piece, and no time unless it is needed.
+The examples are taken one at a time, in a loop that has no steps when none cancels. So it costs
+the memory of one dense example, and no time unless it is needed.
 """
 
 import functools
@@ -15,23 +15,23 @@ from optax_sam._base import jaxprs, varying
 from optax_sam._base.trees import PyTree
 
 
-def each(doubts: jax.Array, update: Callable[[PyTree, Any], PyTree], start: PyTree) -> PyTree:
-    """`start`, after `update(so_far, place)` for each piece in doubt."""
-    places = jnp.arange(len(doubts), dtype=jnp.int32)
+def each(cancelling: jax.Array, update: Callable[[PyTree, Any], PyTree], start: PyTree) -> PyTree:
+    """`start`, after `update(so_far, place)` for each example that cancels."""
+    places = jnp.arange(len(cancelling), dtype=jnp.int32)
 
     def next_from(place: Any) -> jax.Array:
-        return jnp.min(jnp.where(doubts & (places >= place), places, len(places)))
+        return jnp.min(jnp.where(cancelling & (places >= place), places, len(places)))
 
     def step(state: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
         place, so_far = state
         return next_from(place + 1), update(so_far, place)
 
-    state = varying.over(varying.axes_of(doubts), (next_from(0), start))
+    state = varying.over(varying.axes_of(cancelling), (next_from(0), start))
     return jax.lax.while_loop(lambda state: state[0] < len(places), step, state)[1]
 
 
 def take(place: jax.Array) -> Callable[[jax.Array], jax.Array]:
-    """Picks one piece. Unlike a slice, a gather does not copy a sharded batch to every device."""
+    """Picks one example. Unlike a slice, a gather does not copy a sharded batch to every device."""
     return lambda x: x.at[place[None]].get(mode="promise_in_bounds", wrap_negative_indices=False)[0]
 
 
@@ -45,13 +45,13 @@ with_derivative_of.defjvp(lambda primals, tangents: (with_derivative_of(*primals
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def if_in_doubt(
-    fn: Callable[..., jax.Array], doubt: jax.Array, estimate: jax.Array, *operands: Any
+def if_cancels(
+    fn: Callable[..., jax.Array], cancels: jax.Array, estimate: jax.Array, *operands: Any
 ) -> jax.Array:
-    """One piece's `fn(*operands)` if in doubt, and otherwise `estimate`. It has no derivative."""
+    """One example's `fn(*operands)` if it cancels, or else `estimate`. It has no derivative."""
 
     def side_by_side(count: int, mapped: Any, *args: Any) -> tuple[jax.Array, bool]:
-        doubts, estimates = (
+        cancelling, estimates = (
             x if is_mapped else jnp.broadcast_to(x, (count, *x.shape))
             for x, is_mapped in zip(args[:2], mapped, strict=False)
         )
@@ -60,17 +60,17 @@ def if_in_doubt(
             own = jax.tree.map(lambda x, m: take(place)(x) if m else x, args[2], mapped[2])
             return jax.lax.dynamic_update_index_in_dim(results, fn(*own), place, 0)
 
-        return each(doubts, update, estimates), True
+        return each(cancelling, update, estimates), True
 
-    def alone(doubt: jax.Array, estimate: jax.Array, operands: Any) -> jax.Array:
-        return jax.lax.cond(doubt, lambda: fn(*operands), lambda: estimate)
+    def alone(cancels: jax.Array, estimate: jax.Array, operands: Any) -> jax.Array:
+        return jax.lax.cond(cancels, lambda: fn(*operands), lambda: estimate)
 
     choose = jax.custom_batching.custom_vmap(alone)
     choose.def_vmap(side_by_side)
     estimate = varying.over(varying.axes_of(operands), estimate)
-    return choose(*jax.lax.stop_gradient((doubt, estimate, operands)))
+    return choose(*jax.lax.stop_gradient((cancels, estimate, operands)))
 
 
 def is_call(equation: jaxprs.Equation) -> bool:
-    """Whether a traced equation is `if_in_doubt`."""
-    return equation.params.get("name") == if_in_doubt.__name__  # type: ignore[attr-defined]
+    """Whether a traced equation is `if_cancels`."""
+    return equation.params.get("name") == if_cancels.__name__  # type: ignore[attr-defined]

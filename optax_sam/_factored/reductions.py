@@ -1,4 +1,4 @@
-"""Sums over the leading piece axis of results, dense or lazy, in wide precision."""
+"""Sums over the leading example axis of results, dense or lazy, in wide precision."""
 
 from typing import Any
 
@@ -12,13 +12,13 @@ from optax_sam._factored.lazy import Lazy, is_lazy
 from optax_sam._factored.products import HIGHEST
 
 
-def per_piece(numbers: jax.Array, x: jax.Array) -> jax.Array:
-    """One number for each piece, shaped to broadcast against `x`."""
+def per_example(numbers: jax.Array, x: jax.Array) -> jax.Array:
+    """One number for each example, shaped to broadcast against `x`."""
     return numbers.reshape(-1, *[1] * (x.ndim - 1))
 
 
 def _with_coefficients(value: Any, count: int) -> Any:
-    """The same value, in which every summand has a piece axis."""
+    """The same value, in which every summand has an example axis."""
     if not is_lazy(value):
         return value
     ones = jnp.ones(count, value.dtype)
@@ -26,15 +26,15 @@ def _with_coefficients(value: Any, count: int) -> Any:
     return value.replace(shared=tuple(shared))
 
 
-def drop_pieces(tree: PyTree, keep: jax.Array) -> PyTree:
-    """Zeroes the pieces not kept, whatever they held."""
+def drop_examples(tree: PyTree, keep: jax.Array) -> PyTree:
+    """Zeroes the examples not kept, whatever they held."""
     tree = jax.tree.map(lambda value: _with_coefficients(value, len(keep)), tree, is_leaf=is_lazy)
-    return lazy.map_pieces(lambda x: jnp.where(per_piece(keep, x), x, jnp.zeros_like(x)), tree)
+    return lazy.map_examples(lambda x: jnp.where(per_example(keep, x), x, jnp.zeros_like(x)), tree)
 
 
-def balance_pieces(value: Lazy, count: int, *, finite: bool = False) -> Lazy:
-    """`lazy.balance` for each of `count` pieces."""
-    axes = lazy.piece_axes(value)
+def balance_examples(value: Lazy, count: int, *, finite: bool = False) -> Lazy:
+    """`lazy.balance` for each of `count` examples."""
+    axes = lazy.example_axes(value)
     balance = jax.vmap(lambda x: lazy.balance(x, finite=finite), (axes,), axes, axis_size=count)
     return balance(value)
 
@@ -55,7 +55,7 @@ def lazy_sum(value: Lazy, weights: jax.Array, *, exact: bool = False) -> jax.Arr
     )
     terms = tuple(
         low_rank.sum_leading(
-            low_rank.scale(term, per_piece(weights, term.scales).astype(term.dtype))
+            low_rank.scale(term, per_example(weights, term.scales).astype(term.dtype))
         )
         for term in value.terms
     )
@@ -63,15 +63,15 @@ def lazy_sum(value: Lazy, weights: jax.Array, *, exact: bool = False) -> jax.Arr
 
 
 def weighted_sum(tree: PyTree, weights: jax.Array, *, any_scale: bool = False) -> PyTree:
-    """The sum over pieces.
+    """The sum over examples.
 
-    `any_scale` is for pieces that were multiplied by numbers far from 1, such as a norm's
+    `any_scale` is for examples that were multiplied by numbers far from 1, such as a norm's
     reciprocal. It costs a pass over the factors, which could otherwise underflow.
     """
 
     def reduce(value: Any) -> jax.Array:
         if not is_lazy(value):
             return dense_sum(value, weights)
-        return lazy_sum(balance_pieces(value, len(weights)) if any_scale else value, weights)
+        return lazy_sum(balance_examples(value, len(weights)) if any_scale else value, weights)
 
     return jax.tree.map(reduce, tree, is_leaf=is_lazy)

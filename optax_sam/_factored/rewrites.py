@@ -20,7 +20,7 @@ def _maker(makers: Makers, atom: Atom, *primitives: str) -> Equation | None:
 def _swapped_product(transpose: Equation, makers: Makers) -> list[Equation]:
     """`(a @ b).T` as one product.
 
-    A kernel's gradient is traced so. Beyond two axes, XLA would transpose each piece's copy.
+    A kernel's gradient is traced so. Beyond two axes, XLA would transpose each example's copy.
     """
     product = _maker(makers, transpose.invars[0], "dot_general")
     if product is None or product.params["out_sharding"] is not None:

@@ -33,7 +33,7 @@ class Scope:
 
     Args:
         program: The program.
-        data_inputs: Which inputs depend on the piece's data other than through a gradient.
+        data_inputs: Which inputs depend on the example's data other than through a gradient.
         gradient_outputs: Which outputs go into a gradient.
     """
 
@@ -65,7 +65,7 @@ class Scope:
         return self._inner(equation, self.from_data, self.gradients)
 
     def _follow_data(self, program: jaxprs.Program, inputs: Sequence[bool]) -> set[Atom]:
-        """The values that see the piece's data. Perturbed parameters do not."""
+        """The values that see the example's data. Perturbed parameters do not."""
         found = set(_flagged(program.inputs, inputs))
         for equation in program.equations:
             if equation.primitive.name in ENTERED:
@@ -98,8 +98,12 @@ class Scope:
             return _flagged(equation.invars, _flags(equation.outvars, found))
         if name in _SUMS:
             return equation.invars
-        if name in _SCATTERS:
-            return equation.invars[:1]
+        if name in _SCATTERS:  # Fixed indices that repeat entries make a kernel of tied weights.
+            table, indices, updates = equation.invars
+            ties = math.prod(jaxprs.shape(updates)) > math.prod(jaxprs.shape(table))
+            return (
+                [table, updates] if ties and not any(_flags([indices], self.from_data)) else [table]
+            )
         if name == "reduce_sum" and len(jaxprs.shape(equation.outvars[0])) < 2:  # A bias's.
             return []
         data = _flagged(equation.invars, _flags(equation.invars, self.from_data))
@@ -108,6 +112,15 @@ class Scope:
 
     def is_activation(self, atom: Atom) -> bool:
         return atom in self.from_data and atom not in self.gradients
+
+    @functools.cached_property
+    def may_shrink(self) -> bool:
+        """Whether it has a matrix product that sees no data, as a gradient's projection is."""
+        return any(
+            (equation.primitive.name == "dot_general" and equation.outvars[0] not in self.from_data)
+            or (equation.primitive.name in ENTERED and self.inside(equation).may_shrink)
+            for equation in self.program.equations
+        )
 
     @functools.cached_property
     def has_work(self) -> bool:

@@ -1,4 +1,4 @@
-"""The mean and the variance over pieces, entry by entry."""
+"""The mean and the variance over examples, entry by entry."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ def _of_rows(indices: jax.Array, rows: jax.Array, shares: jax.Array, height: int
     return mean, table(shares * (rows - mean[indices]) ** 2) + jnp.maximum(elsewhere, 0) * mean**2
 
 
-def _piece_by_piece(left: jax.Array, right: jax.Array, shares: jax.Array) -> Moments:
+def _example_by_example(left: jax.Array, right: jax.Array, shares: jax.Array) -> Moments:
     def average(fn: Any) -> jax.Array:
         def add(total: jax.Array, place: jax.Array) -> tuple[jax.Array, None]:
             x, y, share = map(redo.take(place), (left, right, shares))
@@ -55,7 +55,7 @@ def _piece_by_piece(left: jax.Array, right: jax.Array, shares: jax.Array) -> Mom
 
 
 def _of_products(left: jax.Array, right: jax.Array, shares: jax.Array) -> Moments:
-    """The moments of outer products, from factors of shape `(pieces, stack, width)`."""
+    """The moments of outer products, from factors of shape `(examples, stack, width)`."""
     weights = shares[:, None, None]
     left_mean, right_mean = (jnp.sum(weights * x, axis=0) for x in (left, right))
     left_step, right_step = left - left_mean[None], right - right_mean[None]
@@ -63,8 +63,8 @@ def _of_products(left: jax.Array, right: jax.Array, shares: jax.Array) -> Moment
     def average(x: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.einsum("nsp,nsq->spq", x, weights * y, precision=HIGHEST)
 
-    # Each piece is left_mean ⊗ right_mean + left_step ⊗ right + left_mean ⊗ right_step. Moments
-    # about the first summand do not cancel when the pieces are nearly alike.
+    # Each example is left_mean ⊗ right_mean + left_step ⊗ right + left_mean ⊗ right_step. Moments
+    # about the first summand do not cancel when the examples are nearly alike.
     column = left_mean[:, :, None]
     shift = average(left_step, right_step)
     squares = average(left_step**2, right**2)
@@ -77,7 +77,7 @@ def _of_products(left: jax.Array, right: jax.Array, shares: jax.Array) -> Moment
     underflow = variance.size * info.tiny / info.eps * sizes.max() ** 2
     error = squares.sum() + jnp.where(sizes.min() > 0, underflow, 0)
     trusted = jnp.isfinite(error) & (error / _MOST_CANCELLATION <= variance.sum())
-    return jax.lax.cond(trusted, lambda: found, lambda: _piece_by_piece(left, right, shares))
+    return jax.lax.cond(trusted, lambda: found, lambda: _example_by_example(left, right, shares))
 
 
 def _rank_one_moments(value: Lazy, shares: jax.Array) -> Moments:
@@ -98,7 +98,7 @@ def _rank_one_moments(value: Lazy, shares: jax.Array) -> Moments:
 
 
 def moments(tree: PyTree, shares: jax.Array) -> tuple[PyTree, PyTree]:
-    """The mean and the variance over pieces, given weights that sum to 1 or are all 0."""
+    """The mean and the variance over examples, given weights that sum to 1 or are all 0."""
 
     def of_leaf(value: Any) -> Moments:
         if is_lazy(value):

@@ -27,7 +27,7 @@ class Unsplit(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A batch or a piece of one, as the loops see it."""
+    """A batch or a part of one, as the loops see it."""
 
     data: PyTree  # Arrays with a row for each example.
     weights: jax.Array | None
@@ -79,7 +79,7 @@ def _is_opaque(node: Any) -> bool:
 
     try:
         return bool(jax.tree.map(lengthen, node).shape != (shape[0] + 1, *shape[1:]))
-    except Exception:  # A node may object to leaves that do not fit it, in any way.
+    except (TypeError, ValueError, AttributeError, AssertionError):  # The leaves do not fit it.
         return True
 
 
@@ -117,15 +117,19 @@ def parts(name: str, tree: PyTree) -> list[Part]:
     ]
 
 
-def count_examples(arguments: dict[str, PyTree]) -> int:
-    """The size of the batch that the named `arguments` hold together."""
-    found = [part for name, tree in arguments.items() for part in parts(name, tree)]
+def require_numbers(found: Sequence[Part]) -> None:
     for part in found:
         if checks.is_array(part.value) and getattr(part.value.dtype, "kind", "") in tuple("OSTUMm"):
             raise TypeError(
                 f"{part}, which JAX cannot compute with. Turn it into numbers, or take it out of "
                 "the batch."
             )
+
+
+def count_examples(arguments: dict[str, PyTree]) -> int:
+    """The size of the batch that the named `arguments` hold together."""
+    found = [part for name, tree in arguments.items() for part in parts(name, tree)]
+    require_numbers(found)
     sizes = {part.size for part in found}
     if len(sizes) != 1:
         listed = ", ".join(map(str, found[:12]))

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from optax_sam._base import checks, float8, jaxprs, leaves, trees, varying
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
-from optax_sam._loss import ambiguity, counters, weights
 from optax_sam._loss import batch as batches
+from optax_sam._loss import weights
 from optax_sam._loss.batch import Batch
-from optax_sam._loss.call import BatchArgnums, Call, Slot, batch_slots
+from optax_sam._loss.call import Call, Slot, batch_slots, is_raw_key
+from optax_sam._loss.settings import Settings
 
 _IF_FILTERED = (
     "If params is what eqx.filter or eqx.partition left of a model, it has None for its functions "
@@ -24,33 +25,21 @@ _IF_FILTERED = (
 )
 
 
-class Convention(NamedTuple):
-    """How the user's loss is called, and what it returns."""
-
-    has_aux: bool | None = False  # None allows aux, and drops it.
-    batch_argnums: BatchArgnums = None
-    aux_reduce: PyTree = None
-    keep_batch_dim: bool = True
-    name: str = "loss_fn"
-    must_use_params: bool = False  # Whether a loss that ignores them draws a warning.
-    # Multiplies the loss in each backward pass. Gradients come back unscaled, and widened.
-    loss_scale: Any = None
-
-
 class Pass(NamedTuple):
     """One forward and backward pass."""
 
-    loss: jax.Array | None
-    aux: PyTree
-    grads: PyTree  # Conjugated, as in Optax, so that they point uphill.
+    loss: Any = None
+    aux: PyTree = None
+    grads: PyTree = None  # Conjugated, as in Optax, so that they point uphill.
+    scales: PyTree = None  # The next values of the float8 scales that were held apart.
 
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
-    """The loss as a function of the trainable parameters and of any piece of the batch."""
+    """The loss as a function of the trainable parameters and of any part of the batch."""
 
     call: Call
-    convention: Convention
+    settings: Settings
     devices: Devices
     slots: Sequence[Slot]  # Where the batch is; empty if nothing needs to know.
     weights: jax.Array | None = None
@@ -70,12 +59,6 @@ class Loss:
         self._map_keys(collect)
         return Batch(batches.rows(self._data(self.call)), self.weights, keys)
 
-    @functools.cached_property
-    def fixed_aux(self) -> counters.Fixed:
-        """The integers in aux that are the same for every piece."""
-        params = leaves.merge(self.devices.local(leaves.trainable(self.params)), self.params)
-        return counters.find(self.call._replace(params=params), self.slots)
-
     def _data(self, call: Call) -> list[PyTree]:
         return [call.arguments[slot] for slot in self.slots]
 
@@ -93,17 +76,14 @@ class Loss:
         arguments = {slot: visit(x, slot in self.slots) for slot, x in self.call.arguments.items()}
         return self.call._replace(fn=visit(self.call.fn)).replacing(arguments)
 
-    def call_on(self, trainable: PyTree, piece: Batch) -> Call:
-        keys = iter(piece.keys)
+    def __call__(self, trainable: PyTree, part: Batch) -> tuple[jax.Array, PyTree]:
+        name, has_aux, keys = self.settings.loss_name, self.settings.has_aux, iter(part.keys)
         call = self._map_keys(lambda _: next(keys))
-        rows = piece.data if self.convention.keep_batch_dim else [x[0] for x in piece.data]
+        rows = part.data if self.settings.keep_batch_dim else [x[0] for x in part.data]
         data = dict(zip(self.slots, batches.with_rows(self._data(call), rows), strict=True))
-        return call.replacing(data)._replace(params=leaves.merge(trainable, self.params))
-
-    def __call__(self, trainable: PyTree, piece: Batch) -> tuple[jax.Array, PyTree]:
-        name, has_aux = self.convention.name, self.convention.has_aux
+        call = call.replacing(data)
         try:
-            output = self.call_on(trainable, piece)()
+            output = call.fn(leaves.merge(trainable, self.params), *call.args, **call.kwargs)
         except TypeError as error:
             if type(error) is TypeError and leaves.looks_filtered(self.params):
                 raise TypeError(f"{name} failed with: {error}. {_IF_FILTERED}") from error
@@ -111,95 +91,60 @@ class Loss:
         output = checks.without_aux(output) if has_aux is None else output
         loss, aux = checks.loss_and_aux(name, output, bool(has_aux))
         _reject_hidden_axes(name, loss, trainable)
-        if self.convention.must_use_params:
-            _warn_if_constant(name, loss)
         # If the loss has averaged itself over the devices, this undoes that in the gradient.
         return self.devices.local(jnp.asarray(loss)), aux
 
-    def differentiate(self, trainable: PyTree, piece: Batch) -> Pass:
-        """This device's loss and gradient on one piece."""
-        local = self.devices.local(trainable)
-        if self.convention.loss_scale is None:
-            (loss, aux), grads = jax.value_and_grad(self, has_aux=True)(local, piece)
-        else:
-            (loss, aux), grads = self._value_and_scaled_grad(local, piece)
-        return Pass(loss, aux, jaxprs.mark_gradient(trees.conj(grads)))
+    def with_scales(self, trainable: PyTree) -> PyTree:
+        """Every trainable leaf, with the float8 scales if they were left out, on this device."""
+        return self.devices.local(leaves.merge(trainable, leaves.trainable(self.params)))
 
-    def _value_and_scaled_grad(self, trainable: PyTree, piece: Batch) -> tuple[Any, PyTree]:
-        scale = jnp.asarray(self.convention.loss_scale)
+    def differentiate(self, trainable: PyTree, part: Batch, fn: Any = None) -> Pass:
+        """This device's value and gradient on a part: of the loss, or of `fn` in its place."""
+        scale = self.settings.loss_scale
 
-        def scaled(trainable: PyTree) -> tuple[jax.Array, Any]:
-            loss, aux = self(trainable, piece)
-            return trees.scale(scale, loss), (loss, aux)
+        def scaled(params: PyTree) -> tuple[jax.Array, Any]:
+            loss, aux = (fn or self)(params, part)
+            if self.settings.in_chain:
+                _warn_if_constant(loss)
+            return loss if scale is None else trees.scale(scale, loss), (loss, aux)
 
-        grads, value = jax.grad(scaled, has_aux=True)(trainable)
-        return value, float8.with_scales(trees.scale(1 / trees.widen(scale), grads), grads)
-
-    def aux_of_doubled(self, trainable: PyTree, piece: Batch) -> PyTree:
-        """The shapes of aux for twice the examples."""
-
-        def double(x: Any) -> Any:
-            return jnp.concatenate([x, x])
-
-        def aux() -> PyTree:
-            call = self.call_on(self.devices.local(trainable), piece.map_examples(double))
-            if not self.slots:  # Whatever is as long as the batch may be per example.
-                (slot,) = batch_slots(call, None)
-                sizes = {len(x) for x in batches.rows(call.arguments[slot])}
-                call = call.replacing(
-                    {
-                        slot: jax.tree.map(
-                            lambda x: double(x) if batches.has_rows(x) and len(x) in sizes else x,
-                            argument,
-                        )
-                        for slot, argument in call.arguments.items()
-                        if not isinstance(argument, batches.Unsplit)
-                    }
-                )
-            return call()[1]
-
-        return jax.eval_shape(aux)
+        whole, (loss, aux) = jax.grad(scaled, has_aux=True)(self.with_scales(trainable))
+        grads = leaves.restrict(whole, trainable)
+        if scale is not None:
+            grads = trees.scale(1 / trees.widen(jnp.asarray(scale)), grads)
+        scales = leaves.complement(float8.scales(whole), trainable)
+        return Pass(loss, aux, jaxprs.mark_gradient(trees.conj(grads)), scales)
 
 
-def bind(
-    call: Call,
-    convention: Convention,
-    devices: Devices,
-    example_weights: weights.ExampleWeights = None,
-    *,
-    cuts: bool = True,
-) -> Loss:
-    """Finds the batch, its weights and the keys, and refuses a call that is ambiguous.
-
-    Args:
-        call: The loss and its arguments.
-        convention: What the user has said about them.
-        devices: The devices over which the batch arrives split.
-        example_weights: The function from the batch to its weights.
-        cuts: Whether the batch will be cut here too.
-    """
-    argnums, one_example = convention.batch_argnums, not convention.keep_batch_dim
+def bind(call: Call, settings: Settings, devices: Devices, *, cuts: bool = True) -> Loss:
+    """Finds the batch and its weights. `cuts` says whether it will be cut on this device."""
+    argnums, example_weights = settings.batch_argnums, settings.example_weights
     needs_batch = cuts or example_weights is not None or argnums is not None
     slots = batch_slots(call, argnums) if needs_batch else ()
     if cuts or devices.names:
-        ambiguity.reject_raw_keys(call, slots)
+        _reject_raw_keys(call, slots)
+    loss = Loss(call, settings, devices, slots)
     if not slots:
-        return Loss(call, convention, devices, slots)
-
-    if argnums is None:
-        ambiguity.reject_state_as_batch(call, slots, one_example=one_example)
+        return loss
     size = batches.count_examples(call.named(slots))
     if cuts:
         batches.require_splittable(call.named(slots), size)
-        if argnums is None:
-            ambiguity.reject_unsplit(call, slots, size, one_example=one_example)
-    found = None
-    if example_weights is not None:
-        data = tuple(call.named(slots).values())
-        data = batches.with_rows(data, batches.rows(data))
-        found = weights.of_batch(example_weights, data[0] if len(data) == 1 else data, size)
-        found = weights.as_floats(found)
-    return Loss(call, convention, devices, slots, found)
+    if example_weights is None:
+        return loss
+    data = tuple(call.named(slots).values())
+    data = batches.with_rows(data, batches.rows(data))
+    found = weights.of_batch(example_weights, data[0] if len(data) == 1 else data, size)
+    return dataclasses.replace(loss, weights=weights.as_floats(found))
+
+
+def _reject_raw_keys(call: Call, slots: Sequence[Slot]) -> None:
+    for part in call.parts_beside(slots):
+        if is_raw_key(part.value):
+            raise TypeError(
+                f"{part.name} is a uint32{list(part.value.shape)} array, which looks like a raw "
+                "random key; groups, microbatches and devices would share one dropout mask. Pass "
+                "jax.random.wrap_key_data(key), or make the key with jax.random.key(seed)."
+            )
 
 
 def _reject_hidden_axes(name: str, loss: Any, trainable: PyTree) -> None:
@@ -211,7 +156,7 @@ def _reject_hidden_axes(name: str, loss: Any, trainable: PyTree) -> None:
         )
 
 
-def _warn_if_constant(name: str, loss: Any) -> None:
+def _warn_if_constant(loss: Any) -> None:
     """Warns if the differentiation in progress has not reached `loss`."""
     reached = []
 
@@ -224,7 +169,7 @@ def _warn_if_constant(name: str, loss: Any) -> None:
     probe(loss)
     if not reached:
         warnings.warn(
-            f"{name} does not depend on its first argument, so every update is zero. Compute "
+            "value_fn does not depend on its first argument, so SAM does nothing. Compute "
             "the loss from that argument, not from parameters or a model in a closure; for NNX, "
             "take value_fn from optax_sam.nnx.value_and_grad_with_fn.",
             stacklevel=2,

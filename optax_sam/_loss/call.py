@@ -39,6 +39,12 @@ class Call(NamedTuple):
         """Some of the arguments, under the names that messages use."""
         return {name_of(slot): self.arguments[slot] for slot in slots}
 
+    def parts_beside(self, slots: Sequence[Slot]) -> list[batches.Part]:
+        """The arrays with an axis in the other arguments, and in the function if it is a tree."""
+        others = self.named([slot for slot in self.arguments if slot not in slots])
+        others["the loss function's"] = self.fn
+        return [part for name, tree in others.items() for part in batches.parts(name, tree)]
+
     def positions(self) -> dict[Slot, int]:
         """Each argument's number for `batch_argnums`, in order. The signature numbers keywords."""
         try:
@@ -98,13 +104,9 @@ def batch_slots(call: Call, batch_argnums: BatchArgnums) -> tuple[Slot, ...]:
         return tuple(candidates(call) or slots.values())[:1]
     positions = check_batch_argnums(batch_argnums)
     for position in set(positions) - slots.keys():
-        raise MissingBatchError(
+        raise ValueError(
             f"The batch is missing: batch_argnums={batch_argnums!r} names argument {position}, "
             f"but only {len(slots)} came after params. Count params as 0: for "
             "loss_fn(params, x, y), pass batch_argnums=(1, 2)."
         )
     return tuple(slots[position] for position in positions)
-
-
-class MissingBatchError(TypeError, ValueError):
-    """Both a call with too few arguments, and a wrong `batch_argnums`."""

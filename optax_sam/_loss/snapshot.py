@@ -1,5 +1,6 @@
 """Runs a loss of NNX objects as a pure function, and writes back what one pass changed."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -11,6 +12,9 @@ from optax_sam._base import checks, nnx_models
 from optax_sam._base.trees import PyTree
 from optax_sam._loss.batch import Unsplit
 from optax_sam._loss.call import Call
+
+# Within an update context, NNX matches the objects after a pass with those before it.
+_CONTEXT = "optax_sam"
 
 
 @jax.tree_util.register_static
@@ -27,14 +31,24 @@ def _is_place(x: Any) -> bool:
     return isinstance(x, _Place)
 
 
-def _variables(node: Any, only: Any = ...) -> dict[tuple[Any, ...], Any]:
-    nnx = nnx_models.library()
-    return dict(nnx.to_flat_state(nnx.state(node, only)))
+def _arrays(state: PyTree) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(state)}
 
 
-def _same(variable: Any, values: list[Any] | None) -> bool:
-    now = jax.tree.leaves(variable)
-    return values is not None and list(map(id, now)) == list(map(id, values))
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Changes:
+    """What a pass did to the objects.
+
+    Attributes:
+        arrays: Those that it wrote, by their paths.
+        structure: That of the objects' state afterwards.
+        graph: The objects' graph afterwards, if the pass set an attribute, such as a mode.
+    """
+
+    arrays: dict[str, Any]
+    structure: Any = dataclasses.field(metadata={"static": True})
+    graph: Any = dataclasses.field(metadata={"static": True})
 
 
 def warn_of_frozen_variables(variables: Any) -> None:
@@ -76,27 +90,36 @@ class Snapshot:
 
         self.args, self.kwargs = jax.tree.map(set_aside, (args, kwargs), is_leaf=_is_node)
         trained = {(0, *path) for path, _ in nnx.to_flat_state(self._variables)}
-        parts: Any = nnx.split(self._nodes, lambda path, _: path in trained, ...)
-        self._graph, _, rest = parts
+        with nnx.split_context() as context:
+            self._graph, _, rest = context.split(self._nodes, lambda path, _: path in trained, ...)
         self.state = Unsplit(nnx.as_pure(rest))
         self.params = nnx.as_pure(self._variables)
 
     def pure(
-        self, loss_fn: Callable[..., Any], has_aux: bool, keep: Any = ...
-    ) -> Callable[..., tuple[Any, Any]]:
-        """The loss as `(loss, (aux, changes))`, with the changes to `keep` variables."""
+        self, loss_fn: Callable[..., Any], has_aux: bool, only: Any = None
+    ) -> Callable[..., Any]:
+        """The loss as `(loss, (aux, changes))`. With `only`, a filter, it changes nothing else."""
         nnx = nnx_models.library()
 
+        def state_of(nodes: Any) -> tuple[Any, Any]:
+            with nnx.split_context(_CONTEXT) as context:
+                return context.split(nodes, only or ..., ...)[:2]
+
         def pure_loss(params: PyTree, *args: Any, model_state: Any, **kwargs: Any) -> Any:
-            nodes = nnx_models.rebuild(self._graph, nnx.State({0: params}), model_state.value)
-            before = {k: jax.tree.leaves(v) for k, v in _variables(nodes, keep).items()}
-            args, kwargs = jax.tree.map(
-                lambda x: nodes[x] if _is_place(x) else x, (args, kwargs), is_leaf=_is_place
-            )
-            loss, aux = checks.loss_and_aux("loss_fn", loss_fn(nodes[0], *args, **kwargs), has_aux)
-            after = _variables(nodes, keep)
-            changes = {k: v for k, v in after.items() if not _same(v, before.get(k))}
-            return loss, (aux, nnx.from_flat_state(changes))
+            with nnx.update_context(_CONTEXT):
+                with nnx.merge_context(_CONTEXT, True) as context:
+                    nodes = context.merge(self._graph, nnx.State({0: params}), model_state.value)
+                before = _arrays(nnx.state(nodes, graph=True))
+                args, kwargs = jax.tree.map(
+                    lambda x: nodes[x] if _is_place(x) else x, (args, kwargs), is_leaf=_is_place
+                )
+                result = loss_fn(nodes[0], *args, **kwargs)
+                graph, after = state_of(nodes)
+            loss, aux = checks.loss_and_aux("loss_fn", result, has_aux)
+            written = {k: x for k, x in _arrays(after).items() if x is not before.get(k)}
+            keeps_graph = only is not None or graph == self._graph.with_same_outer_index()
+            changes = Changes(written, jax.tree.structure(after), None if keeps_graph else graph)
+            return loss, (aux, changes)
 
         # The signature says which keyword argument is the batch.
         return functools.update_wrapper(pure_loss, loss_fn, assigned=(), updated=())
@@ -105,13 +128,38 @@ class Snapshot:
         """The call of a loss that `pure` has made, or of one with its arguments."""
         return Call(pure_loss, self.params, self.args, {**self.kwargs, "model_state": self.state})
 
-    def write_back(self, changes: Any, settle: Callable[[Any, Any], Any] | None = None) -> None:
+    def with_params_of(self, changes: Changes, other: Callable[[], Changes]) -> Changes:
+        """`changes`, with whatever another pass writes to `params`."""
+        paths = _arrays([self._variables]).keys() & changes.arrays.keys()
+        written = other().arrays if paths else {}
+        return dataclasses.replace(changes, arrays=changes.arrays | {k: written[k] for k in paths})
+
+    def write_back(self, changes: Changes, settle: Callable[..., Any] = lambda new, _: new) -> None:
         """Updates the caller's objects. `settle(new, old)` gives each changed array's value."""
         nnx = nnx_models.library()
-        old, flat = _variables(self._nodes), dict(nnx.to_flat_state(changes))
-        if settle is not None:
-            flat |= {k: jax.tree.map(settle, v, old[k]) for k, v in flat.items() if k in old}
-        nnx.update(self._nodes, nnx.from_flat_state(flat))
+        with nnx.update_context(_CONTEXT):
+            with nnx.split_context(_CONTEXT) as context:
+                old = _arrays(context.split(self._nodes)[1])
+            new = {k: settle(x, old[k]) if k in old else x for k, x in changes.arrays.items()}
+            paths = _arrays(changes.structure.unflatten([0] * changes.structure.num_leaves))
+            state = changes.structure.unflatten(map((old | new).get, paths))
+            if changes.graph is not None:
+                with nnx.merge_context(_CONTEXT, False) as context:
+                    context.merge(changes.graph, state)
+                return
+        # The other variables may belong to an outer trace, which forbids writing to them.
+        written = set(map(id, new.values()))
+        nnx.update(
+            self._nodes,
+            nnx.filter_state(
+                state, lambda _, x: not written.isdisjoint(map(id, jax.tree.leaves(x)))
+            ),
+        )
+
+    def rewritten(self, changes: Changes) -> dict[int, Any]:
+        """The old values of the leaves of `params` that a pass wrote to, by position."""
+        old = enumerate(_arrays([self._variables]).items())
+        return {i: x for i, (path, x) in old if path in changes.arrays}
 
     def as_variables(self, tree: PyTree) -> PyTree:
         """A tree like `params`, in the form that `nnx.grad` gives."""

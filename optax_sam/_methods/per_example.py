@@ -10,12 +10,15 @@ from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import Scalar
 from optax_sam._batching.objective import Objective
 from optax_sam._loss.batch import Batch
+from optax_sam._loss.bound import Pass
 from optax_sam._loss.call import BatchArgnums
+from optax_sam._loss.settings import Settings
 from optax_sam._loss.weights import ExampleWeights
-from optax_sam._per_example.examples import Examples, Settings
+from optax_sam._per_example.examples import Examples
 from optax_sam._per_example.gradients import stacking
 from optax_sam._step import pure
-from optax_sam._step.ascent import Outcome, ascend
+from optax_sam._step.ascent import Wanted, ascend
+from optax_sam._step.method import descending
 from optax_sam._step.options import Options
 
 
@@ -70,11 +73,12 @@ def per_example_sam_grad(
             "Give microbatch_size, example_weights and axis_name to per_example_sam_grad itself."
         )
 
-    def gradient(examples: Examples, piece: Batch) -> Outcome:
+    def gradient(examples: Examples, piece: Batch) -> Pass:
         params = examples.loss.params
         inputs = pure.stateless_inputs(recipe, params)
         recipe.warn_of_rounding(params)
         objective = Objective(examples.loss, piece._replace(weights=None))
-        return ascend(recipe, objective, examples.trainable, inputs)
+        outcome = ascend(recipe, objective, descending(examples.trainable), inputs, Wanted())
+        return outcome.plain._replace(grads=leaves.merge(outcome.plain.scales, outcome.grads))
 
     return stacking(settings, gradient)

@@ -1,4 +1,4 @@
-"""minSR and Gauss-Newton: a damped least-squares step, solved in the space of samples."""
+"""minSR and Gauss-Newton: a damped least-squares step."""
 
 from optax_sam._minsr.centered import centered_jacobian
 from optax_sam._minsr.record import SolverInfo, get_solver_info

@@ -28,14 +28,10 @@ def centered_jacobian(
     \Phi_n = \nabla \mathrm{Im} \log\psi(s_n) - \sum_m w_m \nabla \mathrm{Im} \log\psi(s_m)
     \]
 
-    Scaled by \(\sqrt{w_n}\) and stacked, they are the \(X\) of `minsr`, which never stores it. For
-    a complex parameter \(x + iy\), \(\nabla\) is \(\partial_x + i\,\partial_y\). The phase part is
-    zero for a real `log_psi`, and both parts are zero for a sample of weight 0.
-
-    Args:
-        log_psi: Maps the parameters and **one** sample to a real or complex scalar.
-        microbatch_size: The samples differentiated at once. By default, memory decides.
-        axis_name: As for `minsr`. Each device gets its own samples' rows, centred over all.
+    Scaled by \(\sqrt{w_n}\) and stacked, they are the \(X\) of `minsr`. For a complex
+    parameter \(x + iy\), \(\nabla\) is \(\partial_x + i\,\partial_y\). The phase part is
+    zero for a real `log_psi`, and both parts are zero for a sample of weight 0. The arguments are
+    those of `minsr`. With `axis_name`, each device gets its own samples' rows, centred over all.
 
     Returns:
         A function of `(params, samples, weights=None)` that returns `(amplitude, phase)`: trees
@@ -61,16 +57,15 @@ def centered_jacobian(
         mesh = devices.find(axis_name, (params, samples, weights))
         trainable, count = leaves.trainable(params), len(batches.rows(samples)[0])
         shares = weighting.shares(weights, count, mesh, trees.real_dtype(trainable))
-        own_shares = shares.reshape(mesh.count, count)[mesh.index]
         rows = jacobian.of_model(model, params, samples, weights, mesh, batching)
-        stored = trees.widen(rows.stored())
-        centered = jax.tree.map(lambda x: weighting.center(x, own_shares, mesh.sum), stored)
+        stored = rows.map(lambda row, _: trees.widen(row))
 
         def part(output: int) -> PyTree:
             def column(x: jax.Array) -> jax.Array:
-                return x[:, output] if output < rows.outputs else jnp.zeros_like(x[:, 0])
+                x = x[:, output] if output < rows.outputs else jnp.zeros_like(x[:, 0])
+                return weighting.center(x, weighting.own(shares, mesh), mesh.sum)
 
-            columns = trees.cast_like(jax.tree.map(column, centered), trainable)
+            columns = trees.cast_like(jax.tree.map(column, stored), trainable)
             return leaves.fill_zeros(columns, params, (count,))
 
         return part(0), part(1)
@@ -79,8 +74,7 @@ def centered_jacobian(
         params: PyTree, samples: PyTree, weights: Any = None
     ) -> tuple[PyTree, PyTree]:
         inputs.trainable(params)
-        count = inputs.sample_count("samples", samples)
-        inputs.check_weights(weights, count, is_whole=not axis_name)
+        inputs.sample_count("samples", samples, weights, is_whole=not axis_name)
 
         def out_specs() -> PartitionSpec:
             return PartitionSpec(explicit.spec_of(batches.rows(samples)[0])[0])

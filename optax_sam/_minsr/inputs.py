@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_sam._base import checks, leaves, nnx_models, trees
+from optax_sam._base import checks, leaves, nnx_models, real_vectors
 from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree
 from optax_sam._loss import batch as batches
@@ -37,18 +37,11 @@ class Batching:
             checks.static_count("microbatch_size", self.microbatch_size, "microbatch_size=32")
 
 
-def damping(value: Any) -> Any:
-    value = checks.as_real(value)
-    checks.number(
-        "damping", value, "damping=1e-3; without it the kernel is singular", open_low=True
-    )
-    return value
-
-
-def momentum(value: Any) -> Any:
-    value = checks.as_real(value)
-    checks.number("momentum", value, "momentum=0.9, or 0.0 for none", high=1.0)
-    return value
+def hyperparameters(damping: Any, momentum: Any) -> tuple[Any, Any]:
+    damping, momentum = checks.as_real(damping), checks.as_real(momentum)
+    checks.number("damping", damping, "damping=1e-3; 0 leaves the kernel singular", open_low=True)
+    checks.number("momentum", momentum, "momentum=0.9, or 0.0 for none", high=1.0)
+    return damping, momentum
 
 
 def trainable(params: PyTree) -> PyTree:
@@ -71,57 +64,36 @@ def trainable(params: PyTree) -> PyTree:
     return leaves.require_trainable(params)
 
 
-def sample_count(name: str, samples: PyTree) -> int:
+def sample_count(name: str, samples: PyTree, weights: Any = None, *, is_whole: bool = True) -> int:
+    """One device's weights may all be zero, but the whole batch's may not."""
     count = batches.count_examples({name: samples})
     batches.require_splittable({name: samples}, count)
     if not count:
-        raise ValueError(
-            f"{name} must have a leading size of at least 1, but it is empty, so there is no "
-            "system to solve. Skip this step."
-        )
+        raise ValueError(f"{name} must have a leading size of at least 1, got 0. Skip this step.")
+    if weights is not None:
+        check_values("weights", one_per_sample("weights", weights, count))
+        if is_whole and not checks.is_traced(weights) and not np.any(weights):
+            raise ValueError("weights must be not all zero, but they are. Use 0 for padding only.")
     return count
 
 
-def one_per_sample(name: str, values: Any, count: int) -> None:
+def one_per_sample(name: str, values: Any, count: int) -> Any:
     if not checks.is_array(values) or values.shape != (count,):
         raise ValueError(
             f"{name} must be an array of shape ({count},), one number for each sample, got "
             f"{checks.describe(values)}. Flatten chains into the leading axis of both, as in "
             f"{name}.reshape(-1)."
         )
-
-
-def check_weights(weights: Any, count: int, *, is_whole: bool) -> None:
-    """One device's weights may all be zero, but the whole batch's may not."""
-    if weights is None:
-        return
-    one_per_sample("weights", weights, count)
-    check_values("weights", weights)
-    if is_whole and not checks.is_traced(weights) and not np.any(weights):
-        raise ValueError(
-            "weights must be not all zero, but they are. Use 0 for padding only, or None for "
-            "equal weights."
-        )
+    return values
 
 
 def _is_inexact(x: Any) -> bool:
     return checks.is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def _real_entries(tree: PyTree) -> jax.Array:
-    parts = [
-        part.ravel().astype(trees.real_dtype(tree))
-        for x in jax.tree.leaves(tree)
-        for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))
-    ]
-    return jnp.concatenate(parts)
-
-
 def wave_function(log_psi: Callable[..., Any]) -> Model:
     """The log amplitude, followed by the phase if `log_psi` is complex."""
-    checks.function(
-        "log_psi", log_psi, "log_psi=lambda params, sample: model.apply(params, sample)"
-    )
+    checks.function("log_psi", log_psi, "log_psi=lambda w, sample: model.apply(w, sample)")
 
     def model(params: PyTree, sample: PyTree) -> jax.Array:
         value = log_psi(params, sample)
@@ -131,7 +103,7 @@ def wave_function(log_psi: Callable[..., Any]) -> Model:
                 f"{checks.describe(value)}. Squeeze a last axis of size 1, and join two outputs "
                 "as log_amplitude + 1j * phase."
             )
-        return _real_entries(value)
+        return real_vectors.of_tree(value)
 
     return model
 
@@ -148,6 +120,6 @@ def residuals(residual_fn: Callable[..., Any]) -> Model:
                 "residual_fn must return a floating array, or a tree of them, with at least one "
                 f"entry, got {checks.describe(value)}. Return prediction - target for one example."
             )
-        return _real_entries(value)
+        return real_vectors.of_tree(value)
 
     return model

@@ -1,4 +1,4 @@
-"""A model's Jacobian as an operator, which is never stored.
+"""A model's Jacobian as an operator.
 
 It has one row for each output of each sample, sample by sample. A row is a tree like the
 parameters, holding d/dx + i d/dy for a complex parameter x + iy. Vectors in the space of rows
@@ -7,7 +7,6 @@ cover every device's samples, and have the shape `(samples, outputs)`.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +14,19 @@ import jax.numpy as jnp
 from optax_sam._base import jaxprs, leaves, trees
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import pairs, sweep, vectors
+from optax_sam._batching import pairs, sweep
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss import batch as batches
 from optax_sam._loss.batch import Batch
+from optax_sam._minsr import weighting
 from optax_sam._minsr.inputs import Batching, Model
 
 
 @dataclasses.dataclass(frozen=True)
 class Jacobian:
-    value_and_row: Callable[[PyTree, jax.Array], tuple[jax.Array, PyTree]]
-    rows: Batch  # This device's `(sample, output)` pairs. Those of weight 0 count as zero.
+    # From a sample and a cotangent of its outputs to that sum of its rows, and of its outputs.
+    pull_back: Callable[[PyTree, jax.Array], tuple[PyTree, jax.Array]]
+    samples: Batch  # This device's. Those of weight 0 have zero rows.
     outputs: int
     devices: Devices
     batching: Batching
@@ -33,35 +34,52 @@ class Jacobian:
     origins: PyTree = None
 
     @property
+    def _rows(self) -> Batch:
+        """This device's `(sample, output)` pairs."""
+        rows = self.samples.map_examples(lambda x: jnp.repeat(x, self.outputs, axis=0))
+        which = jnp.tile(jnp.arange(self.outputs, dtype=jnp.int32), self.samples.size)
+        return rows._replace(data=self.devices.local((rows.data, which)))
+
+    @property
     def _most_at_once(self) -> int | None:
         size = self.batching.microbatch_size
         return size and size * self.outputs
 
+    def _row(self, sample: PyTree, output: jax.Array) -> tuple[PyTree, jax.Array]:
+        return self.pull_back(sample, jnp.arange(self.outputs, dtype=output.dtype) == output)
+
+    def _row_of_batch(self, one: Batch) -> tuple[PyTree, jax.Array]:
+        return self._row(*jax.tree.map(lambda x: x[0], one.data))
+
     def _everywhere(self, local: jax.Array) -> jax.Array:
         return self.devices.gather(local).reshape(-1, self.outputs)
 
-    def _sweep(self, fn: Callable[[PyTree, Any], Outputs], numbers: Any = None) -> Outputs:
-        """Runs `fn` on each row and on its entry of `numbers`."""
-        offsets = []
-        if self.origins is not None:
-            origins = [jax.tree.map(lambda x, k=k: x[k], self.origins) for k in range(self.outputs)]
-            offsets = [self.value_and_row(*origin)[1] for origin in origins]
+    def _sweep(self, fn: Callable[..., Outputs], batch: Batch, most: int | None) -> Outputs:
+        def of_one(one: Batch) -> Outputs:
+            return fn(*jax.tree.map(lambda x: x[0], one.data))
 
-        def of_piece(piece: Batch) -> Outputs:
-            (sample, output), number = jax.tree.map(lambda x: x[0], piece.data)
-            _, row = self.value_and_row(sample, output)
+        factored = self.batching.factored
+        return sweep.in_groups(of_one, batch, 1, self.devices, most_at_once=most, factored=factored)
+
+    def _sweep_rows(self, fn: Callable[..., Outputs], *numbers: jax.Array) -> Outputs:
+        """Runs `fn` on each row, its output's value and its entry of each of `numbers`."""
+        origins = range(self.outputs if self.origins else 0)
+        offsets = [self._row(*jax.tree.map(lambda x, k=k: x[k], self.origins))[0] for k in origins]
+
+        def of_row(sample: PyTree, output: jax.Array, *numbers: jax.Array) -> Outputs:
+            row, value = self._row(sample, output)
             for k, offset in enumerate(offsets):  # Indexing would copy an offset for each row.
                 row = trees.add(row, offset, jnp.where(output == k, -1.0, 0.0))
-            return fn(row, number)
+            return fn(row, value, *numbers)
 
-        return sweep.over_pieces(
-            of_piece,
-            self.rows._replace(data=(self.rows.data, numbers)),
-            1,
-            self.devices,
-            most_at_once=self._most_at_once,
-            factored=self.batching.factored,
-        )
+        rows = self._rows
+        return self._sweep(of_row, rows._replace(data=(*rows.data, *numbers)), self._most_at_once)
+
+    def map(self, fn: Callable[[PyTree, jax.Array], PyTree]) -> PyTree:
+        """`fn(row, value)` on this device, with the leading axes `(samples, outputs)`."""
+        stacked = self._sweep_rows(lambda *x: Outputs(rows=jax.tree.map(lambda y: y[None], fn(*x))))
+        leading = self.samples.size, self.outputs
+        return jax.tree.map(lambda x: x.reshape(leading + x.shape[1:]), stacked.rows)
 
     def shifted(self, shares: jax.Array) -> "Jacobian":
         """The same rows less a typical one, so that what they share cancels before any product.
@@ -69,51 +87,39 @@ class Jacobian:
         That is the shortest row among the samples that matter. It cannot be an outlier, such as
         a sample next to a node of the wave function, which would swamp all the others.
         """
-        norms = self._sweep(lambda row, _: Outputs(rows=trees.norm(row)[None])).rows
+        norms = self._everywhere(self.map(lambda row, _: trees.norm(row)))
         matters = shares[:, None] >= 0.5 / len(shares)
-        shortest = jnp.argmin(jnp.where(matters, self._everywhere(norms), jnp.inf), axis=0)
+        shortest = jnp.argmin(jnp.where(matters, norms, jnp.inf), axis=0)
         chosen = shortest * self.outputs + jnp.arange(self.outputs)
-        origins = jax.tree.map(lambda x: self.devices.gather(x)[chosen], self.rows.data)
+        origins = jax.tree.map(lambda x: self.devices.gather(x)[chosen], self._rows.data)
         return dataclasses.replace(self, origins=origins)
-
-    def _row_and_value(self, piece: Batch) -> tuple[PyTree, jax.Array]:
-        return self.value_and_row(*jax.tree.map(lambda x: x[0], piece.data))[::-1]
-
-    def blocks(self, *, shifted: bool) -> pairs.Blocks:
-        """How `kernel_and_values` will work, on these rows or on the shifted ones."""
-        source = vectors.plan(self._row_and_value, self.rows, self.devices, self.batching.factored)
-        size = pairs.block_size(source, self.rows.size, self._most_at_once, shifted=shifted)
-        return pairs.Blocks(source, size)
 
     def kernel_and_values(self) -> tuple[jax.Array, jax.Array]:
         """The inner products of all rows, and the model's outputs."""
-        references = self.origins and pairs.References(self.origins, self.rows.data[1])
-        kernel, values = pairs.gram(
-            self._row_and_value,
-            self.rows,
-            self.devices,
-            self._most_at_once,
-            self.batching.factored,
-            references,
-        )
+        rows = self._rows
+        references = self.origins and pairs.References(self.origins, rows.data[1])
+        options = self.devices, self._most_at_once, self.batching.factored, references
+        kernel, values = pairs.gram(self._row_of_batch, rows, *options)
         return self.devices.gather(kernel), self._everywhere(values)
 
     def times(self, direction: PyTree) -> jax.Array:
         """Each row's inner product with `direction`. Reverse mode serves `custom_vjp` too."""
-        products = self._sweep(lambda row, _: Outputs(rows=trees.inner(row, direction)[None]))
-        return self._everywhere(products.rows)
+        return self._everywhere(self.map(lambda row, _: trees.inner(row, direction)))
 
-    def combine(self, coefficients: jax.Array) -> PyTree:
-        """The sum of all rows, each times its coefficient."""
-        own = coefficients.reshape(self.devices.count, -1)[self.devices.index]
-        return self._sweep(lambda row, factor: Outputs(total=trees.scale(factor, row)), own).total
+    def combine(self, coefficients: jax.Array, *, by_sample: bool) -> PyTree:
+        """The sum of all rows, each times its coefficient.
 
-    def stored(self) -> PyTree:
-        """This device's rows, with the leading axes `(samples, outputs)`."""
-        rows = self._sweep(lambda row, _: Outputs(rows=jax.tree.map(lambda x: x[None], row))).rows
-        return jax.tree.map(
-            lambda x: x.reshape(len(x) // self.outputs, self.outputs, *x.shape[1:]), rows
-        )
+        `by_sample` takes one backward pass for all of a sample's outputs. That rounds otherwise
+        than the kernel's rows did, and large coefficients that cancel magnify the difference.
+        """
+        own = weighting.own(coefficients, self.devices)
+        if not by_sample:
+            return self._sweep_rows(
+                lambda row, _, c: Outputs(total=trees.scale(c, row)), own.ravel()
+            ).total
+        samples = self.samples._replace(data=self.devices.local((self.samples.data, own)))
+        size = self.batching.microbatch_size
+        return self._sweep(lambda *x: Outputs(total=self.pull_back(*x)[0]), samples, size).total
 
 
 def of_model(
@@ -126,25 +132,20 @@ def of_model(
 ) -> Jacobian:
     """The Jacobian at `params`. Of `weights`, it matters only which are zero."""
     trainable = devices.local(leaves.trainable(params))
-    batch = Batch(batches.rows(samples), None, [])
+    counted = None if weights is None else jnp.asarray(weights != 0, jnp.float32)
+    batch = Batch(batches.rows(samples), counted, [])
 
     def evaluate(trainable: PyTree, sample: PyTree) -> jax.Array:
         sample = batches.with_rows(samples, sample)
         return devices.local(model(leaves.merge(trainable, params), sample))
 
+    def pull_back(sample: PyTree, cotangent: jax.Array) -> tuple[PyTree, jax.Array]:
+        def weighted(trainable: PyTree) -> jax.Array:
+            values = evaluate(trainable, sample)
+            return jnp.sum(values * cotangent.astype(values.dtype))
+
+        value, grads = jax.value_and_grad(weighted)(trainable)
+        return jaxprs.mark_gradient(trees.conj(grads)), value
+
     (outputs,) = jax.eval_shape(evaluate, trainable, jax.tree.map(lambda x: x[0], batch.data)).shape
-
-    def value_and_row(sample: PyTree, output: jax.Array) -> tuple[jax.Array, PyTree]:
-        def entry(trainable: PyTree) -> jax.Array:
-            chosen = jnp.arange(outputs, dtype=output.dtype) == output
-            return jnp.sum(jnp.where(chosen, evaluate(trainable, sample), 0))
-
-        value, grads = jax.value_and_grad(entry)(trainable)
-        return value, jaxprs.mark_gradient(trees.conj(grads))
-
-    if weights is not None:
-        batch = batch._replace(weights=jnp.asarray(weights != 0, jnp.float32))
-    rows = batch.map_examples(lambda x: jnp.repeat(x, outputs, axis=0))
-    which = jnp.tile(jnp.arange(outputs, dtype=jnp.int32), batch.size)
-    rows = rows._replace(data=devices.local((rows.data, which)))
-    return Jacobian(value_and_row, rows, outputs, devices, batching)
+    return Jacobian(pull_back, batch, outputs, devices, batching)

@@ -1,5 +1,6 @@
 """The optimizer state, and the solver's status that it holds."""
 
+import contextlib
 from typing import NamedTuple
 
 import jax
@@ -42,11 +43,22 @@ def first_state(params: PyTree, has_momentum: bool) -> SolverState:
     previous = jax.tree.map(lambda x: jnp.zeros_like(x, trees.wide_dtype(x.dtype)), trainable)
     previous = states.with_whole_copies(previous, trainable, params)
     # One array to a field, since a buffer cannot be donated twice.
-    counts_and_flags = (jnp.zeros((), dtype) for dtype in (jnp.int32, bool, bool, jnp.int32))
-    step, failed, used_pseudo_inverse, failures = counts_and_flags
-    return SolverState(
-        step, failed, used_pseudo_inverse, failures, previous if has_momentum else None
-    )
+    zeros = [jnp.zeros((), dtype) for dtype in (jnp.int32, bool, bool, jnp.int32)]
+    return SolverState._make([*zeros, previous if has_momentum else None])
+
+
+def previous_step(state: SolverState, like: PyTree) -> PyTree:
+    """The stored step, which must be shaped as `like` is, or be None as it is."""
+    previous = state.solver_previous
+    with contextlib.suppress(ValueError):  # A state that does not fit is refused below.
+        previous = previous if like is None else leaves.restrict(previous, like)
+    found, wanted = jax.tree.map(jnp.shape, (previous, like))
+    if found != wanted:
+        raise ValueError(
+            f"state was made for other params or another momentum: its previous step has the "
+            f"shapes {found}, but {wanted} is needed. Make a new one with tx.init(params)."
+        )
+    return previous
 
 
 def next_state(state: SolverState, solution: Solution) -> SolverState:
@@ -67,12 +79,7 @@ def get_solver_info(opt_state: PyTree) -> SolverInfo:
     r"""The status of `minsr` or `gauss_newton`, found in the state of any chain.
 
     It tells how the system \((XX^T + \lambda I)\,a = r\) was solved, and works under `jit`.
-
-    Args:
-        opt_state: An optimizer's state, or anything that holds it, such as a `TrainState`.
-
-    Returns:
-        The record, with `.failed`, `.used_pseudo_inverse` and `.failures`.
+    `opt_state` may be anything that holds the state, such as a `TrainState`.
 
     Examples:
         >>> import jax, jax.numpy as jnp, optax_sam

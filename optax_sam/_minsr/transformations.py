@@ -1,19 +1,20 @@
 """`minsr` and `gauss_newton`, as Optax transformations."""
 
-import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import PartitionSpec
 
 from optax_sam._base import checks, leaves, nnx_models, trees
-from optax_sam._base.devices import AxisName, Devices
+from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._batching import pairs
-from optax_sam._minsr import inputs, jacobian, record, step
+from optax_sam._batching import explicit, recording
+from optax_sam._minsr import inputs, record, step
 from optax_sam._minsr.record import SolverState
 
 _MISPLACED = {
@@ -25,85 +26,62 @@ _MISPLACED = {
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Solver:
-    model: inputs.Model
-    damping: optax.ScalarOrSchedule
-    momentum: Scalar
-    batching: inputs.Batching
+def _solver(
+    fn: Callable[..., Any],
+    as_model: Callable[[Any], inputs.Model],
+    names: tuple[str, ...],
+    damping: optax.ScalarOrSchedule,
+    momentum: Scalar,
+    batching: inputs.Batching,
+) -> recording.JacobianTransformation:
+    """`names` are the keywords by which `update` takes the samples and, if any, their energies."""
+    take = functools.partial(step.take, as_model(fn), batching)
+    inputs.hyperparameters(1.0 if callable(damping) else damping, momentum)
+    # An array, such as `inject_hyperparams` makes, may stop being zero later.
+    has_momentum = isinstance(momentum, jax.Array) or bool(momentum != 0)
 
-    def __post_init__(self) -> None:
-        if not callable(self.damping):
-            inputs.damping(self.damping)
-        inputs.momentum(self.momentum)
-
-    @property
-    def has_momentum(self) -> bool:
-        """An array, such as `inject_hyperparams` makes, may stop being zero later."""
-        return isinstance(self.momentum, jax.Array) or bool(self.momentum != 0)
-
-    def init(self, params: PyTree) -> SolverState:
+    def init(params: PyTree) -> SolverState:
         # `optax.tree.map_params` passes a tree without leaves.
         if jax.tree.leaves(params, is_leaf=nnx_models.is_model):
             inputs.trainable(params)
-        return record.first_state(params, self.has_momentum)
-
-    def _previous_step(self, state: SolverState, trainable: PyTree) -> PyTree:
-        previous = state.solver_previous
-        if self.has_momentum:
-            with contextlib.suppress(ValueError):  # A state that does not fit is refused below.
-                previous = leaves.restrict(previous, trainable)
-        found, wanted = (
-            jax.tree.map(jnp.shape, tree)
-            for tree in (previous, trainable if self.has_momentum else None)
-        )
-        if found != wanted:
-            raise ValueError(
-                f"state was made for other params or another momentum: its previous step has the "
-                f"shapes {found}, but {wanted} is needed. Make a new one with tx.init(params)."
-            )
-        return previous
+        return record.first_state(params, has_momentum)
 
     def update(
-        self,
-        state: SolverState,
-        params: PyTree,
-        samples: PyTree,
-        count: int,
-        weights: Any,
-        local_energies: Any = None,
+        updates: PyTree, state: SolverState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, SolverState]:
-        trainable = inputs.trainable(params)
-        previous = self._previous_step(state, trainable)
-        inputs.check_weights(weights, count, is_whole=not self.batching.axis_name)
-        damping = self.damping(state.solver_step) if callable(self.damping) else self.damping
-        settings = inputs.damping(damping), inputs.momentum(self.momentum)
-        system = step.System(params, samples, weights, local_energies, *settings, previous)
-        solution = step.take(self.model, self.batching, system)
-        direction = trees.cast_like(
-            trees.nan_unless(~solution.failed, solution.direction), trainable
+        for name in ("params", *names):
+            if (extra_args | {"params": params}).get(name) is None:
+                call = f"tx.update(None, state, params, {'=..., '.join(names)}=...)"
+                raise TypeError(f"{name} is missing or None. Call {call}.")
+        checks.misplaced("The solver's update", extra_args, _MISPLACED)
+        samples, weights = extra_args[names[0]], extra_args.get("weights")
+        count = inputs.sample_count(names[0], samples, weights, is_whole=not batching.axis_name)
+        energies = (
+            inputs.one_per_sample(names[1], extra_args[names[1]], count) if names[1:] else None
         )
-        return leaves.fill_zeros(direction, params), record.next_state(state, solution)
+        trainable = inputs.trainable(params)
+        previous = record.previous_step(state, trainable if has_momentum else None)
+        now = damping(state.solver_step) if callable(damping) else damping
+        settings = inputs.hyperparameters(now, momentum)
+        system = step.System(params, samples, weights, energies, *settings, previous)
 
+        def out_specs() -> PyTree:
+            return step.Solution._make([explicit.specs_of(trainable), *[PartitionSpec()] * 2])
 
-def _transformation(
-    solver: _Solver, update: Any, as_model: Callable[[Any], inputs.Model], *, centers: bool
-) -> pairs.GramTransformation:
-    def blocks(fn: Callable[..., Any], params: PyTree, samples: PyTree) -> pairs.Blocks:
-        shifted = step.needs_shift(inputs.trainable(params)) and centers
-        inputs.sample_count("the batch", samples)
-        rows = jacobian.of_model(as_model(fn), params, samples, None, Devices(), solver.batching)
-        return rows.blocks(shifted=shifted)
+        solution = explicit.with_auto_axes(take, (system,), out_specs)
+        direction = trees.nan_unless(~solution.failed, solution.direction)
+        direction = leaves.fill_zeros(trees.cast_like(direction, trainable), params)
+        return direction, record.next_state(state, solution)
 
-    transformation = pairs.GramTransformation(solver.init, update)
-    transformation.factored, transformation.blocks = solver.batching.factored, blocks
+    def trial_step(fn: Callable[..., Any], params: PyTree, samples: PyTree) -> Any:
+        alone = dataclasses.replace(batching, axis_name=None)
+        own = _solver(fn, as_model, names, damping, momentum, alone)
+        given = samples, jnp.zeros(inputs.sample_count("the batch", samples))
+        return own.update(None, init(params), params, **dict(zip(names, given, strict=False)))
+
+    transformation = recording.JacobianTransformation(init, update)
+    transformation.trial_step = trial_step
     return transformation
-
-
-def _require(call: str, **arguments: Any) -> None:
-    for name, value in arguments.items():
-        if value is None:
-            raise TypeError(f"{name} is missing or None. Call {call}.")
 
 
 def minsr(
@@ -127,13 +105,13 @@ def minsr(
     \]
 
     Call `update(None, state, params, samples=..., local_energies=..., weights=None)`. It returns
-    \(d\), so follow it with `optax.sgd`. It must be the first link of a chain: a gradient given in
+    \(d\), so follow it with `optax.sgd`. It must be first in a chain: a gradient given in
     place of `None` is replaced, not transformed. Weights are scaled to sum to 1, and a sample of
     weight 0 drops out even if it gives NaN. A complex parameter counts as two real ones, so
     \(\psi\) need not be holomorphic.
 
-    An update that fails is NaN throughout, leaves \(p\) as it was, and is flagged for
-    `get_solver_info`.
+    With fewer real parameters than equations, the equal system in \(X^T X\) is solved. A failed
+    update is NaN throughout, leaves \(p\) as it was, and is flagged for `get_solver_info`.
 
     Args:
         log_psi: Maps the parameters and **one** sample to a real or complex scalar. If it is real,
@@ -144,9 +122,6 @@ def minsr(
         axis_name: The `pmap`, `shard_map` or `vmap` axis, or axes, over which the samples are
             split. `()` says that the devices hold independent models.
         factored: Allows the factored engine, which changes speed and memory only.
-
-    Returns:
-        The transformation.
 
     Examples:
         >>> import jax, jax.numpy as jnp, optax, optax_sam
@@ -171,26 +146,8 @@ def minsr(
         optimization of neural network wavefunctions](https://arxiv.org/abs/2401.10190), 2024.
     """
     batching = inputs.Batching(microbatch_size, axis_name, factored)
-    solver = _Solver(inputs.wave_function(log_psi), damping, momentum, batching)
-
-    def update(
-        updates: PyTree,
-        state: SolverState,
-        params: PyTree = None,
-        *,
-        samples: PyTree = None,
-        local_energies: Any = None,
-        weights: Any = None,
-        **extra_args: Any,
-    ) -> tuple[PyTree, SolverState]:
-        call = "tx.update(None, state, params, samples=samples, local_energies=energies)"
-        _require(call, params=params, samples=samples, local_energies=local_energies)
-        checks.misplaced("minsr's update", extra_args, _MISPLACED)
-        count = inputs.sample_count("samples", samples)
-        inputs.one_per_sample("local_energies", local_energies, count)
-        return solver.update(state, params, samples, count, weights, local_energies)
-
-    return _transformation(solver, update, inputs.wave_function, centers=True)
+    names = "samples", "local_energies"
+    return _solver(log_psi, inputs.wave_function, names, damping, momentum, batching)
 
 
 def gauss_newton(
@@ -212,20 +169,12 @@ def gauss_newton(
     \]
 
     Call `update(None, state, params, batch=..., weights=None)`. Without weights, the loss is the
-    mean over the examples. The system has one equation for each entry of each example's residual,
-    so it suits many parameters and up to a few thousand entries. In all else it is like `minsr`.
+    mean over the examples. Each entry of each example's residual is one equation, and either they
+    or the parameters should number at most a few thousand. In all else it is like `minsr`.
 
     Args:
         residual_fn: Maps the parameters and **one** example to its residual: a real or complex
             array of any shape, or a tree of them.
-        damping: \(\lambda > 0\): a number or a schedule.
-        momentum: \(\mu\) in \([0, 1)\).
-        microbatch_size: The examples differentiated at once. By default, memory decides.
-        axis_name: As for `minsr`.
-        factored: As for `minsr`.
-
-    Returns:
-        The transformation.
 
     Examples:
         >>> import jax, jax.numpy as jnp, optax, optax_sam
@@ -243,19 +192,4 @@ def gauss_newton(
         Training Neural Networks](https://arxiv.org/abs/1906.02353), 2019.
     """
     batching = inputs.Batching(microbatch_size, axis_name, factored)
-    solver = _Solver(inputs.residuals(residual_fn), damping, momentum, batching)
-
-    def update(
-        updates: PyTree,
-        state: SolverState,
-        params: PyTree = None,
-        *,
-        batch: PyTree = None,
-        weights: Any = None,
-        **extra_args: Any,
-    ) -> tuple[PyTree, SolverState]:
-        _require("tx.update(None, state, params, batch=batch)", params=params, batch=batch)
-        checks.misplaced("gauss_newton's update", extra_args, _MISPLACED)
-        return solver.update(state, params, batch, inputs.sample_count("batch", batch), weights)
-
-    return _transformation(solver, update, inputs.residuals, centers=False)
+    return _solver(residual_fn, inputs.residuals, ("batch",), damping, momentum, batching)

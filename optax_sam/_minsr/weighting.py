@@ -19,9 +19,9 @@ def shares(weights: Any, count: int, devices: Devices, dtype: Any) -> jax.Array:
     return (weights / weights.sum()).astype(dtype)
 
 
-def along_samples(vector: jax.Array, like: jax.Array) -> jax.Array:
-    """`vector`, ready to multiply an array whose first axis is the samples."""
-    return vector.astype(like.dtype).reshape(-1, *[1] * (like.ndim - 1))
+def own(x: jax.Array, devices: Devices) -> jax.Array:
+    """This device's part of an array that covers every device's samples."""
+    return x.reshape(devices.count, -1, *x.shape[1:])[devices.index]
 
 
 def center(x: jax.Array, shares: jax.Array, total: Any = lambda x: x) -> jax.Array:
@@ -29,7 +29,7 @@ def center(x: jax.Array, shares: jax.Array, total: Any = lambda x: x) -> jax.Arr
 
     `total` adds up the devices, if each has only its own samples.
     """
-    shares = along_samples(shares, x)
+    shares = shares.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
     for _ in range(2):  # The second pass removes the rounding error of a large mean.
         x = jnp.where(shares == 0, 0, x)
         x = x - total(jnp.sum(shares * x, axis=0, keepdims=True))

@@ -5,14 +5,15 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
-from optax_sam._base import checks
+from optax_sam._base import checks, eager
 from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import pairs
 from optax_sam._loss import batch as batches
 from optax_sam._loss.call import BatchArgnums, Call, batch_slots, check_batch_argnums
+from optax_sam._loss.settings import Settings
 from optax_sam._loss.weights import ExampleWeights
-from optax_sam._per_example.examples import Settings, bind, evaluate
+from optax_sam._per_example.examples import bind, evaluate
 
 _CALL = (
     "Call fn(params, batch, other_batch, ...) or, with batch_argnums=(1, 2), "
@@ -65,9 +66,9 @@ def per_example_cross_gram(
 ) -> Callable[..., Any]:
     r"""The inner products \(K_{ij} = g_i \cdot g'_j\) between the gradients of two batches.
 
-    It holds one microbatch of each. The batches may differ in size and in their other axes, such
-    as the length of a sequence. The arguments are those of `per_example_gram` and apply to both
-    batches, but aux is the first one's alone.
+    It stores blocks of the smaller batch's gradients. The batches may differ in size and in their
+    other axes, such as the length of a sequence. The arguments are those of `per_example_gram`
+    and apply to both batches, but aux is the first one's alone.
 
     Returns:
         A function of `loss_fn`'s arguments, with the other batch's right after the batch's:
@@ -94,7 +95,8 @@ def per_example_cross_gram(
     def run(*calls: Call) -> tuple[PyTree, PyTree]:
         first, second = (bind(settings, call) for call in calls)
         sides = [(x.gradient_and_aux, x.loss.batch) for x in (first, second)]
-        return pairs.cross_gram(sides[0], sides[1], first.loss.devices, microbatch_size, factored)
+        options = first.loss.devices, microbatch_size, factored
+        return eager.run(lambda: pairs.cross_gram(sides[0], sides[1], *options))
 
     def cross_gram(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         calls = _calls(Call(loss_fn, params, args, kwargs), batch_argnums)

@@ -1,6 +1,7 @@
 """What the per-example functions share: their arguments, and the loss of one example."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,37 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from optax_sam._base import checks, devices, leaves, nnx_models
+from optax_sam._base import devices, eager, leaves, nnx_models
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import explicit, sweep
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss import batch as batches
-from optax_sam._loss import bound, weights
+from optax_sam._loss import bound, formula, refusals
 from optax_sam._loss.batch import Batch
-from optax_sam._loss.bound import Convention, Loss, Pass
-from optax_sam._loss.call import BatchArgnums, Call, batch_slots, check_batch_argnums
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    name: str
-    loss_fn: Callable[..., Any]
-    has_aux: bool
-    batch_argnums: BatchArgnums
-    microbatch_size: int | None
-    example_weights: weights.ExampleWeights
-    keep_batch_dim: bool
-    axis_name: devices.AxisName
-    factored: bool = False
-
-    def __post_init__(self) -> None:
-        checks.function("loss_fn", self.loss_fn, f"{self.name}(loss_fn)(params, batch)")
-        for name in ("has_aux", "keep_batch_dim", "factored"):
-            checks.flag(name, getattr(self, name))
-        check_batch_argnums(self.batch_argnums)
-        weights.check_function(self.example_weights)
-        if self.microbatch_size is not None:
-            checks.static_count("microbatch_size", self.microbatch_size, "microbatch_size=32")
+from optax_sam._loss.bound import Loss, Pass
+from optax_sam._loss.call import Call, batch_slots
+from optax_sam._loss.settings import Settings
 
 
 class Examples(NamedTuple):
@@ -48,15 +28,15 @@ class Examples(NamedTuple):
     loss: Loss
     trainable: PyTree
 
-    def differentiate(self, piece: Batch) -> Pass:
-        return self.loss.differentiate(self.trainable, piece)
+    def differentiate(self, example: Batch) -> Pass:
+        return self.loss.differentiate(self.trainable, example)
 
-    def gradient_and_aux(self, piece: Batch) -> tuple[PyTree, PyTree]:
-        _, aux, grads = self.differentiate(piece)
-        return grads, aux
+    def gradient_and_aux(self, example: Batch) -> tuple[PyTree, PyTree]:
+        result = self.differentiate(example)
+        return result.grads, result.aux
 
     def sweep(self, fn: Callable[[Batch], Outputs]) -> Outputs:
-        return sweep.over_pieces(
+        return sweep.in_groups(
             fn,
             self.loss.batch,
             1,
@@ -72,14 +52,22 @@ def as_row(tree: PyTree) -> PyTree:
 
 def bind(settings: Settings, call: Call, *, is_local: bool = False) -> Examples:
     """`is_local` says that each example's result is its own, so that devices need not talk."""
-    convention = Convention(
-        settings.has_aux, settings.batch_argnums, keep_batch_dim=settings.keep_batch_dim
-    )
-    loss = bound.bind(call, convention, devices.Devices(), settings.example_weights)
+    loss = bound.bind(call, settings, devices.Devices())
     must_name = not is_local or bool(loss.batch.keys)
     mesh = devices.find(settings.axis_name, call._replace(params=None), must_name=must_name)
     trainable = mesh.local(leaves.require_trainable(call.params))
-    return Examples(settings, dataclasses.replace(loss, devices=mesh), trainable)
+    loss = dataclasses.replace(loss, devices=mesh)
+    refusals.require_whole_parameters(loss)
+    analysis = refusals.examine(loss, each=True)
+    if analysis is not None and settings.keep_batch_dim:
+        refusals.require_independent(loss, analysis)
+        # In a clipped sum, whether an example counts must not depend on the others' tokens.
+        is_weighed = loss.weights is None and settings.name != "clipped_grad_sum"
+        if is_weighed and analysis.size == loss.batch.size:
+            loss = dataclasses.replace(
+                loss, weights=formula.Formula(loss, analysis).example_weights()
+            )
+    return Examples(settings, loss, trainable)
 
 
 def evaluate(
@@ -116,7 +104,7 @@ def per_example_function(
     """The function that users call; see `bind` and `evaluate`."""
 
     def run(call: Call) -> tuple[PyTree, PyTree]:
-        return compute(bind(settings, call, is_local=is_local))
+        return eager.run(functools.partial(compute, bind(settings, call, is_local=is_local)))
 
     def per_example(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         call = Call(settings.loss_fn, params, args, kwargs)

@@ -12,8 +12,9 @@ from optax_sam._base.trees import PyTree
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.call import BatchArgnums
+from optax_sam._loss.settings import Settings
 from optax_sam._loss.weights import ExampleWeights
-from optax_sam._per_example.examples import Examples, Settings, as_row, per_example_function
+from optax_sam._per_example.examples import Examples, as_row, per_example_function
 
 
 def stacked_specs(specs: PyTree, axis: Any) -> PyTree:
@@ -28,8 +29,8 @@ def stacked_specs(specs: PyTree, axis: Any) -> PyTree:
 
 def stacking(settings: Settings, gradient: Callable[[Examples, Batch], Any]) -> Callable[..., Any]:
     def compute(examples: Examples) -> tuple[PyTree, PyTree]:
-        def of_example(piece: Batch) -> Outputs:
-            result = gradient(examples, piece)
+        def of_example(example: Batch) -> Outputs:
+            result = gradient(examples, example)
             grads = trees.cast_like(trees.conj(result.grads), examples.trainable)
             return Outputs(rows=as_row((grads, result.aux)))
 

@@ -16,8 +16,9 @@ from optax_sam._batching import any_size, explicit
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.call import BatchArgnums, Call
+from optax_sam._loss.settings import Settings
 from optax_sam._loss.weights import ExampleWeights
-from optax_sam._per_example.examples import Examples, Settings, as_row, bind, evaluate
+from optax_sam._per_example.examples import Examples, as_row, bind, evaluate
 from optax_sam._per_example.gradients import stacked_specs
 
 Function = Callable[[PyTree], PyTree]
@@ -73,11 +74,9 @@ def _file(path: Any, value: Any, mode: str) -> tuple[str, jax.Array]:
     return ("count", x[None].sum(0)) if mode == "sum" else ("mean", x[None].mean(0))
 
 
-def of_example(
-    examples: Examples, fn: Function, reduce: PyTree, piece: Batch
-) -> tuple[Outputs, PyTree]:
-    """One example's results, by their places among `fn`'s leaves, and its gradient."""
-    _, aux, uphill = examples.differentiate(piece)
+def _of_example(examples: Examples, fn: Function, reduce: PyTree, example: Batch) -> Outputs:
+    """One example's results, by their places among `fn`'s leaves."""
+    uphill, aux = examples.gradient_and_aux(example)
     grads = trees.cast_like(trees.conj(uphill), examples.trainable)
     result = fn(leaves.fill_zeros(grads, examples.loss.params))
     named, structure = jax.tree.flatten_with_path(result)
@@ -88,12 +87,12 @@ def of_example(
         return {place: x for place, (k, x) in enumerate(filed) if k == kind}
 
     rows = _Structure(structure), part("rows"), as_row(aux)
-    return Outputs(mean=part("mean"), total=part("total"), count=part("count"), rows=rows), grads
+    return Outputs(mean=part("mean"), total=part("total"), count=part("count"), rows=rows)
 
 
 def compute(examples: Examples, fn: Function, reduce: PyTree = "stack") -> tuple[PyTree, PyTree]:
     """The reduced results, and the examples' aux."""
-    results = examples.sweep(lambda piece: of_example(examples, fn, reduce, piece)[0])
+    results = examples.sweep(functools.partial(_of_example, examples, fn, reduce))
     structure, rows, aux = results.rows
     by_place = results.mean | results.total | results.count | rows
     return jax.tree.unflatten(structure.of_result, map(by_place.get, sorted(by_place))), aux

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +18,10 @@ from optax_sam._batching import pairs
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.call import BatchArgnums
+from optax_sam._loss.settings import Settings
 from optax_sam._loss.weights import ExampleWeights
 from optax_sam._per_example import mapping
-from optax_sam._per_example.examples import Examples, Settings, as_row, per_example_function
+from optax_sam._per_example.examples import Examples, as_row, per_example_function
 
 
 def _by_example(specs: PyTree, axis: Any) -> PartitionSpec:
@@ -78,21 +78,9 @@ def _check_dtype(dtype: DTypeLike) -> None:
         )
 
 
-def _in_dtype(total: PyTree, params: PyTree, dtype: DTypeLike | None) -> PyTree:
-    """The clipped sum in the type asked for, or else in the parameters' own."""
-    if dtype is not None:
-        as_complex = np.result_type(trees.wide_dtype(dtype), np.complex64)
-        return jax.tree.map(lambda x: x.astype(as_complex if jnp.iscomplexobj(x) else dtype), total)
-    for path, x in jax.tree.leaves_with_path(params):
-        if (own := jnp.result_type(x)) != trees.wide_dtype(own):
-            warnings.warn(
-                f"params{jax.tree_util.keystr(path)} is {own}, and rounding the clipped sum to "
-                "that lets one example move it by more than clip_norm. Pass dtype=jnp.float32, "
-                "and cast after the noise is added.",
-                stacklevel=2,
-            )
-            break
-    return trees.cast_like(total, params)
+def _in_dtype(total: PyTree, dtype: DTypeLike) -> PyTree:
+    as_complex = np.result_type(trees.wide_dtype(dtype), np.complex64)
+    return jax.tree.map(lambda x: x.astype(as_complex if jnp.iscomplexobj(x) else dtype), total)
 
 
 def clipped_grad_sum(
@@ -117,8 +105,8 @@ def clipped_grad_sum(
     Args:
         loss_fn: The ordinary batch loss.
         clip_norm: \(C\), which may be traced. 0 gives zeros.
-        dtype: The type of the result; `None` is the parameters' own. Rounding to half precision
-            breaks the bound, so pass `jnp.float32` for such parameters, or get a warning.
+        dtype: The type of the result. `None` is the parameters' own, and float32 at least, since
+            rounding to half precision breaks the bound.
 
     Returns:
         A function of `loss_fn`'s arguments that returns a tree like the parameters.
@@ -145,15 +133,15 @@ def clipped_grad_sum(
     def compute(examples: Examples) -> tuple[PyTree, PyTree]:
         limit = jnp.asarray(clip_norm, trees.real_dtype(examples.trainable))
 
-        def of_example(piece: Batch) -> Outputs:
-            _, aux, grads = examples.differentiate(piece)
+        def of_example(example: Batch) -> Outputs:
+            grads, aux = examples.gradient_and_aux(example)
             return Outputs(clipped=(trees.conj(grads), limit), rows=as_row(aux))
 
         results = examples.sweep(of_example)
         total = results.clipped
         if checks.is_traced(clip_norm):
             total = trees.nan_unless(limit >= 0, total)
-        total = _in_dtype(total, examples.trainable, dtype)
+        total = total if dtype is None else _in_dtype(total, dtype)
         return leaves.fill_zeros(total, examples.loss.params), results.rows
 
     return per_example_function(settings, compute, lambda specs, _: specs)
@@ -172,8 +160,8 @@ def per_example_gram(
 ) -> Callable[..., Any]:
     r"""The inner products \(K_{ij} = g_i \cdot g_j\): the empirical neural tangent kernel.
 
-    Two microbatches are held at once, and gradients are recomputed for each pair of them. A
-    complex parameter counts as two real ones. The arguments are those of
+    A block of at most `microbatch_size` gradients is stored, and the rest are computed again for
+    each block. A complex parameter counts as two real ones. The arguments are those of
     `per_example_grad_norms`.
 
     Returns:
@@ -224,7 +212,8 @@ def per_example_grad_moments(
 
     \[ \bar g = \sum_i w_i\, g_i, \qquad \sigma^2 = \sum_i w_i\, |g_i - \bar g|^2 \]
 
-    The \(w_i\) are `example_weights`, scaled to sum to 1. The arguments are those of
+    The \(w_i\) are `example_weights`, or a token mean's counts, scaled to sum to 1.
+    The arguments are those of
     `per_example_grad_norms`.
 
     Returns:
@@ -244,8 +233,8 @@ def per_example_grad_moments(
     settings = Settings("per_example_grad_moments", loss_fn, has_aux, *batching, factored)
 
     def compute(examples: Examples) -> tuple[PyTree, PyTree]:
-        def of_example(piece: Batch) -> Outputs:
-            _, aux, grads = examples.differentiate(piece)
+        def of_example(example: Batch) -> Outputs:
+            grads, aux = examples.gradient_and_aux(example)
             return Outputs(moments=trees.conj(grads), rows=as_row(aux))
 
         results = examples.sweep(of_example)

@@ -1,5 +1,6 @@
 """SAM as a loss, for trainers that take the gradient themselves."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -9,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import checks, devices, float8, jaxprs, leaves, nnx_models, trees, varying
+from optax_sam._base import checks, devices, jaxprs, leaves, nnx_models, trees, varying
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._batching import aux_data
-from optax_sam._loss.bound import Convention
 from optax_sam._loss.call import BatchArgnums, Call
+from optax_sam._loss.settings import AuxReduce, Settings
 from optax_sam._loss.snapshot import Snapshot
-from optax_sam._step import backward_rule, on_model, pure, step, value
+from optax_sam._step import backward_rule, on_model, pure, step
+from optax_sam._step.ascent import Wanted
 from optax_sam._step.method import Method
 from optax_sam._step.options import Options, takes_options
 
@@ -46,7 +47,7 @@ def _frozen_check(method: Method, params: PyTree) -> Callable[[list[bool]], None
     return check
 
 
-def _evaluate(method: Method, call: Call, convention: Convention) -> tuple[jax.Array, PyTree]:
+def _evaluate(method: Method, call: Call, settings: Settings) -> tuple[jax.Array, PyTree]:
     """The loss and aux, with the method's step as the loss's derivative."""
     inputs = pure.stateless_inputs(method, call.params)
     params, structure = jax.tree.flatten(leaves.trainable(call.params))
@@ -65,32 +66,27 @@ def _evaluate(method: Method, call: Call, convention: Convention) -> tuple[jax.A
         return [varying.over(axes, loss), *filter(checks.is_array, jax.tree.leaves(aux))]
 
     def plain(params: list[jax.Array]) -> list[jax.Array]:
-        loss, aux = value.evaluate(method, at(params), convention)
+        loss, aux = step.value(method, at(params), settings)
         templates.append(jax.tree.map(lambda x: ... if checks.is_array(x) else x, aux))
         return arrays(loss, aux)
 
     plain_program, _ = jaxprs.trace(plain, params)
-    # A loop over pieces gives the value along with the gradients. If those waited for the
+    # A loop over parts gives the value along with the gradients. If those waited for the
     # cotangent, the value would take a pass of its own.
     waits = not method.cuts_batch or _has_short_range(plain_program)
 
     def sam(params: list[jax.Array], cotangent: jax.Array) -> list[jax.Array]:
         size = trees.as_divisor(jnp.abs(trees.widen(jax.lax.stop_gradient(cotangent))))
-        scaled = convention._replace(loss_scale=size if waits else None)
-        outcome = step.step(method, at(params), scaled, inputs)
+        scaled = dataclasses.replace(settings, loss_scale=size if waits else None)
+        outcome = step.step(method, at(params), scaled, inputs, Wanted())
         grads = trees.scale(cotangent, trees.conj(outcome.grads))
-        grads = jax.tree.leaves(float8.with_scales(grads, outcome.grads))
+        grads = jax.tree.leaves(leaves.merge(outcome.plain.scales, grads))
         grads = varying.over(axes, trees.cast_like(grads, params))
-        return arrays(outcome.loss, outcome.aux) + grads
+        return arrays(*outcome.plain[:2]) + grads
 
     sam_program, _ = jaxprs.trace(sam, params, plain_program.outputs[0].aval)
-    loss, *results = backward_rule.attach(
-        plain_program,
-        sam_program,
-        params,
-        _frozen_check(method, call.params),
-        step_has_value=method.options["ascent_stride"] is None,
-    )
+    check = _frozen_check(method, call.params)
+    loss, *results = backward_rule.attach(plain_program, sam_program, params, check)
     fresh = map(jnp.asarray, results)
     return jnp.asarray(loss), jax.tree.map(lambda x: next(fresh) if x is ... else x, templates[0])
 
@@ -103,7 +99,7 @@ def sam_loss(
     has_aux: bool = False,
     wrt: Any = None,
     batch_argnums: BatchArgnums = None,
-    aux_reduce: aux_data.AuxReduce = None,
+    aux_reduce: AuxReduce = None,
     method: optax.GradientTransformation | None = None,
     **options: Unpack[Options],
 ) -> Callable[..., Any]:
@@ -130,8 +126,7 @@ def sam_loss(
 
     Returns:
         A function with `loss_fn`'s arguments and results. With `axis_name`, its value and gradient
-        are means over the devices. With `ascent_stride`, the value is still that of all examples,
-        which takes a forward pass of its own.
+        are those of all the devices' examples.
 
     Examples:
         >>> import jax, optax_sam
@@ -139,21 +134,22 @@ def sam_loss(
         >>> print("%.2f %.2f" % jax.value_and_grad(loss)(1.0))
         1.00 2.10
     """
-    convention = pure.convention_of(loss_fn, has_aux, batch_argnums, aux_reduce)
     recipe = pure.stateless_method(rho, method, options)
+    own = {"has_aux": has_aux, "batch_argnums": batch_argnums, "aux_reduce": aux_reduce}
+    settings = recipe.settings("sam_loss", loss_fn, **own)
 
-    def run(call: Call, convention: Convention) -> tuple[Any]:
-        return (_evaluate(recipe, call, convention),)
+    def run(call: Call, settings: Settings) -> tuple[Any]:
+        return (_evaluate(recipe, call, settings),)
 
     @functools.wraps(loss_fn, updated=())  # Callers read its signature.
     def loss(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         if nnx_models.is_model(params):
             trained = nnx_models.library().Param if wrt is None else wrt
             snapshot = Snapshot(params, trained, args, kwargs)
-            return on_model.step(loss_fn, snapshot, recipe, convention, run)[0]
+            return on_model.step(loss_fn, snapshot, recipe, settings, run)[0]
         nnx_models.reject_filter(wrt, params)
         nnx_models.reject_stateful(params, "sam_value_and_grad")
-        result = _evaluate(recipe, Call(loss_fn, params, args, kwargs), convention)
+        result = _evaluate(recipe, Call(loss_fn, params, args, kwargs), settings)
         return result if has_aux else result[0]
 
     return loss

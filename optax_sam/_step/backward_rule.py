@@ -10,10 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from optax_sam._base import checks, jaxprs
+from optax_sam._base import checks, jaxprs, trees
 from optax_sam._base.jaxprs import Atom, Program
 
 Arrays = list[Any]
@@ -67,10 +66,6 @@ def _cut(step: Program, count: int) -> _Halves | None:
     return _Halves(early, late, [a for equation in early for a in equation.outvars if a in needed])
 
 
-def _is_floating(x: Any) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jnp.inexact))
-
-
 def _pull_back(fn: Callable[[Arrays], Arrays], primals: Arrays, cotangents: Arrays) -> Arrays:
     """As `jax.vjp`, for the outputs whose cotangent is not None."""
     used = [i for i, cotangent in enumerate(cotangents) if cotangent is not None]
@@ -83,25 +78,19 @@ def _pull_back(fn: Callable[[Arrays], Arrays], primals: Arrays, cotangents: Arra
 
 
 def attach(
-    value: Program,
-    step: Program,
-    params: Arrays,
-    check: Callable[[list[bool]], None],
-    *,
-    step_has_value: bool,
+    value: Program, step: Program, params: Arrays, check: Callable[[list[bool]], None]
 ) -> Arrays:
     """The outputs of `value`, with `step` as the derivative of the first in `params`.
 
     Args:
         value: Maps `params` to the loss and the arrays of aux.
-        step: Maps `params` and the loss's cotangent to as many outputs, and then the cotangents
+        step: Maps `params` and the loss's cotangent to the same outputs, and then the cotangents
             of `params`. What it alone captures is a setting, in which there is no derivative.
         params: The parameters.
         check: Is told which of them are being differentiated.
-        step_has_value: Whether the first outputs of `step` equal those of `value`.
     """
     count = len(value.outputs)
-    halves = _cut(step, count) if step_has_value else None
+    halves = _cut(step, count)
     if halves is None:
         late = jaxprs.prune(step._replace(outputs=step.outputs[count:])).equations
     else:
@@ -116,7 +105,7 @@ def attach(
     def forward(params: Arrays, captured: Arrays) -> tuple[Arrays, Any]:
         check([x.perturbed for x in params])
         wanted = {i: x.value for i, x in enumerate(captured) if x.perturbed}
-        wanted = {i: x for i, x in wanted.items() if _is_floating(x)}
+        wanted = {i: x for i, x in wanted.items() if trees.is_floating(x)}
         if wanted.keys() - plain.places.values():
             raise TypeError(
                 "sam_loss is being differentiated in rho or another of SAM's settings, on which "
@@ -134,7 +123,8 @@ def attach(
     def backward(residuals: Any, cotangents: Arrays) -> tuple[Arrays, Arrays]:
         params, captured, wanted, saved = residuals
         of_loss, *of_aux = (
-            None if isinstance(x, SymbolicZero) or not _is_floating(x) else x for x in cotangents
+            None if isinstance(x, SymbolicZero) or not trees.is_floating(x) else x
+            for x in cotangents
         )
         terms = []
         if of_loss is not None:

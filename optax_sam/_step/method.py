@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from optax_sam._base import checks, leaves
+from optax_sam._base import checks, float8, leaves
 from optax_sam._base.trees import PyTree
-from optax_sam._step import formula, radius, rounding
-from optax_sam._step.options import Options, check_p
+from optax_sam._loss.settings import Settings
+from optax_sam._step import norm_balls, radius, response, rounding
+from optax_sam._step.options import Options, check_p, complete
 
 
 def ball(p: Any = 2) -> optax.GradientTransformation:
@@ -28,7 +29,7 @@ def ball(p: Any = 2) -> optax.GradientTransformation:
         [ 1. -1.]
     """
     check_p(p)
-    return optax.stateless(lambda direction, _: formula.eps_hat(direction, p=p))
+    return optax.stateless(lambda direction, _: norm_balls.unit_ascent(direction, p))
 
 
 class Combination(NamedTuple):
@@ -62,9 +63,16 @@ class Memory(NamedTuple):
     combination_state: PyTree
 
 
+_SECOND_GRADIENT = Combination(
+    lambda _: (), lambda first, second, _: (second, ()), lambda first, _: first
+)
+# A method that takes no first gradient, or none on all examples, measures once in so many steps.
+_HISTORY_PERIOD, _STRIDE_PERIOD = 10, 4
+
+
 @dataclasses.dataclass(eq=False)
 class Method:
-    rho: Any
+    rule: response.Rule
     direction: optax.GradientTransformation
     geometry: Callable[[Any], optax.GradientTransformation]
     combination: Combination
@@ -76,18 +84,34 @@ class Method:
     @functools.cached_property
     def perturbation(self) -> optax.GradientTransformationExtraArgs:
         """The transformation from the gradient to the perturbation at radius 1."""
-        links = {"direction": self.direction, "geometry(p)": self.geometry(self.options["p"])}
-        for name, link in links.items():
-            if not isinstance(link, optax.GradientTransformation):
+        parts = {"direction": self.direction, "geometry(p)": self.geometry(self.options["p"])}
+        for name, part in parts.items():
+            if not isinstance(part, optax.GradientTransformation):
                 raise TypeError(
-                    f"{name} must be an Optax transformation, got {checks.describe(link)}. Wrap a "
+                    f"{name} must be an Optax transformation, got {checks.describe(part)}. Wrap a "
                     "function of (direction, params) in optax.stateless."
                 )
-        return optax.chain(*links.values())
+        return optax.chain(*parts.values())
 
     @property
-    def is_automatic(self) -> bool:
-        return isinstance(self.rho, radius.AutoRho)
+    def stride(self) -> int | None:
+        return None if self.options["ascent_stride"] == 1 else self.options["ascent_stride"]
+
+    @property
+    def combines(self) -> bool:
+        """Whether the gradient before the ascent is part of the descent."""
+        return self.combination is not _SECOND_GRADIENT
+
+    def measures(self, step: jax.Array) -> tuple[Any, int]:
+        """Whether this step measures the ascent's response, and the steps from one to the next."""
+        if self.from_history:
+            return (step + 1) % _HISTORY_PERIOD == 0, _HISTORY_PERIOD
+        return (step % _STRIDE_PERIOD == 0, _STRIDE_PERIOD) if self.stride else (True, 1)
+
+    def settings(self, name: str, loss_fn: Any, **of_function: Any) -> Settings:
+        shared = ("microbatch_size", "example_weights", "axis_name", "factored")
+        options: Any = self.options
+        return Settings(name, loss_fn, **{x: options[x] for x in shared}, **of_function)
 
     @property
     def has_round_ball(self) -> bool:
@@ -97,7 +121,7 @@ class Method:
 
     @property
     def cuts_batch(self) -> bool:
-        """Whether the batch, or a device's share of it, is cut into pieces."""
+        """Whether the batch, or a device's share of it, is cut into parts."""
         return any(map(self.options.get, ("m", "microbatch_size", "ascent_stride")))
 
     @property
@@ -105,11 +129,6 @@ class Method:
         """Whether the gradient that a step needs is not simply `jax.grad` of the loss."""
         on_devices = self.options["axis_name"] not in (None, (), [])
         return self.cuts_batch or on_devices or self.options["example_weights"] is not None
-
-    @property
-    def most_groups_at_once(self) -> int | None:
-        m, microbatch_size = self.options["m"], self.options["microbatch_size"]
-        return None if microbatch_size is None or m is None else max(1, microbatch_size // m)
 
     def with_p(self, p: float) -> "Method":
         return dataclasses.replace(self, options={**self.options, "p": p})
@@ -120,9 +139,7 @@ class Method:
     def init(self, params: PyTree) -> Memory:
         # `optax.tree.map_params` finds copies of the parameters by passing a tree without leaves.
         chosen = self.chosen(params) if jax.tree.leaves(params) else params
-        return Memory(
-            self.perturbation.init(chosen), self.combination.init(leaves.trainable(params))
-        )
+        return Memory(self.perturbation.init(chosen), self.combination.init(descending(params)))
 
     def warn_of_rounding(self, params: PyTree) -> None:
         coarse = rounding.coarse_leaves(self.chosen(params))
@@ -130,8 +147,57 @@ class Method:
             self.has_warned = True
             path, dtype = coarse[0]
             warnings.warn(
-                f"params{path} is {dtype}, so params + eps may be rounded at random. That keeps "
+                f"params{path} is {dtype}, so params + eps is rounded at random. That keeps "
                 "the ascent on average, but adds noise that can be longer than it. For the exact "
                 f"ascent, keep the parameters in float32, and compute in {dtype} inside the loss.",
                 stacklevel=2,
+            )
+
+
+def descending(params: PyTree) -> PyTree:
+    """The leaves that the step works on. A float8 scale's "gradient" is its next value."""
+    return float8.without_scales(leaves.trainable(params))
+
+
+def make(
+    rho: Any,
+    options: Options,
+    *,
+    direction: optax.GradientTransformation | None = None,
+    geometry: Callable[[Any], optax.GradientTransformation] = ball,
+    combine: Any = None,
+    when: Any = None,
+    from_history: bool = False,
+) -> Method:
+    """The method that `parts.sharpness_aware` describes, checked. With the defaults, it is SAM."""
+    options, rule = complete(options), radius.rule_of(rho)
+    checks.function("geometry", geometry, "geometry=lambda p: my_transformation")
+    checks.flag("from_history", from_history)
+    if when is not None:
+        checks.function("when", when, "when=parts.every(5)")
+    if from_history:
+        _check_history(direction, options, combine=combine, when=when)
+    combination = combine or _SECOND_GRADIENT
+    if combine is not None and not isinstance(combine, Combination):
+        checks.function("combine", combine, "combine=parts.interpolate(0.8)")
+        combination = _SECOND_GRADIENT._replace(update=lambda a, b, _: (combine(a, b), ()))
+    direction = optax.identity() if direction is None else direction
+    method = Method(rule, direction, geometry, combination, when, from_history, options)
+    _ = method.perturbation  # Its parts' errors belong here, not in the first step.
+    return method
+
+
+def _check_history(direction: Any, options: Options, **parts: Any) -> None:
+    if direction is None:
+        raise ValueError(
+            "from_history=True needs a direction that remembers earlier steps, got None. Try "
+            "direction=parts.momentum(0.9)."
+        )
+    conflicts = {name: options.get(name) or None for name in ("m", "ascent_stride", "second_order")}
+    for name, value in (conflicts | parts).items():
+        if value is not None:
+            raise ValueError(
+                f"{name}={checks.describe(value)} makes no sense for a method that ascends along "
+                "earlier steps' gradients, such as momentum_sam: it takes no first gradient, so "
+                f"its perturbation does not depend on this batch. Leave {name} out."
             )

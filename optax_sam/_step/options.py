@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from optax_sam._base import checks, leaves
 from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import Scalar
-from optax_sam._loss import weights
+from optax_sam._loss import settings, weights
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -43,14 +43,14 @@ class Options(TypedDict, total=False):
     ascent_stride: Annotated[
         int | None,
         None,
-        "Takes the first gradient on examples 0, n, 2n, ... of the batch, or of each group, so "
-        "that a step costs `1 + 1/n` gradients. The loss and aux are those examples'.",
+        "Takes the ascent from examples 0, n, 2n, ... of the batch, or of each group, so that a "
+        "step costs `1 + 1/n` gradients. The descent, the value and aux are the whole batch's.",
     ]
     example_weights: Annotated[
         weights.ExampleWeights,
         None,
-        "A function from the batch to `(B,)` weights, for a loss that is a weighted mean. A group, "
-        "microbatch or device of weight 0 drops out.",
+        "A function from the batch to `(B,)` weights, by which groups, microbatches and devices "
+        "are averaged. One of weight 0 drops out. A token mean needs none.",
     ]
     axis_name: Annotated[
         AxisName,
@@ -77,14 +77,11 @@ def complete(given: Mapping[str, Any]) -> Options:
     options: Any = {name: given.get(name, default) for name, (_, default, _) in _DECLARED.items()}
     check_p(options["p"])
     leaves.check_mask(options["mask"])
-    for name in ("m", "microbatch_size", "ascent_stride"):
+    for name in ("m", "ascent_stride"):
         if options[name] is not None:
-            checks.static_count(
-                name, options[name], f"{name}={4 if name == 'ascent_stride' else 8}"
-            )
-    weights.check_function(options["example_weights"])
-    for name in ("second_order", "factored"):
-        checks.flag(name, options[name])
+            checks.static_count(name, options[name], f"{name}={8 if name == 'm' else 4}")
+    checks.flag("second_order", options["second_order"])
+    settings.check_batching(*map(options.get, ("microbatch_size", "example_weights", "factored")))
     return options
 
 
@@ -92,12 +89,15 @@ def check_p(p: Any) -> None:
     checks.number("p", p, "p=2 or p=jnp.inf", low=1, high=math.inf, open_high=False)
 
 
-def check_rho(rho: Any) -> None:
-    checks.number("rho", rho, "rho=0.05")
+def value_at(name: str, value: Any, step: Any) -> Scalar:
+    """A number, or a schedule's value at this step, checked."""
+    value = value(step) if callable(value) else value
+    checks.number(name, value, f"{name}={0.05 if name == 'rho' else 0.75}")
+    return value
 
 
 def is_valid_rho(rho: Scalar) -> jax.Array:
-    """What `check_rho` cannot say of a traced radius."""
+    """What cannot be checked of a traced radius."""
     return (jnp.asarray(rho) >= 0) & jnp.isfinite(rho)
 
 

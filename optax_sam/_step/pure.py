@@ -9,20 +9,21 @@ import optax
 
 from optax_sam._base import checks, leaves, nnx_models, trees
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._batching import aux_data
-from optax_sam._loss.bound import Convention
-from optax_sam._loss.call import BatchArgnums, Call, check_batch_argnums
-from optax_sam._step import assembly, formula, stateful, step, transformation
+from optax_sam._loss.call import BatchArgnums, Call
+from optax_sam._loss.settings import AuxReduce, Settings
+from optax_sam._step import norm_balls, stateful, step, transformation
 from optax_sam._step import options as shared
-from optax_sam._step.ascent import Inputs, Outcome
-from optax_sam._step.method import Method
+from optax_sam._step.ascent import Inputs, Outcome, Wanted
+from optax_sam._step.method import Method, make
 from optax_sam._step.options import Options, takes_options
+from optax_sam._step.radius import FixedRho
 from optax_sam._step.record import State
 
 DEFAULT_RHO = 0.05
 _WITH_STATE = (
     "Use it as a transformation, as in optax.chain(method, optax.adam(1e-3)), or call "
-    "stateful_value_and_grad(loss_fn, method)."
+    "stateful_value_and_grad(loss_fn, method). For an NNX trainer that takes only a loss, such as "
+    "Tunix's, use optax_sam.nnx.stateful_loss(loss_fn, method, model)."
 )
 
 
@@ -59,13 +60,13 @@ def eps_hat(
         Foret et al., [Sharpness-Aware Minimization for Efficiently Improving
         Generalization](https://arxiv.org/abs/2010.01412), 2021.
     """
-    shared.check_rho(rho)
+    checks.number("rho", rho, "rho=0.05")
     shared.check_p(p)
     leaves.check_mask(mask)
     leaves.require_trainable(grads, "grads")
     chosen = leaves.select(grads, mask)
     ok = shared.is_valid_rho(rho) & (jnp.asarray(p) >= 1) & trees.all_finite(chosen)
-    eps = trees.nan_unless(ok, formula.eps_hat(trees.conj(chosen), rho, p))
+    eps = trees.nan_unless(ok, trees.scale(rho, norm_balls.unit_ascent(trees.conj(chosen), p)))
     return leaves.fill_zeros(trees.cast_like(eps, chosen), grads)
 
 
@@ -77,7 +78,7 @@ def given_method(rho: Any, method: optax.GradientTransformation | None, options:
             f"{given} cannot be given beside method, which has its own radius and options. Give "
             "them to the method, as in sam_grad(loss_fn, method=asam(0.5, m=8))."
         )
-    return assembly.make(rho, options) if method is None else transformation.method_of(method)
+    return make(rho, options) if method is None else transformation.method_of(method)
 
 
 def stateless_method(
@@ -85,15 +86,15 @@ def stateless_method(
 ) -> Method:
     """The method that a pure function runs."""
     recipe = given_method(rho, method, options)
-    if recipe.is_automatic:
+    if not isinstance(recipe.rule, FixedRho):
         raise TypeError(
-            'rho is "auto", which keeps state from step to step, but a pure function keeps none. '
-            f'Make method = sam("auto"). {_WITH_STATE}'
+            'rho is "auto" or "validation", which keeps state from step to step, but a pure '
+            f'function keeps none. Make method = sam("auto"). {_WITH_STATE}'
         )
-    if callable(recipe.rho):
+    if callable(recipe.rule.rho):
         raise TypeError(
             "rho is a schedule, but a pure function counts no steps. Pass its value, as in "
-            "sam_grad(loss_fn, schedule(step)), or use optax.chain(sam(schedule), ...)."
+            f"sam_grad(loss_fn, schedule(step)), or make method = sam(schedule). {_WITH_STATE}"
         )
     return recipe
 
@@ -105,46 +106,27 @@ def stateless_inputs(method: Method, params: PyTree) -> Inputs:
         raise TypeError(
             f"method keeps state from step to step, which a pure function cannot. {_WITH_STATE}"
         )
-    return Inputs(method.rho, memory)
+    return Inputs(method.rule.radius(None, 0)[0], memory)
 
 
-def convention_of(
-    loss_fn: Any,
-    has_aux: bool,
-    batch_argnums: BatchArgnums,
-    aux_reduce: aux_data.AuxReduce = None,
-    loss_scale: Scalar | None = None,
-) -> Convention:
-    """What the user has said about `loss_fn`, checked."""
-    checks.function("loss_fn", loss_fn, "sam_value_and_grad(loss_fn, rho=0.05)")
-    checks.flag("has_aux", has_aux)
-    check_batch_argnums(batch_argnums)
-    aux_data.check(aux_reduce)
-    if aux_reduce is not None and not has_aux:
-        raise ValueError(f"aux_reduce={aux_reduce!r} has no aux to reduce. Pass has_aux=True.")
-    if loss_scale is not None:
-        checks.number("loss_scale", loss_scale, "loss_scale=dynamic_scale.scale", open_low=True)
-    return Convention(has_aux, batch_argnums, aux_reduce, loss_scale=loss_scale)
+def _like_jax(outcome: Outcome, call: Call, settings: Settings) -> tuple[Any, PyTree]:
+    value = outcome.plain[:2] if settings.has_aux else outcome.plain.loss
+    return value, step.returned(outcome, trees.conj(outcome.grads), call.params)
 
 
-def _like_jax(outcome: Outcome, call: Call, convention: Convention) -> tuple[Any, PyTree]:
-    value = (outcome.loss, outcome.aux) if convention.has_aux else outcome.loss
-    return value, leaves.fill_zeros(trees.conj(outcome.grads), call.params)
-
-
-def run(method: Method, call: Call, convention: Convention) -> tuple[Any, PyTree]:
+def run(method: Method, call: Call, settings: Settings, value: bool = True) -> tuple[Any, PyTree]:
     """A stateless method's value and gradient, as `jax.value_and_grad` returns them."""
     inputs = stateless_inputs(method, call.params)
-    return _like_jax(step.step(method, call, convention, inputs), call, convention)
+    return _like_jax(step.step(method, call, settings, inputs, Wanted(value)), call, settings)
 
 
 def run_with_state(
-    method: Method, state: State, call: Call, convention: Convention
+    method: Method, state: State, call: Call, settings: Settings, validation_loss: Any = None
 ) -> tuple[Any, PyTree, State]:
     """As `run`, for any method, and with its next state."""
     leaves.require_trainable(call.params)
-    outcome, state = stateful.advance(method, state, call, convention)
-    return *_like_jax(outcome, call, convention), state
+    outcome, state = stateful.advance(method, state, call, settings, Wanted(), validation_loss)
+    return *_like_jax(outcome, call, settings), state
 
 
 @takes_options
@@ -154,7 +136,7 @@ def sam_value_and_grad(
     *,
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
-    aux_reduce: aux_data.AuxReduce = None,
+    aux_reduce: AuxReduce = None,
     method: optax.GradientTransformation | None = None,
     **options: Unpack[Options],
 ) -> Callable[..., tuple[Any, PyTree]]:
@@ -171,8 +153,9 @@ def sam_value_and_grad(
         batch_argnums: The positions of the arguments that hold the batch. `None` is the first
             that has an array with an axis; no other may then look like part of the batch.
         aux_reduce: How aux is put together over groups, microbatches and devices: `"mean"`,
-            `"sum"`, `"concat"`, or a tree prefix of them. By default floating leaves are averaged.
-            An integer that no example affects, such as a state's counter, is kept as it is.
+            `"sum"`, `"concat"`, `"state"`, or a tree prefix of them. By default each leaf comes
+            out as in a call on the whole batch, or is refused. `"state"` is the same, but averages
+            what would be refused, and advances a counter once.
         method: A method without state to run in place of SAM, such as `asam(0.5)`. It brings its
             own radius and options.
         **options: See `Options`.
@@ -192,22 +175,15 @@ def sam_value_and_grad(
         Foret et al., [Sharpness-Aware Minimization for Efficiently Improving
         Generalization](https://arxiv.org/abs/2010.01412), 2021.
     """
-    convention = convention_of(loss_fn, has_aux, batch_argnums, aux_reduce)
     recipe = stateless_method(rho, method, options)
+    own = {"has_aux": has_aux, "batch_argnums": batch_argnums, "aux_reduce": aux_reduce}
+    settings = recipe.settings("sam_value_and_grad", loss_fn, **own)
 
     def value_and_grad(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
         nnx_models.reject_stateful(params, "sam_value_and_grad")
-        return run(recipe, Call(loss_fn, params, args, kwargs), convention)
+        return run(recipe, Call(loss_fn, params, args, kwargs), settings)
 
     return value_and_grad
-
-
-def without_value(value_and_grad: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
-    def grad(*args: Any, **kwargs: Any) -> Any:
-        value, grads = value_and_grad(*args, **kwargs)
-        return (grads, value[1]) if has_aux else grads
-
-    return grad
 
 
 @takes_options
@@ -217,7 +193,7 @@ def sam_grad(
     *,
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
-    aux_reduce: aux_data.AuxReduce = None,
+    aux_reduce: AuxReduce = None,
     method: optax.GradientTransformation | None = None,
     **options: Unpack[Options],
 ) -> Callable[..., Any]:
@@ -241,16 +217,16 @@ def sam_grad(
         Foret et al., [Sharpness-Aware Minimization for Efficiently Improving
         Generalization](https://arxiv.org/abs/2010.01412), 2021.
     """
-    value_and_grad = sam_value_and_grad(
-        loss_fn,
-        rho,
-        has_aux=has_aux,
-        batch_argnums=batch_argnums,
-        aux_reduce=aux_reduce,
-        method=method,
-        **options,
-    )
-    return without_value(value_and_grad, has_aux)
+    recipe = stateless_method(rho, method, options)
+    own = {"has_aux": has_aux, "batch_argnums": batch_argnums, "aux_reduce": aux_reduce}
+    settings = recipe.settings("sam_grad", loss_fn, **own)
+
+    def grad(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
+        nnx_models.reject_stateful(params, "sam_value_and_grad")
+        value, grads = run(recipe, Call(loss_fn, params, args, kwargs), settings, value=has_aux)
+        return (grads, value[1]) if has_aux else grads
+
+    return grad
 
 
 def stateful_value_and_grad(
@@ -259,7 +235,7 @@ def stateful_value_and_grad(
     *,
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
-    aux_reduce: aux_data.AuxReduce = None,
+    aux_reduce: AuxReduce = None,
     loss_scale: Scalar | None = None,
 ) -> Callable[..., tuple[Any, PyTree, Any]]:
     """Like `sam_value_and_grad`, for any method, with the method's state passed in and out.
@@ -281,7 +257,7 @@ def stateful_value_and_grad(
 
     Returns:
         A function of `(state, params, *args, **kwargs)` that returns `(loss, grads, state)`, or
-        `((loss, aux), grads, state)`.
+        `((loss, aux), grads, state)`. With `rho="validation"` it takes `validation_loss=` too.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -292,13 +268,15 @@ def stateful_value_and_grad(
         >>> print(loss, optax_sam.get_info(state).grad_norm)
         1.0 2.0
     """
-    convention = convention_of(loss_fn, has_aux, batch_argnums, aux_reduce, loss_scale)
     recipe = transformation.method_of(method)
+    own = {"has_aux": has_aux, "batch_argnums": batch_argnums, "aux_reduce": aux_reduce}
+    settings = recipe.settings("stateful_value_and_grad", loss_fn, loss_scale=loss_scale, **own)
 
     def value_and_grad(
-        state: State, params: PyTree, /, *args: Any, **kwargs: Any
+        state: State, params: PyTree, /, *args: Any, validation_loss: Any = None, **kwargs: Any
     ) -> tuple[Any, PyTree, State]:
         nnx_models.reject_stateful(params, "stateful_value_and_grad")
-        return run_with_state(recipe, state, Call(loss_fn, params, args, kwargs), convention)
+        call = Call(loss_fn, params, args, kwargs)
+        return run_with_state(recipe, state, call, settings, validation_loss)
 
     return value_and_grad

@@ -7,23 +7,21 @@ import jax.numpy as jnp
 import optax
 
 from optax_sam._base import leaves, states
-from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._step.ascent import Outcome
+from optax_sam._base.trees import PyTree
 from optax_sam._step.method import Memory
-from optax_sam._step.radius import RadiusState
 
 
 class SamInfo(NamedTuple):
     """What the last update measured. NaN stands for a value not measured, or not finite.
 
     Attributes:
-        rho: The radius; 0 on a step that skipped the second pass.
+        rho: The radius; 0 on a step without an ascent.
         grad_norm: The Euclidean norm of the first gradient, over the perturbed leaves. With `m`,
             the mean over the groups.
-        loss: The loss at the unperturbed parameters, if the update took the first gradient
-            itself, as it does for `grads=None`, or was given an NNX `value_fn`. `momentum_sam`
-            gives the perturbed loss, the only one that it evaluates.
-        perturbed_loss: The loss at the perturbed parameters.
+        loss: The loss at the unperturbed parameters; with a stride, on the ascent's examples.
+            `momentum_sam` gives the perturbed loss, the only one that it evaluates.
+        perturbed_loss: The loss on the same examples at the perturbed parameters. A stride does
+            not measure it.
     """
 
     rho: jax.Array
@@ -51,7 +49,7 @@ class AutoSamState(NamedTuple):
     sam_readings: jax.Array
     sam_readings_known: jax.Array
     sam_memory: Memory
-    sam_radius: RadiusState
+    sam_radius: PyTree
 
 
 State = SamState | AutoSamState
@@ -64,16 +62,13 @@ def first_state(memory: Memory, dtype: Any) -> SamState:
     )
 
 
-def next_state(state: State, outcome: Outcome, rho: Scalar) -> State:
-    values = [rho, outcome.grad_norm, outcome.loss, outcome.perturbed_loss]
-    dtype = state.sam_readings.dtype
-    readings = jnp.stack([jnp.asarray(0 if x is None else x, dtype) for x in values])
-    known = jnp.array([x is not None for x in values]) & jnp.isfinite(readings)
+def next_state(state: State, memory: Memory, info: SamInfo) -> State:
+    values = jnp.stack([jnp.asarray(x, state.sam_readings.dtype) for x in info])
     return state._replace(
         sam_step=optax.safe_increment(state.sam_step),
-        sam_readings=jnp.where(known, readings, 0),
-        sam_readings_known=known,
-        sam_memory=leaves.merge(outcome.memory, state.sam_memory),
+        sam_readings=jnp.where(jnp.isfinite(values), values, 0),
+        sam_readings_known=jnp.isfinite(values),
+        sam_memory=leaves.merge(memory, state.sam_memory),
     )
 
 

@@ -2,11 +2,10 @@
 
 Most entries of a perturbation are smaller than the gap between two bfloat16 or float16 numbers, and
 rounding to the nearest would lose them. So the sum is rounded up or down at random, with the odds
-that make it right on average. That doubles the noise, so a leaf whose ascent survives rounding to
-the nearest is spared it.
+that make it right on average.
 
 The draws are a hash of the parameters' bits and of each entry's position. That takes no key and no
-state, changes whenever a parameter does, and is the same on every layout, which the last bits of a
+state, changes as the parameters do, and is the same on every layout, which the last bits of a
 gradient are not. Unlike `jax.random`, the hash fuses with the sum, and stores no array of draws.
 """
 
@@ -20,9 +19,7 @@ import numpy as np
 from optax_sam._base import leaves, trees
 from optax_sam._base.trees import PyTree
 
-_EXPONENT_BITS = np.uint32(0x7F800000)
-# An ascent survives if the move along it is between these shares of its length.
-_LEAST_KEPT, _MOST_KEPT = 0.99, 1.1
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)  # Its multiples spread a counter over all the bits.
 
 
 def _is_coarse(w: jax.Array) -> bool:
@@ -46,57 +43,56 @@ def _positions(shape: tuple[int, ...]) -> jax.Array:
     return sum(steps, jnp.zeros(shape, np.uint32))
 
 
+def _checksum(w: jax.Array) -> jax.Array:
+    """The sum of a leaf's bit patterns, which, being of integers, does not depend on its order."""
+    w = w if _is_coarse(w) else w.real.astype(np.float32)
+    bits = jax.lax.bitcast_convert_type(w, np.dtype(f"uint{8 * w.dtype.itemsize}"))
+    return jnp.sum(bits, dtype=bits.dtype)  # A CPU would store the terms of a wider sum.
+
+
 def _seed(params: PyTree) -> jax.Array:
-    """A hash of all the parameters. A sum of integers does not depend on its order."""
-    seed = jnp.zeros((), np.uint32)
-    for w in jax.tree.leaves(jax.lax.stop_gradient(params)):
-        w = w.real if _is_coarse(w) else w.real.astype(np.float32)
-        bits = jax.lax.bitcast_convert_type(w, np.dtype(f"uint{8 * w.dtype.itemsize}"))
-        hashes = _mix(bits.astype(np.uint32) + _positions(w.shape) * np.uint32(0x9E3779B9))
-        seed = _mix(seed + jnp.sum(hashes, dtype=np.uint32))
-    return seed
+    sums = jnp.array([_checksum(w) for w in jax.tree.leaves(params)], np.uint32)
+    return jnp.sum(_mix(sums + _positions(sums.shape) * _GOLDEN_RATIO), dtype=np.uint32)
 
 
-def _round_at_random(exact: jax.Array, dtype: Any, seed: jax.Array) -> jax.Array:
-    """One of the two neighbours in `dtype` of each entry, in float32."""
-    info = jnp.finfo(dtype)
-    bits = jax.lax.bitcast_convert_type(exact, np.uint32)
-    power_of_two = jax.lax.bitcast_convert_type(bits & _EXPONENT_BITS, np.float32)
-    smallest = max(float(info.smallest_subnormal), float(np.finfo(np.float32).tiny))
-    gap = jnp.maximum(power_of_two * float(info.eps), smallest)
-    below = jnp.floor(exact / gap)
-    uniform = (_mix(_mix(_positions(exact.shape)) ^ seed) >> 8).astype(np.float32) / 2**24
-    return jnp.where(uniform < exact / gap - below, below + 1, below) * gap
+@jax.custom_jvp
+@jax.jit
+def _add_at_random(w: jax.Array, step: jax.Array, seed: jax.Array, place: jax.Array) -> jax.Array:
+    """For each entry of `w + step`, one of its two neighbours in the dtype of `w`."""
+    info = jnp.finfo(w.dtype)
+    # The barriers leave one small kernel to compile for each shape. Without them, the seed and
+    # the rounding are fused into each of their consumers.
+    seed, place = jax.lax.optimization_barrier((seed, place))
+    draws = _mix(_positions(w.shape) * _GOLDEN_RATIO + _mix(seed + place))
+    # XLA may have skipped a cast that made `w`, so that the result would depend on the compiler.
+    exact = trees.add(jax.lax.reduce_precision(trees.widen(w), 8, info.nmant), step)
+    nearest = jax.lax.reduce_precision(exact, 8, info.nmant)
+    # Subnormal numbers are spaced like the least normal ones, so they are rounded among those.
+    tiny = np.float32(info.tiny)
+    shift = jnp.where(jnp.abs(exact) < tiny, jnp.copysign(tiny, exact), 0) if info.nexp < 8 else 0
+    # Random bits below the last one kept carry into it with just the right odds.
+    dropped = np.uint32(2 ** (23 - info.nmant) - 1)
+    bits = jax.lax.bitcast_convert_type(exact + shift, np.uint32) + (draws & dropped)
+    moved = jax.lax.bitcast_convert_type(bits & ~dropped, np.float32) - shift
+    moved = jnp.where(jnp.isfinite(nearest), moved, nearest)
+    return jax.lax.optimization_barrier(moved.astype(w.dtype))
 
 
-def _survives(step: jax.Array, move: jax.Array) -> jax.Array:
-    kept = jnp.sum(move * step) / jnp.sum(step * step)
-    return (kept >= _LEAST_KEPT) & (kept <= _MOST_KEPT)
-
-
-def _add_coarse(w: jax.Array, step: jax.Array, seed: jax.Array) -> jax.Array:
-    def nearest(x: jax.Array) -> jax.Array:
-        # XLA may skip a mere cast, which would make the result depend on the compiler.
-        return jax.lax.reduce_precision(x, 8, jnp.finfo(w.dtype).nmant)
-
-    start = nearest(trees.widen(w))
-    exact = trees.add(start, step)
-    moved = nearest(exact)  # It carries the derivative.
-    change = _round_at_random(jax.lax.stop_gradient(exact), w.dtype, seed) - moved
-    is_lost = ~_survives(*jax.lax.stop_gradient((trees.widen(step), moved - start)))
-    change = jnp.where(is_lost & jnp.isfinite(change) & (step != 0), change, 0)
-    return (moved + jax.lax.stop_gradient(change)).astype(w.dtype)
+@_add_at_random.defjvp
+def _as_if_exact(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    moved = _add_at_random(*primals)
+    return moved, trees.add(*tangents[:2]).astype(moved.dtype)
 
 
 def add(params: PyTree, eps: PyTree) -> PyTree:
     """`params + eps`, formed in float32 at least. `eps` may leave leaves out."""
     chosen, structure = jax.tree.flatten(leaves.restrict(params, eps))
-    seed = _seed(params) if any(map(_is_coarse, chosen)) else None
+    seed = _seed(jax.lax.stop_gradient(params)) if any(map(_is_coarse, chosen)) else None
     moved = [
-        _add_coarse(w, step, _mix(seed + np.uint32(position)))
-        if seed is not None and _is_coarse(w)
+        _add_at_random(w, step, seed, np.uint32(place))
+        if _is_coarse(w)
         else trees.add(w, step).astype(w.dtype)
-        for position, (w, step) in enumerate(zip(chosen, jax.tree.leaves(eps), strict=True))
+        for place, (w, step) in enumerate(zip(chosen, jax.tree.leaves(eps), strict=True))
     ]
     return leaves.merge(jax.tree.unflatten(structure, moved), params)
 

@@ -7,8 +7,7 @@ import jax
 import optax
 
 from optax_sam._base.trees import PyTree
-from optax_sam._step import assembly
-from optax_sam._step.method import Combination, ball
+from optax_sam._step.method import Combination, ball, make
 from optax_sam._step.options import Options, takes_options
 from optax_sam._step.radius import Radius
 from optax_sam._step.transformation import build
@@ -16,7 +15,7 @@ from optax_sam._step.transformation import build
 
 @takes_options
 def sam(rho: Radius = 0.05, **options: Unpack[Options]) -> optax.GradientTransformationExtraArgs:
-    r"""Sharpness-Aware Minimization, as the first link of an Optax chain.
+    r"""Sharpness-Aware Minimization, as an Optax transformation that goes before the optimizer.
 
     \[ G = \nabla L(w + \hat\epsilon(\nabla L(w))) \]
 
@@ -24,12 +23,12 @@ def sam(rho: Radius = 0.05, **options: Unpack[Options]) -> optax.GradientTransfo
     training step, and returns a gradient, not a negated update.
 
     `value_fn(params, batch)`, or `value_fn(params)` without a batch, returns the loss or
-    `(loss, aux)`. It is also given the extra arguments that its signature names. `grads` is its
-    gradient, with the same keys and loss scale, or `None` to have it taken here. With an option
-    that splits the batch, or with `second_order`, it is always taken here.
+    `(loss, aux)`. It is also given the extra arguments that it takes. With `grads=None` the result
+    is \(G\). Otherwise it is `grads` plus \(G - \nabla L(w)\), so that what clipping or
+    `optax.MultiSteps` has done to `grads` is kept.
 
     Args:
-        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
         **options: See `Options`.
 
     Returns:
@@ -54,7 +53,7 @@ def sam(rho: Radius = 0.05, **options: Unpack[Options]) -> optax.GradientTransfo
 
 def assemble(rho: Any, options: Options, **parts: Any) -> optax.GradientTransformationExtraArgs:
     """`sharpness_aware`, for a named method, whose callers may give options but not parts."""
-    return build(assembly.make(rho, options, **parts))
+    return build(make(rho, options, **parts))
 
 
 @takes_options
@@ -81,7 +80,7 @@ def sharpness_aware(
     groups' new states are averaged. A step that is not finite leaves every state as it was.
 
     Args:
-        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
         direction: Maps the first gradient to the direction of ascent. `None` is the gradient.
         geometry: Given the option `p`, returns the transformation from that direction to the
             perturbation at radius 1.

@@ -1,112 +1,133 @@
 """One step of a method: its ascents, laid out over groups, microbatches and devices."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from optax_sam._base import checks, devices, float8, leaves, trees
+from optax_sam._base import checks, devices, eager, leaves, trees
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import aux_data, explicit, groups, stride
+from optax_sam._batching import aux_data, explicit, objective
+from optax_sam._batching.cut import MODES
 from optax_sam._batching.objective import Objective
-from optax_sam._batching.outputs import Outputs
-from optax_sam._loss import bound
-from optax_sam._loss.batch import Batch
-from optax_sam._loss.bound import Convention, Loss
+from optax_sam._loss import bound, refusals
+from optax_sam._loss.bound import Loss, Pass
 from optax_sam._loss.call import Call
-from optax_sam._step.ascent import Inputs, Outcome, ascend
-from optax_sam._step.method import Method
+from optax_sam._loss.settings import Settings
+from optax_sam._step import sketch
+from optax_sam._step.ascent import Inputs, Outcome, Wanted, ascend, needs_plain_gradient
+from optax_sam._step.method import Method, descending
+from optax_sam._step.record import SamInfo
+from optax_sam._step.response import Response
 
 
-def step(method: Method, call: Call, convention: Convention, inputs: Inputs) -> Outcome:
-    """The step with an ascent. The gradient is for the trainable leaves, and points uphill."""
+def bind(method: Method, call: Call, settings: Settings) -> tuple[Objective, PyTree]:
+    """The objective of the whole batch, and the parameters in which to differentiate it."""
+    mesh = devices.find(settings.axis_name, call._replace(params=None))
+    loss = bound.bind(call, settings, mesh, cuts=method.cuts_batch)
+    refusals.require_whole_parameters(loss)
+    whole = objective.of_batch(loss, method.options["m"], method.options["ascent_stride"])
+    params = descending(call.params)
+    return whole, params if mesh.names else mesh.local(params)
+
+
+def step(method: Method, call: Call, settings: Settings, inputs: Inputs, wanted: Wanted) -> Outcome:
+    """The gradient is for the leaves that descend, and points uphill."""
     method.warn_of_rounding(call.params)
+    has_branches = inputs.ascends is not True or checks.is_array(inputs.measures)
+    compiles = has_branches or method.options["m"] or settings.microbatch_size
+    # As an array, a radius that changes from call to call is no part of the program.
+    inputs = inputs._replace(rho=jnp.asarray(inputs.rho)) if compiles else inputs
 
     def run(method: Method, call: Call, inputs: Inputs) -> Outcome:
-        return _run(method, bind(method, call, convention), inputs)
+        whole, params = bind(method, call, settings)
+        take = functools.partial(_take, method, whole, params, inputs, wanted)
+        return eager.run(take) if compiles else take()
 
-    if method.options["m"] is None:
-        return _on_mesh(method, functools.partial(run, method), call, inputs)
+    def on_mesh(method: Method) -> Outcome:
+        def out_specs() -> Outcome:
+            params, memory = explicit.specs_of((descending(call.params), inputs.memory))
+            other = PartitionSpec()
+            plain = Pass(other, other, params if wanted.gradient else None, other)
+            return Outcome(params, memory, plain, *[other] * 3)  # type: ignore[arg-type]
 
-    def run_groups(method: Method) -> Outcome:
-        specs = functools.partial(_out_specs, call, inputs)
-        return explicit.with_auto_axes(functools.partial(run, method), (call, inputs), specs)
+        lay_out = explicit.with_auto_axes if method.options["m"] else explicit.in_pieces
+        return lay_out(functools.partial(run, method), (call, inputs), out_specs)
 
-    p = method.options["p"]
-    if checks.is_traced(p) and method.options["factored"]:
-        # `optax.inject_hyperparams` traces even the default, which alone keeps the rank low.
-        return jax.lax.cond(
-            p == 2, lambda: run_groups(method.with_p(2)), lambda: run_groups(method)
-        )
-    return run_groups(method)
-
-
-def plain_step(method: Method, call: Call, convention: Convention, inputs: Inputs) -> Outcome:
-    """The step without an ascent, of a method that takes one only now and then."""
-    return _on_mesh(method, functools.partial(_plain_step, method, convention), call, inputs)
-
-
-def _out_specs(call: Call, inputs: Inputs) -> Outcome:
-    specs = explicit.specs_of((leaves.trainable(call.params), inputs.memory))
-    return Outcome(*specs, *[PartitionSpec()] * (len(Outcome._fields) - len(specs)))
-
-
-def _on_mesh(method: Method, run: Callable[..., Outcome], call: Call, inputs: Inputs) -> Outcome:
     if not method.cuts_batch:
-        return run(call, inputs)
-    return explicit.in_pieces(run, (call, inputs), functools.partial(_out_specs, call, inputs))
+        return run(method, call, inputs)
+    if checks.is_traced(p := method.options["p"]) and method.options["m"] and settings.factored:
+        # `optax.inject_hyperparams` traces even the default, which alone keeps the rank low.
+        return jax.lax.cond(p == 2, lambda: on_mesh(method.with_p(2)), lambda: on_mesh(method))
+    return on_mesh(method)
 
 
-def _plain_step(method: Method, convention: Convention, call: Call, inputs: Inputs) -> Outcome:
-    loss = bind(method, call, convention)
-    params, whole = _whole(method, loss)
-    first = inputs.first or whole.evaluate(params, keep_aux=True)
-    grads = float8.zero_scales(trees.widen(first.grads))
-    grads = method.combination.on_skipped(grads, inputs.memory.combination_state)
-    grads = _as_returned(float8.with_scales(grads, first.grads), params, loss)
-    aux, n = first.aux, method.options["ascent_stride"]
-    if n is not None:  # Both kinds of step must give the same rows.
-        rows = aux_data.sort(aux, convention.aux_reduce).rows
-        aux = leaves.merge(stride.chosen_rows(rows, n, method.options["m"], loss.devices), aux)
-    return Outcome(grads, inputs.memory, aux, first.loss)
+def value(method: Method, call: Call, settings: Settings) -> tuple[jax.Array, PyTree]:
+    """The loss and aux that a step returns, from the forward pass alone."""
+
+    def run(call: Call) -> tuple[jax.Array, PyTree]:
+        (whole, params), m = bind(method, call, settings), method.options["m"]
+        forward = functools.partial(Objective.evaluate, params=params, aux=True, grads=False)
+        result = whole.over_groups(forward, Pass("mean", MODES), m, params) if m else forward(whole)
+        return result.loss, whole.finish(result.aux)
+
+    return explicit.in_pieces(run, (call,), PartitionSpec) if method.cuts_batch else run(call)
 
 
-def bind(method: Method, call: Call, convention: Convention) -> Loss:
-    mesh = devices.find(method.options["axis_name"], call._replace(params=None))
-    weights = method.options["example_weights"]
-    return bound.bind(call, convention, mesh, weights, cuts=method.cuts_batch)
+def _take(
+    method: Method, whole: Objective, params: PyTree, inputs: Inputs, wanted: Wanted
+) -> Outcome:
+    loss, m, plain = whole.loss, method.options["m"], None
+    if m is None and needs_plain_gradient(method, wanted):
+        # Outside any branch, where the compiler can merge it with the caller's own.
+        plain = whole.evaluate(params, aux=wanted.value)
+
+    def tidy(outcome: Outcome) -> Outcome:
+        """Gives steps with and without an ascent the same types."""
+        memory = aux_data.restore_state(outcome.memory, inputs.memory)
+        if jax.tree.leaves(memory):
+            has_learned = trees.all_finite(outcome.grads) & _has_examples(loss)
+            memory = trees.where(has_learned, memory, inputs.memory)
+        numbers = jax.tree.map(lambda x: jnp.asarray(x, trees.real_dtype(params)), outcome[3:])
+        # A loss scale says that gradients underflow in the parameters' dtypes.
+        like = params if loss.settings.loss_scale is None else trees.widen(params)
+        kept = Pass() if plain else _as_wanted(outcome.plain, wanted)
+        return Outcome(trees.cast_like(outcome.grads, like), memory, kept, *numbers)
+
+    def with_ascent() -> Outcome:
+        if m is None:
+            return tidy(ascend(method, whole, params, inputs, wanted, plain))
+
+        def in_groups(measures: Any) -> Outcome:
+            return tidy(
+                _over_groups(method, whole, params, inputs._replace(measures=measures), wanted)
+            )
+
+        if not checks.is_array(inputs.measures):
+            return in_groups(inputs.measures)
+        # Within the groups, a branch would make their gradients dense.
+        return whole.branch(inputs.measures, lambda: in_groups(True), lambda: in_groups(False))
+
+    def without_ascent() -> Outcome:
+        first = plain or whole.evaluate(params, aux=wanted.value)
+        grads = method.combination.on_skipped(trees.widen(first.grads), inputs.memory[1])
+        info = SamInfo._make([0, jnp.nan, first.loss, jnp.nan])
+        outcome = Outcome(grads, inputs.memory, first, info)
+        if inputs.measures is not None:
+            nothing = None if method.from_history else jnp.zeros(sketch.SIZE)
+            outcome = outcome._replace(response=Response(0, 0, 0), sketch=nothing)
+        return tidy(outcome)
+
+    outcome = whole.branch(inputs.ascends, with_ascent, without_ascent)
+    plain = _as_wanted(plain, wanted) if plain else outcome.plain
+    return outcome._replace(plain=plain._replace(aux=whole.finish(plain.aux)))
 
 
-def _whole(method: Method, loss: Loss) -> tuple[PyTree, Objective]:
-    """The trainable parameters, and the objective of the whole batch."""
-    params = leaves.trainable(loss.params)
-    objective = Objective(loss, loss.batch, loss.devices, method.options["microbatch_size"])
-    return params if loss.devices.names else loss.devices.local(params), objective
-
-
-def _run(method: Method, loss: Loss, inputs: Inputs) -> Outcome:
-    params, whole = _whole(method, loss)
-    if method.options["m"] is None:
-        outcome = ascend(method, whole, params, inputs)
-    else:
-        outcome = _over_groups(method, loss, params, inputs)
-
-    memory, response = aux_data.restore_state(outcome.memory, inputs.memory), outcome.response
-    if jax.tree.leaves(memory) or (method.is_automatic and method.options["m"] is not None):
-        learned = trees.all_finite(outcome.grads) & _has_examples(loss)
-        memory = trees.where(learned, memory, inputs.memory)
-        response = trees.nan_unless(learned, response)
-    grads = _as_returned(outcome.grads, params, loss)
-    return outcome._replace(grads=grads, memory=memory, response=response, share=None)
-
-
-def _as_returned(grads: PyTree, params: PyTree, loss: Loss) -> PyTree:
-    """In the parameters' dtypes, unless a loss scale says that gradients underflow there."""
-    is_scaled = loss.convention.loss_scale is not None
-    return trees.cast_like(grads, trees.widen(params) if is_scaled else params)
+def _as_wanted(plain: Pass, wanted: Wanted) -> Pass:
+    loss, aux, grads, scales = plain
+    return Pass(loss if wanted.value else None, aux, grads if wanted.gradient else None, scales)
 
 
 def _has_examples(loss: Loss) -> Any:
@@ -115,58 +136,25 @@ def _has_examples(loss: Loss) -> Any:
     return not loss.slots or loss.batch.size > 0
 
 
-def _over_groups(method: Method, loss: Loss, params: PyTree, inputs: Inputs) -> Outcome:
-    m, n = method.options["m"], method.options["ascent_stride"]
-    assert m is not None
-    results = groups.over_groups(
-        _group_function(method, loss, params, inputs),
-        loss.batch,
-        m,
-        loss.devices,
-        most_at_once=method.most_groups_at_once,
-        factored=method.options["factored"],
-    )
-    if n is not None:
-        share = results.mean.share
-        results = results._replace(
-            mean=_reweigh(results.mean, 1 / jnp.where(share == 0, 1, share)),
-            rows=stride.chosen_rows(results.rows, n, m, loss.devices),
-        )
-    return aux_data.unsort(results)
+def _over_groups(
+    method: Method, whole: Objective, params: PyTree, inputs: Inputs, wanted: Wanted
+) -> Outcome:
+    params, rho, memory = whole.loss.devices.local((params, jnp.asarray(inputs.rho), inputs.memory))
+
+    def of_group(group: Objective) -> Outcome:
+        outcome = ascend(method, group, params, inputs._replace(rho=rho, memory=memory), wanted)
+        return outcome._replace(plain=_as_wanted(outcome.plain, wanted))
+
+    plain = Pass("mean", MODES if wanted.value else None, "mean", "max")
+    modes = Outcome("mean", "state", plain, *["mean"] * 3)  # type: ignore[arg-type]
+    outcome = whole.over_groups(of_group, modes, method.options["m"] or 1, params)
+    if inputs.measures is None:
+        return outcome
+    # The groups' first gradients are never summed.
+    chosen = leaves.restrict(outcome.grads, method.chosen(whole.loss.params))
+    return outcome._replace(sketch=sketch.of(chosen))
 
 
-def _reweigh(means: Outcome, factor: jax.Array) -> Outcome:
-    """Scales what is a mean over the ascent's examples only."""
-    loss, aux = trees.cast_like(trees.scale(factor, own := (means.loss, means.aux)), own)
-    return means._replace(loss=loss, aux=aux)
-
-
-def group_objective(method: Method, loss: Loss, group: Batch) -> Objective:
-    microbatch_size = method.options["microbatch_size"]
-    if microbatch_size is not None and microbatch_size < group.size:
-        return Objective(loss, group, microbatch_size=microbatch_size, is_group=True)
-    # The loop over groups applies their weights. Only a part of a group needs its own.
-    is_whole = group.size == 1 or method.options["ascent_stride"] in (None, 1)
-    return Objective(loss, group._replace(weights=None) if is_whole else group, is_group=True)
-
-
-def _group_function(
-    method: Method, loss: Loss, params: PyTree, inputs: Inputs
-) -> Callable[[Batch], Outputs]:
-    """The step of one group, with its results sorted for averaging."""
-    params, rho, memory = loss.devices.local((params, jnp.asarray(inputs.rho), inputs.memory))
-    modes = Outcome(grads=aux_data.gradient_modes(params), memory=aux_data.STATE)
-    modes = modes._replace(response="mean")  # type: ignore[arg-type]
-    n = method.options["ascent_stride"]
-
-    def of_group(group: Batch) -> Outputs:
-        outcome = ascend(method, group_objective(method, loss, group), params, Inputs(rho, memory))
-        results = aux_data.sort(outcome, modes._replace(aux=aux_data.modes_for(loss, outcome.aux)))
-        if n is None:
-            return results
-        return results._replace(
-            mean=_reweigh(results.mean, results.mean.share),
-            rows=stride.spread_rows(results.rows, n, group.size),
-        )
-
-    return of_group
+def returned(outcome: Outcome, grads: PyTree, params: PyTree) -> PyTree:
+    """A tree like `params`: `grads`, the float8 scales' next values, and zeros for the rest."""
+    return leaves.fill_zeros(leaves.merge(outcome.plain.scales, grads), params)

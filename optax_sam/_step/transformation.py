@@ -8,32 +8,35 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import checks, leaves, nnx_models
+from optax_sam._base import checks, devices, float8, leaves, nnx_models, shortcut, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._loss.batch import ABSENT
-from optax_sam._loss.bound import Convention, Pass
 from optax_sam._loss.call import Call
-from optax_sam._step import stateful
-from optax_sam._step.method import Method
+from optax_sam._step import stateful, step
+from optax_sam._step.ascent import Outcome, Wanted
+from optax_sam._step.method import Method, descending
 from optax_sam._step.options import Options
 from optax_sam._step.record import State
 
 _CALL = "tx.update(grads, state, params, value_fn=loss_fn, batch=batch)"
-_VALUE_FN = Convention(has_aux=None, name="value_fn", must_use_params=True)
+# What Optax's own transformations take, such as line searches.
+_OF_OPTAX = frozenset({"value", "grad", "obj_fn"})
+_ROUNDING = 1e-4
 _MISPLACED = {
     name: f"Give it to the method itself, as in sam({name}=...)."
     for name in ("rho", *Options.__annotations__)
 } | {"weights": "Put them in the batch, and give the method example_weights=."}
 
 
-class KnowsLoss:
-    """A `value_fn` that comes with its value at the unperturbed parameters."""
+class Rewinds:
+    """A `value_fn` whose first pass may have rewritten parameters, as `nnx.WeightNorm` does."""
 
-    loss: jax.Array
+    def before_first_pass(self, params: PyTree) -> PyTree:
+        raise NotImplementedError
 
 
 class StandsIn:
-    """A `value_fn` that supplies the link's result, so that the rest of a chain can be tried."""
+    """A `value_fn` that supplies SAM's result, so that the rest of a chain can be tried."""
 
     def gradient(self, method: Method, updates: PyTree, params: PyTree) -> PyTree:
         raise NotImplementedError
@@ -67,7 +70,7 @@ def _check_params(params: PyTree) -> None:
 
 
 def _named_extras(value_fn: Any, count: int, extras: dict[str, Any]) -> dict[str, Any]:
-    """The extras that `value_fn` names after its first `count` arguments."""
+    """The extras that `value_fn` takes after its first `count` arguments."""
     try:
         signature = inspect.signature(value_fn)
     except ValueError:  # Some built-in functions have none.
@@ -76,6 +79,8 @@ def _named_extras(value_fn: Any, count: int, extras: dict[str, Any]) -> dict[str
     taken = [p for p in parameters[:count] if p.kind is not p.KEYWORD_ONLY]
     by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
     names = {p.name for p in parameters if p.kind in by_name and not any(p is t for t in taken)}
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        names |= extras.keys() - _OF_OPTAX - {p.name for p in taken}
     named = {name: value for name, value in extras.items() if name in names}
     try:
         signature.bind(*[None] * count, **named)
@@ -97,7 +102,9 @@ def _require_value_fn(value_fn: Any, extras: dict[str, Any]) -> Callable[..., An
     if value_fn is None:
         raise TypeError(
             f"value_fn must be a function, got None. Call {_CALL}. With Flax, use "
-            "optax_sam.linen.TrainState or optax_sam.nnx.value_and_grad_with_fn."
+            "optax_sam.linen.TrainState or optax_sam.nnx.value_and_grad_with_fn. If a trainer such "
+            "as Tunix's calls the optimizer, take sam out of the chain, and give the trainer "
+            "optax_sam.nnx.stateful_loss(loss_fn, method, model) as its loss."
         )
     checks.function("value_fn", value_fn, _CALL)
     return value_fn
@@ -125,15 +132,26 @@ def _given_gradient(grads: PyTree, trainable: PyTree) -> PyTree:
         ) from None
 
 
-def _first_pass(method: Method, grads: PyTree, call: Call) -> Pass | None:
-    """The caller's pass, or None if the step must make its own."""
-    trainable = leaves.require_trainable(call.params)
-    if not jax.tree.leaves(grads):  # `nnx.Optimizer` turns None into an empty tree.
-        return None
-    grads, options = _given_gradient(grads, trainable), method.options
-    if method.needs_batch or options["second_order"] or options["axis_name"] is not None:
-        return None
-    return Pass(call.fn.loss if isinstance(call.fn, KnowsLoss) else None, None, grads)
+def _added_to(given: PyTree, outcome: Outcome, method: Method, call: Call) -> PyTree:
+    """The caller's gradient, which may be clipped or accumulated, with SAM's term added."""
+    given, plain = float8.without_scales(given), outcome.plain.grads
+    mesh = devices.find(method.options["axis_name"], None)
+    if mesh.names:
+        # `axis_name` asks for the devices' mean, where `jax.grad` gives each its own or their sum.
+        own = jax.grad(
+            lambda w: checks.without_aux(call._replace(params=leaves.merge(w, call.params))())
+        )
+        own, mine = jax.tree.map(jnp.nan_to_num, (trees.conj(own(descending(call.params))), given))
+        differs = trees.norm(trees.add(mine, own, -1.0)) > _ROUNDING * trees.norm(own)
+        mean = trees.scale(1 / mesh.count, mesh.sum(trees.widen(given)))
+        given = trees.where(mesh.sum(jnp.int32(differs)) > 0, mean, plain)
+
+    def add(given: jax.Array, sam: jax.Array, plain: jax.Array) -> jax.Array:
+        total = trees.add(given, trees.add(sam, plain, -1.0)).astype(sam.dtype)
+        return jnp.where(given == plain, sam, total)
+
+    general = jax.tree.map(add, given, outcome.grads, plain)
+    return general if mesh.names else shortcut.if_same(given, plain, outcome.grads, general)
 
 
 def build(method: Method) -> Transformation:
@@ -148,28 +166,40 @@ def build(method: Method) -> Transformation:
         *,
         value_fn: Callable[..., Any] | None = None,
         batch: Any = ABSENT,
+        validation_loss: Any = None,
         **extra_args: Any,
     ) -> tuple[PyTree, State]:
         if params is None:
             raise ValueError(f"params is None, but SAM evaluates the loss near it. Call {_CALL}.")
         value_fn = _require_value_fn(value_fn, extra_args)
         _check_params(params)
+        if isinstance(value_fn, Rewinds):
+            params = value_fn.before_first_pass(params)
         args = () if batch is ABSENT else (batch,)
         call = Call(value_fn, params, args, _named_extras(value_fn, 1 + len(args), extra_args))
         checks.misplaced("SAM's update", extra_args.keys() - call.kwargs.keys(), _MISPLACED)
-        first = _first_pass(method, updates, call)
+        trainable = leaves.require_trainable(params)
+        # `nnx.Optimizer` turns None into an empty tree.
+        given = _given_gradient(updates, trainable) if jax.tree.leaves(updates) else None
         if isinstance(value_fn, StandsIn):
             return value_fn.gradient(method, updates, params), state
+        settings = method.settings("update", value_fn, has_aux=None)
+        wanted = Wanted(value=False, gradient=given is not None)
         try:
-            outcome, state = stateful.advance(method, state, call, _VALUE_FN, first)
+            outcome, state = stateful.advance(
+                method, state, call, settings, wanted, validation_loss
+            )
         except (TypeError, AttributeError) as error:
-            if nnx_models.is_state(params) and not isinstance(value_fn, KnowsLoss):
+            if nnx_models.is_state(params) and jax.tree_util.all_leaves([value_fn]):
                 error.add_note(
                     "value_fn is given the model's parameters, not the model. Take it from "
                     "optax_sam.nnx.value_and_grad_with_fn(loss_fn)."
                 )
             raise
-        return leaves.fill_zeros(outcome.grads, params), state
+        if given is None:
+            return step.returned(outcome, outcome.grads, params), state
+        grads = leaves.merge(_added_to(given, outcome, method, call), given)
+        return leaves.fill_zeros(grads, params), state
 
     transformation = Transformation(init, update)
     transformation.method = method

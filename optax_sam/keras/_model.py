@@ -1,53 +1,67 @@
-"""The Keras model that trains another with SAM."""
+"""A Keras model whose gradient is SAM's."""
 
-import dataclasses
-from typing import Any, Self, Unpack
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any, Unpack
 
-import jax
-import jax.numpy as jnp
 import keras
 
 from optax_sam._base import checks
-from optax_sam._step import radius, record, stateful
+from optax_sam._step import given_gradient
 from optax_sam._step.options import Options
 from optax_sam._step.radius import Radius
-from optax_sam.keras import _settings
-from optax_sam.keras._passes import Passes, with_training
-
-# Keras calls these on the wrapper, so a wrapped model's own would never run.
-_NOT_FORWARDED = ("train_step", "test_step", "predict_step", "compute_metrics")
-
-
-def _overrides(model: Any, name: str, base: type = keras.Model) -> bool:
-    return getattr(type(model), name) is not getattr(base, name)
+from optax_sam.keras import _gradient, _settings
+from optax_sam.keras._nested import Nested
+from optax_sam.keras._validated import Validated
+from optax_sam.keras._view import View
 
 
-class _AutomaticRadius(keras.Layer):
-    """Holds the radius's state as weights, which Keras saves, restores and distributes."""
-
-    def __init__(self) -> None:
-        super().__init__(name="automatic_radius", dtype="float32", trainable=False)
-        for name, first in radius.init(jnp.float32)._asdict().items():
-            initializer = keras.initializers.Constant(float(first.ravel()[0]))
-            self.add_weight(shape=first.shape, initializer=initializer, trainable=False, name=name)
-        self.built = True
+def _check_model(model: Any) -> None:
+    if not isinstance(model, keras.Model):
+        raise TypeError(
+            f"model must be a keras.Model, got {checks.describe(model)}. Wrap a layer in "
+            "keras.Sequential([layer])."
+        )
+    if isinstance(model, View):
+        raise TypeError("model trains with SAM already. For another radius, pass model.model.")
+    for name in vars(model).keys() & {"fit", "train_step", "compute_loss_and_updates"}:
+        raise TypeError(
+            f"model.{name} was replaced on the instance, so it would run without SAM. Override "
+            f"{name} in a subclass."
+        )
+    try:
+        call = inspect.signature(model.compute_loss_and_updates).bind
+        call(*range(6), training=True, optimizer_variables=None)
+    except TypeError:
+        raise TypeError(
+            "model has a compute_loss_and_updates with arguments of its own, for a train_step of "
+            f"its own. {_gradient.OWN_GRADIENT}"
+        ) from None
 
 
 @keras.saving.register_keras_serializable(package="optax_sam")
-class SharpnessAwareMinimization(keras.Model):
-    """Trains `model` with SAM. Compile and fit it as you would `model`, whose weights it shares.
+class SharpnessAwareMinimization(View):
+    """`model`, with SAM's gradient in place of the plain one.
+
+    The result is an instance of `model`'s class, with its layers, weights, attributes and methods,
+    and their weights files are interchangeable. It trains as `model` was compiled, until it is
+    compiled itself. `model` goes on training without SAM.
 
     Both passes use one dropout mask. The loss, the metrics and BatchNorm's statistics are those of
-    the unperturbed weights. `evaluate` and `predict` are `model`'s.
+    the whole batch at the unperturbed weights.
 
     Args:
-        model: A Keras model. Its own `compute_loss` is used, if it has one.
-        rho: The radius: a number, `"auto"`, `auto_rho(strength)`, or a schedule of the optimizer's
-            `iterations`. Unless it is a number, the training logs show it as `rho`.
-        name: The name of this model.
+        model: A Keras model. If it has a `train_step` of its own, that must differentiate the loss
+            of `compute_loss_and_updates`, as Keras's does.
+        rho: The radius: a number, `"validation"`, `"auto"`, `auto_rho(strength)`, or a schedule of
+            the optimizer's `iterations`. Unless it is a number, the training logs show it as `rho`.
+            `"validation"` needs `fit`'s validation data. It also logs the `gap`, `target` and
+            `change` of `get_steering`.
+        name: A name other than `model`'s.
         **options: See `Options`. `mask` is a list of booleans like `model.trainable_variables`, or
             a function of those variables that gives one. `example_weights` is a function of
-            `(x, y, sample_weight)`; by default it follows from the loss. There is no `axis_name`.
+            `(x, y, sample_weight)`. There is no `axis_name`.
 
     Examples:
         >>> import keras, numpy as np, optax_sam
@@ -60,119 +74,116 @@ class SharpnessAwareMinimization(keras.Model):
         [1.0] [[0.25]]
     """
 
+    train_function: Any
+
     def __init__(
         self, model: Any, rho: Radius = 0.05, *, name: str | None = None, **options: Unpack[Options]
     ) -> None:
-        if not isinstance(model, keras.Model):
-            raise TypeError(
-                f"model must be a keras.Model, got {checks.describe(model)}. Wrap a layer in "
-                "keras.Sequential([layer])."
-            )
-        for step in _NOT_FORWARDED:
-            if _overrides(model, step) and not _overrides(self, step, SharpnessAwareMinimization):
-                raise TypeError(
-                    f"model has a {step} of its own, which would not run. Override {step} in a "
-                    "subclass of SharpnessAwareMinimization, or take the gradient of "
-                    "optax_sam.sam_loss(loss_fn) in the model's own train_step."
-                )
-        # The policy tells `compile` to scale the loss. The inputs are the model's to cast.
-        super().__init__(name=name, dtype=model.dtype_policy, autocast=False)
-        self.model = model
-        self._settings = _settings.Arguments(rho, options)
-        self._method = self._settings.method()
-        self.radius = _AutomaticRadius() if self._method.is_automatic else None
-        if hasattr(model, "output_names"):  # Losses and metrics may be given by these.
-            self.output_names = model.output_names
-        self.built = model.built
+        _check_model(model)
+        settings = _settings.Settings(rho, options)
+        self._attach(model, *[Validated] * bool(settings.steers))
+        own = {"name": name or model.name, "_sam": settings, "_sam_radius": settings.radius}
+        self.__dict__.update(own, _compiled_for=[])
+        if hasattr(model, "save_to_preset"):  # keras-hub would not know a preset of this class.
+            self.__dict__["save_to_preset"] = model.save_to_preset
 
-    def call(self, inputs: Any, training: bool | None = None) -> Any:
-        return self.model(inputs) if training is None else self.model(inputs, training=training)
+    def __getattr__(self, name: str) -> Any:
+        # Not a property, since the model may have a `model` of its own.
+        return self._viewed() if name == "model" else object.__getattribute__(self, name)
 
     @property
-    def metrics(self) -> list[Any]:
-        # Keras leaves out those that a nested model holds itself.
-        found = super().metrics
-        others = {id(x) for x in found + [x for layer in self.model.layers for x in layer.metrics]}
-        return found + [x for x in keras.Layer.metrics.fget(self.model) if id(x) not in others]
+    def variables(self) -> list[Any]:
+        return super().variables + self._sam.variables
 
-    def compute_loss(
+    def compute_loss_and_updates(
         self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
-        training: bool = True,
+        trainable_variables: Any,
+        non_trainable_variables: Any,
+        metrics_variables: Any,
+        x: Any,
+        y: Any,
+        sample_weight: Any,
+        training: bool = False,
+        optimizer_variables: Any = None,
     ) -> Any:
-        if not _overrides(self.model, "compute_loss"):
-            return super().compute_loss(x, y, y_pred, sample_weight, training)
-        if self.loss is not None:
-            raise ValueError(
-                f"model has a compute_loss of its own, which cannot see loss={self.loss!r}. Give "
-                "that to model.compile, and compile SharpnessAwareMinimization without a loss."
-            )
-        told = with_training(self.model.compute_loss, training)
-        return self.model.compute_loss(x, y, y_pred, sample_weight, **told)
+        own = super().compute_loss_and_updates
+
+        def plain(trainable: Any, others: Any, metrics: Any, batch: Any, of_optimizer: Any) -> Any:
+            keywords = {"training": training, "optimizer_variables": of_optimizer}
+            return own(trainable, others, metrics, *batch, **keywords)
+
+        variables = map(list, (trainable_variables, non_trainable_variables, metrics_variables))
+        arguments = *variables, (x, y, sample_weight), optimizer_variables
+        if not training:
+            return plain(*arguments)
+        step = functools.partial(_gradient.step, self, self._sam, plain)
+        return given_gradient.evaluate(plain, step, _gradient.OWN_GRADIENT, *arguments)
 
     def train_step(self, state: Any, data: Any) -> tuple[dict[str, Any], Any]:
-        trainable, non_trainable, of_optimizer, metrics = map(list, state)
-        passes = Passes(self, self.model, trainable, non_trainable, metrics)
-        with keras.StatelessScope(list(zip(self.optimizer.variables, of_optimizer, strict=True))):
-            loss_scale = self.optimizer.scale_loss(1.0)
-            count = keras.ops.cast(self.optimizer.iterations, "int32")
+        before = self._sam.steps_traced
+        logs, state = super().train_step(state, data)
+        if self._sam.steps_traced == before and self.trainable_variables:
+            raise TypeError(
+                "model has a train_step of its own, which would run without SAM. "
+                + _gradient.OWN_GRADIENT
+            )
+        with keras.StatelessScope(list(zip(self.non_trainable_variables, state[1], strict=True))):
+            return logs | {k: x for k, x in self._sam.logs().items() if k not in logs}, state
 
-        data = keras.utils.unpack_x_y_sample_weight(data)
-        loss, results, grads, sam = passes.run(
-            self._method, self._state(passes, count), data, loss_scale
-        )
-        trainable, of_optimizer = self.optimizer.stateless_apply(of_optimizer, grads, trainable)
+    def _forget_stale_functions(self) -> None:
+        """Until this is compiled, it follows the model, which may have been compiled again."""
+        now = [self.optimizer, self.loss, *self.metrics[:1]]
+        if list(map(id, now)) != list(map(id, self._compiled_for)):
+            self.__dict__.update(train_function=None, test_function=None, _compiled_for=now)
 
-        x, y, sample_weight = results.data
-        with dataclasses.replace(passes, metrics=results.metrics).scope() as scope:
-            for position, value in results.non_trainable.items():
-                self.non_trainable_variables[position].assign(value)
-            if isinstance(sam, record.AutoSamState):
-                self._keep(sam.sam_radius)
-            tracker = next(metric for metric in self.metrics if metric.name == "loss")
-            tracker.update_state(loss, sample_weight=len(jax.tree.leaves(x)[0]))
-            logs = self.compute_metrics(x, y, results.y_pred, sample_weight)
-        if self._method.is_automatic or callable(self._method.rho):
-            logs["rho"] = record.get_info(sam).rho
-        non_trainable, metrics = (
-            [scope.get_current_value(variable) for variable in variables]
-            for variables in (self.non_trainable_variables, self.metrics_variables)
-        )
-        return logs, (trainable, non_trainable, of_optimizer, metrics)
+    def make_test_function(self, force: bool = False) -> None:
+        self._forget_stale_functions()
+        super().make_test_function(force)
 
-    def _state(self, passes: Passes, count: jax.Array) -> record.State:
-        """SAM's state before this step. Only an automatic radius has anything to remember."""
-        unmasked = dataclasses.replace(self._method, options={**self._method.options, "mask": None})
-        state = stateful.init(unmasked, passes.trainable)._replace(sam_step=count)
-        if self.radius is None:
-            return state
-        with passes.scope():
-            kept = radius.RadiusState(*(variable.value for variable in self.radius.weights))
-        return record.AutoSamState(*state[:4], kept)
+    def make_train_function(self, force: bool = False) -> None:
+        self._forget_stale_functions()
+        if self.train_function is not None and not force:
+            return
+        super().make_train_function(force)
+        compiled = self.train_function
 
-    def _keep(self, state: radius.RadiusState) -> None:
-        assert self.radius is not None
-        for variable, value in zip(self.radius.weights, state, strict=True):
-            variable.assign(value)
+        def train_function(state: Any, batches: Iterator[Any]) -> Any:
+            try:
+                return compiled(state, batches)
+            except (TypeError, ValueError):
+                # `fit` has emptied the variables, so a refusal would cost the user the weights.
+                variables = self.trainable_variables + self.non_trainable_variables
+                variables += self.optimizer.variables + self.metrics_variables
+                for variable, value in zip(variables, keras.tree.flatten(state), strict=True):
+                    if not value.is_deleted():
+                        variable.assign(value)
+                raise
+
+        self.train_function = train_function
+
+    def load_weights(self, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
+        try:
+            super().load_weights(filepath, skip_mismatch=skip_mismatch, **kwargs)
+        except ValueError as error:
+            try:  # Nothing in a weights file names its format.
+                Nested(self).load_weights(filepath, **kwargs)
+            except ValueError:
+                raise error from None
 
     def get_config(self) -> dict[str, Any]:
-        model = keras.saving.serialize_keras_object(self.model)
-        return {"model": model, "name": self.name, **self._settings.config()}
+        model = keras.saving.serialize_keras_object(self._viewed())
+        model.pop("compile_config", None)
+        return {"model": model, "name": self.name, "format": 2, **self._sam.config()}
 
-    def get_build_config(self) -> dict[str, Any] | None:
-        # Loading builds `model` after this wrapper is made. Without a configuration, the wrapper
-        # would stay unbuilt, and Keras would drop the optimizer's saved state.
-        return super().get_build_config() or ({"by_model": True} if self.built else None)
-
-    def build_from_config(self, config: dict[str, Any]) -> None:
-        if "by_model" in config:
-            self.built = True
-        else:
-            super().build_from_config(config)
+    def get_compile_config(self) -> dict[str, Any]:
+        # In Keras, `compile` keeps the earlier loss or metrics where it is given none.
+        config, earlier = super().get_compile_config(), self._viewed().get_compile_config()
+        for names in (("loss", "loss_weights"), ("metrics", "weighted_metrics")):
+            if config and earlier and all(config.get(name) is None for name in names):
+                config |= {name: earlier[name] for name in names if name in earlier}
+        return config
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        return cls(**_settings.arguments_from(config, custom_objects))
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        arguments = _settings.arguments_from(config, custom_objects)
+        return cls(**arguments) if arguments.pop("format", None) else Nested(cls(**arguments))

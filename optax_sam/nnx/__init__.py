@@ -9,6 +9,7 @@ per-example functions leave BatchNorm statistics as they are.
 from optax_sam._base import checks
 
 with checks.needs_extra("optax_sam.nnx", "flax"):
+    from optax_sam.nnx._as_loss import stateful_loss
     from optax_sam.nnx._per_example import (
         clipped_grad_sum,
         per_example_cross_gram,
@@ -37,6 +38,7 @@ __all__ = [
     "per_example_sam_grad",
     "sam_grad",
     "sam_value_and_grad",
+    "stateful_loss",
     "stateful_value_and_grad",
     "value_and_grad_with_fn",
 ]

@@ -48,7 +48,7 @@ def _for_models(
     def per_example(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         snapshot = Snapshot(model, wrt, args, kwargs)
         # Statistics of single examples mean nothing, so only the random streams advance.
-        pure_loss = snapshot.pure(loss_fn, has_aux, keep=nnx.RngCount)
+        pure_loss = snapshot.pure(loss_fn, has_aux, only=nnx.RngCount)
         adapted = (lambda grads: own[0](snapshot.as_variables(grads)),) if takes_fn else own
         result, (aux, changes) = make(pure_loss, *adapted, has_aux=True, **options)(
             snapshot.params, *snapshot.args, model_state=snapshot.state, **snapshot.kwargs

@@ -11,9 +11,9 @@ from flax import nnx
 
 from optax_sam._base import leaves, trees
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._batching import aux_data
 from optax_sam._loss.batch import ABSENT, Unsplit
 from optax_sam._loss.call import BatchArgnums, Call, Slot, batch_slots
+from optax_sam._loss.settings import AuxReduce, Settings
 from optax_sam._loss.snapshot import Snapshot
 from optax_sam._step import on_model, pure, stateful, transformation
 from optax_sam._step.method import Method
@@ -33,7 +33,7 @@ def sam_value_and_grad(
     wrt: Any = None,
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
-    aux_reduce: aux_data.AuxReduce = None,
+    aux_reduce: AuxReduce = None,
     method: optax.GradientTransformation | None = None,
     **options: Unpack[Options],
 ) -> Callable[..., tuple[Any, Any]]:
@@ -57,13 +57,14 @@ def sam_value_and_grad(
         >>> loss, grads = optax_sam.nnx.sam_value_and_grad(loss_fn, 0.05)(model, jnp.ones((4, 3)))
         >>> _ = optimizer.update(model, grads)
     """
-    convention = pure.convention_of(loss_fn, has_aux, batch_argnums, aux_reduce)
     recipe = pure.stateless_method(rho, method, options)
+    own = {"has_aux": has_aux, "batch_argnums": batch_argnums, "aux_reduce": aux_reduce}
+    settings = recipe.settings("sam_value_and_grad", loss_fn, **own)
 
     def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         snapshot = Snapshot(model, _wrt_of(recipe, wrt), args, kwargs)
         run = functools.partial(pure.run, recipe)
-        value, grads = on_model.step(loss_fn, snapshot, recipe, convention, run)
+        value, grads = on_model.step(loss_fn, snapshot, recipe, settings, run)
         return value, snapshot.as_variables(grads)
 
     return value_and_grad
@@ -77,7 +78,7 @@ def sam_grad(
     wrt: Any = None,
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
-    aux_reduce: aux_data.AuxReduce = None,
+    aux_reduce: AuxReduce = None,
     method: optax.GradientTransformation | None = None,
     **options: Unpack[Options],
 ) -> Callable[..., Any]:
@@ -96,7 +97,12 @@ def sam_grad(
     """
     own = {"has_aux": has_aux, "batch_argnums": batch_argnums, "aux_reduce": aux_reduce}
     value_and_grad = sam_value_and_grad(loss_fn, rho, wrt=wrt, method=method, **own, **options)
-    return pure.without_value(value_and_grad, has_aux)
+
+    def grad(*args: Any, **kwargs: Any) -> Any:
+        value, grads = value_and_grad(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return grad
 
 
 def stateful_value_and_grad(
@@ -106,7 +112,7 @@ def stateful_value_and_grad(
     wrt: Any = None,
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
-    aux_reduce: aux_data.AuxReduce = None,
+    aux_reduce: AuxReduce = None,
     loss_scale: Scalar | None = None,
 ) -> Callable[..., tuple[Any, Any, Any]]:
     """`optax_sam.stateful_value_and_grad` for `loss_fn(model, *args)`, over the `wrt` variables.
@@ -127,10 +133,13 @@ def stateful_value_and_grad(
         >>> print(f"{optax_sam.get_info(state).grad_norm:.1f}")
         2.0
     """
-    convention = pure.convention_of(loss_fn, has_aux, batch_argnums, aux_reduce, loss_scale)
     recipe = transformation.method_of(method)
+    own = {"has_aux": has_aux, "batch_argnums": batch_argnums, "aux_reduce": aux_reduce}
+    settings = recipe.settings("stateful_value_and_grad", loss_fn, loss_scale=loss_scale, **own)
 
-    def value_and_grad(state: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def value_and_grad(
+        state: Any, model: Any, /, *args: Any, validation_loss: Any = None, **kwargs: Any
+    ) -> Any:
         snapshot = Snapshot(model, _wrt_of(recipe, wrt), args, kwargs)
         # The caller's state may mirror the model's variables, where the step sees bare arrays.
         arrays, structure = jax.tree.flatten(state)
@@ -143,8 +152,9 @@ def stateful_value_and_grad(
                 f"{bare.num_leaves}. Make it with method.init(nnx.state(model, wrt)), where "
                 f"wrt is {wrt or nnx.Param!r}."
             )
-        run = functools.partial(pure.run_with_state, recipe, jax.tree.unflatten(bare, arrays))
-        value, grads, new = on_model.step(loss_fn, snapshot, recipe, convention, run)
+        own = jax.tree.unflatten(bare, arrays)
+        run = functools.partial(pure.run_with_state, recipe, own, validation_loss=validation_loss)
+        value, grads, new = on_model.step(loss_fn, snapshot, recipe, settings, run)
         new = jax.tree.unflatten(structure, jax.tree.leaves(new))
         return value, snapshot.as_variables(grads), new
 
@@ -153,7 +163,7 @@ def stateful_value_and_grad(
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _ValueFn(transformation.KnowsLoss):
+class _ValueFn(transformation.Rewinds):
     """The loss at other parameters. As a pytree, it shows SAM the model's keys to fold."""
 
     pure_loss: Callable[..., Any] = dataclasses.field(metadata={"static": True})
@@ -161,7 +171,12 @@ class _ValueFn(transformation.KnowsLoss):
     batch: Unsplit  # The first pass's batch: an argument for each of the slots.
     args: tuple[Any, ...]  # The other arguments, with None in the slots.
     kwargs: dict[str, Any]
-    loss: jax.Array
+    rewritten: Unsplit  # The values that parameters had before the first pass, by position.
+
+    def before_first_pass(self, params: PyTree) -> PyTree:
+        arrays, structure = jax.tree.flatten(params)
+        old = self.rewritten.value
+        return jax.tree.unflatten(structure, [old.get(i, x) for i, x in enumerate(arrays)])
 
     def __call__(self, params: PyTree, batch: Any = ABSENT) -> jax.Array:
         parts = self.batch.value
@@ -212,7 +227,7 @@ def value_and_grad_with_fn(
         >>> loss, grads, value_fn = optax_sam.nnx.value_and_grad_with_fn(loss_fn)(model, x)
         >>> _ = optimizer.update(model, grads, value_fn=value_fn, batch=x)
     """
-    pure.convention_of(loss_fn, has_aux, batch_argnums)
+    Settings("value_and_grad_with_fn", loss_fn, has_aux, batch_argnums)
 
     def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         snapshot = Snapshot(model, wrt, args, kwargs)
@@ -229,7 +244,8 @@ def value_and_grad_with_fn(
         slots = batch_slots(call, batch_argnums) if args or kwargs else ()
         batch = Unsplit(tuple(call.arguments[slot] for slot in slots))
         others = call.replacing(dict.fromkeys(slots))
-        value_fn = _ValueFn(call.fn, slots, batch, others.args, others.kwargs, loss)
+        rewritten = Unsplit(snapshot.rewritten(changes))
+        value_fn = _ValueFn(call.fn, slots, batch, others.args, others.kwargs, rewritten)
         return ((loss, aux) if has_aux else loss), grads, value_fn
 
     return value_and_grad

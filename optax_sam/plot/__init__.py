@@ -1,6 +1,6 @@
-"""Pictures of sharpness, of what a radius does, and of per-example gradient norms.
+"""Pictures of sharpness, of what a radius does, of per-example gradient norms and of attribution.
 
-Each function draws on `ax`, or on a new figure, and returns the `Axes`. Calls with the same `ax`
+Each function draws on `ax`, or on a new figure, and returns the `Axes`. Curves with the same `ax`
 and different `label`s overlay. Values that cannot be drawn are counted on the picture.
 """
 
@@ -11,8 +11,20 @@ except ImportError as error:
         "optax_sam.plot needs matplotlib. Run `pip install 'optax_sam[plot]'`."
     ) from error
 
+from optax_sam.plot._attribution import influence, token_influence
 from optax_sam.plot._norms import norm_histogram
 from optax_sam.plot._probe import probe
 from optax_sam.plot._sharpness import loss_contour, loss_line, loss_surface, spectrum
+from optax_sam.plot._steering import steering
 
-__all__ = ["loss_contour", "loss_line", "loss_surface", "norm_histogram", "probe", "spectrum"]
+__all__ = [
+    "influence",
+    "loss_contour",
+    "loss_line",
+    "loss_surface",
+    "norm_histogram",
+    "probe",
+    "spectrum",
+    "steering",
+    "token_influence",
+]

@@ -10,6 +10,11 @@ from matplotlib.text import Text
 _NOTE = "optax_sam-note"
 
 
+def require_result(name: str, value: Any, kind: type, of: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be the result of {of}, got a {type(value).__name__}.")
+
+
 def given_or_new(ax: Any, projection: str | None = None) -> Axes:
     if ax is None:
         return plt.figure(layout="constrained").add_subplot(projection=projection)
@@ -30,9 +35,9 @@ def note_missing(ax: Axes, missing: np.ndarray, what: str, label: str | None = N
         if earlier.get_gid() == _NOTE:
             earlier.set_text(f"{earlier.get_text()}\n{note}")
             return
+    box = {"facecolor": ax.get_facecolor(), "edgecolor": "none", "alpha": 0.6}
     text = Text(0.02, 0.03, note, va="bottom", color="tab:red", fontsize="small", gid=_NOTE)
-    text.set(transform=ax.transAxes, zorder=6)
-    text.set_bbox({"facecolor": ax.get_facecolor(), "edgecolor": "none", "alpha": 0.6})
+    text.set(transform=ax.transAxes, zorder=6, bbox=box)
     ax.add_artist(text)
 
 

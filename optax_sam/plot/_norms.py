@@ -23,13 +23,9 @@ def norm_histogram(
 
     Args:
         norms: A `(B,)` array, as from `per_example_grad_norms`.
-        ax: Where to draw. By default a new figure.
         clip_norm: A clipping threshold to mark, with the share of the examples above it.
         bins: How many bins to use.
         **style: Passed to `Axes.hist`, such as `label` and `color`.
-
-    Returns:
-        The axes.
 
     Examples:
         >>> from optax_sam import plot
@@ -66,11 +62,6 @@ def norm_histogram(
     if clip_norm is None:
         return with_legend(ax, style)
     share = f"{100 * np.mean(norms > clip_norm):.3g}% above {clip_norm:g}"
-    ax.axvline(
-        clip_norm,
-        color=plt.rcParams["text.color"],
-        linestyle="--",
-        label=f"{label}: {share}" if label else share,
-    )
-    ax.legend()
-    return ax
+    share = f"{label}: {share}" if label else share
+    ax.axvline(clip_norm, color=plt.rcParams["text.color"], linestyle="--", label=share)
+    return with_legend(ax, {"label": share})

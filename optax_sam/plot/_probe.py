@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from optax_sam._diagnostics.probe_report import HARMFUL_CHANGE, WEAK_CHANGE, Probe
-from optax_sam.plot._axes import given_or_new, note_missing, with_legend
+from optax_sam.plot._axes import given_or_new, note_missing, require_result, with_legend
 
 _TITLES = {
     "change": "Change of the gradient",
@@ -45,10 +45,7 @@ def probe(
         >>> optax_sam.plot.probe(report).get_ylabel()
         'Change of the gradient'
     """
-    if not isinstance(report, Probe):
-        raise TypeError(
-            f"report must be the result of optax_sam.probe, got a {type(report).__name__}."
-        )
+    require_result("report", report, Probe, "optax_sam.probe")
     if show not in (None, *_TITLES):
         raise ValueError(f"show must be one of {tuple(_TITLES)} or None, got {show!r}.")
     if ax is not None or show is not None:
@@ -87,15 +84,12 @@ def _bars(report: Probe, ax: Axes, style: dict[str, Any]) -> None:
     options = {name: style[name] for name in ("label", "color") if name in style}
     ax.barh(names[::-1], shares[::-1], alpha=0.7, **options)
     # Paths differ at their ends, so a long one loses its start.
-    ax.yaxis.set_major_formatter(_shortened(ax.yaxis.get_major_formatter()))
+    name_at = ax.yaxis.get_major_formatter()
+    ax.yaxis.set_major_formatter(lambda *tick: _shortened(name_at(*tick)))
     ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     ax.set_xlabel(_TITLES["shares"])
     ax.tick_params(axis="y", labelsize="small")
 
 
-def _shortened(formatter: Any) -> Any:
-    def shorten(value: float, position: int | None) -> str:
-        name = formatter(value, position)
-        return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"
-
-    return shorten
+def _shortened(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from optax_sam._base import checks
-from optax_sam.plot._axes import given_or_new, note_missing, with_legend
+from optax_sam.plot._axes import given_or_new, note_missing, require_result, with_legend
 from optax_sam.sharpness import SpectralDensity, Surface
 
 _CURVE_POINTS = 2000
@@ -22,13 +22,9 @@ def spectrum(
 
     Args:
         density: The result of `sharpness.spectral_density`.
-        ax: Where to draw. By default a new figure.
         width: The smoothing \(\sigma\). By default 1% of the range of the nodes; give one value
             to spectra whose heights you compare.
         **style: Passed to `Axes.plot`, such as `label` and `color`.
-
-    Returns:
-        The axes.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -38,16 +34,8 @@ def spectrum(
         ... )
         >>> plot.spectrum(density).get_xlabel()
         'Hessian eigenvalue'
-
-    References:
-        Ghorbani, Krishnan and Xiao, [An Investigation into Neural Net Optimization via Hessian
-        Eigenvalue Density](https://arxiv.org/abs/1901.10159), 2019.
     """
-    if not isinstance(density, SpectralDensity):
-        raise TypeError(
-            "density must be the result of sharpness.spectral_density, got a "
-            f"{type(density).__name__}."
-        )
+    require_result("density", density, SpectralDensity, "sharpness.spectral_density")
     nodes, weights = (np.asarray(x, np.float64) for x in density)
     if nodes.ndim != 1 or not np.isfinite([nodes, weights]).all():
         raise ValueError(
@@ -84,11 +72,7 @@ def loss_line(line: Surface, ax: Axes | None = None, **style: Any) -> Axes:
 
     Args:
         line: The result of `sharpness.loss_surface` with one direction.
-        ax: Where to draw. By default a new figure.
         **style: Passed to `Axes.plot`, such as `label` and `color`.
-
-    Returns:
-        The axes.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -97,10 +81,6 @@ def loss_line(line: Surface, ax: Axes | None = None, **style: Any) -> Axes:
         >>> line = sharpness.loss_surface(lambda w: w @ w, jnp.ones(3), key=key, directions=1)
         >>> plot.loss_line(line, label="SAM").get_ylabel()
         'Loss'
-
-    References:
-        Li, Xu, Taylor, Studer and Goldstein, [Visualizing the Loss Landscape of Neural
-        Nets](https://arxiv.org/abs/1712.09913), 2018.
     """
     offsets, losses = _grid("line", line, 1)
     ax = given_or_new(ax)
@@ -115,11 +95,7 @@ def loss_contour(plane: Surface, ax: Axes | None = None, **style: Any) -> Axes:
 
     Args:
         plane: The result of `sharpness.loss_surface` with two directions.
-        ax: Where to draw. By default a new figure.
         **style: Passed to `Axes.contour`. Give the same `levels` to planes that you compare.
-
-    Returns:
-        The axes.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -127,10 +103,6 @@ def loss_contour(plane: Surface, ax: Axes | None = None, **style: Any) -> Axes:
         >>> plane = sharpness.loss_surface(lambda w: w @ w, jnp.ones(3), key=jax.random.key(0))
         >>> plot.loss_contour(plane, levels=[1, 2, 4, 8]).get_xlabel()
         'First direction'
-
-    References:
-        Li, Xu, Taylor, Studer and Goldstein, [Visualizing the Loss Landscape of Neural
-        Nets](https://arxiv.org/abs/1712.09913), 2018.
     """
     offsets, losses = _grid("plane", plane, 2)
     ax = given_or_new(ax)
@@ -151,19 +123,12 @@ def loss_surface(plane: Surface, ax: Axes | None = None, **style: Any) -> Axes:
         ax: Where to draw, made with `projection="3d"`. By default a new figure.
         **style: Passed to `Axes3D.plot_surface`, such as `cmap`.
 
-    Returns:
-        The axes.
-
     Examples:
         >>> import jax, jax.numpy as jnp
         >>> from optax_sam import plot, sharpness
         >>> plane = sharpness.loss_surface(lambda w: w @ w, jnp.ones(3), key=jax.random.key(0))
         >>> plot.loss_surface(plane).get_zlabel()
         'Loss'
-
-    References:
-        Li, Xu, Taylor, Studer and Goldstein, [Visualizing the Loss Landscape of Neural
-        Nets](https://arxiv.org/abs/1712.09913), 2018.
     """
     offsets, losses = _grid("plane", plane, 2)
     space: Any = given_or_new(ax, "3d")
@@ -179,16 +144,11 @@ def loss_surface(plane: Surface, ax: Axes | None = None, **style: Any) -> Axes:
 
 def _grid(name: str, surface: Any, rank: int) -> tuple[np.ndarray, np.ndarray]:
     """The offsets and the losses, with NaN for every loss that is not finite."""
-    if not isinstance(surface, Surface):
-        raise TypeError(
-            f"{name} must be the result of sharpness.loss_surface, got a {type(surface).__name__}."
-        )
+    require_result(name, surface, Surface, "sharpness.loss_surface")
     offsets, losses = np.asarray(surface.offsets, float), np.asarray(surface.losses, float)
     if losses.shape != offsets.shape * rank or offsets.ndim != 1:
         raise ValueError(
-            f"{name} must be measured along {'one direction' if rank == 1 else 'two directions'}, "
-            f"got losses of shape {losses.shape}. Call sharpness.loss_surface with "
-            f"directions={rank}."
+            f"{name} has losses of shape {losses.shape}. Measure it with directions={rank}."
         )
     if not np.isfinite(losses).any():
         raise ValueError(f"{name} has no finite loss to draw. Check the loss, or lower span.")

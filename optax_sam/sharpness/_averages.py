@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import checks, trees
+from optax_sam._base import checks, leaves, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss.batch import ABSENT
 from optax_sam._loss.weights import ExampleWeights
@@ -39,8 +39,9 @@ def hessian_trace(
     *,
     key: jax.Array,
     samples: int = 100,
+    mask: leaves.Mask = None,
     batches: Iterable[PyTree] | None = None,
-    example_weights: ExampleWeights | None = None,
+    example_weights: ExampleWeights = None,
     progress: bool | None = None,
     wrt: Any = None,
 ) -> Estimate:
@@ -49,19 +50,10 @@ def hessian_trace(
     \[ \operatorname{tr} \nabla^2 L(w) = \mathbb{E}_z\, z^\top \nabla^2 L(w)\, z,
     \qquad z_i = \pm 1 \]
 
-    Args:
-        loss_fn: `loss_fn(params, batch)`, a real scalar; `loss_fn(params)` if there is no data.
-        params: Any tree, or an NNX model. Its floating and complex leaves are the variables.
-        batch: One batch. With it, the call can be jitted.
-        key: The random key of the signs.
-        samples: How many vectors to draw. Each costs one Hessian-vector product.
-        batches: In place of `batch`, a data set, as for `top_eigenvalues`.
-        example_weights: A function from one of `batches` to its examples' weights.
-        progress: Whether `batches` shows a progress bar. By default, if tqdm is installed.
-        wrt: The variables of an NNX model to measure. By default `nnx.Param`.
+    The other arguments are those of `top_eigenvalues`.
 
-    Returns:
-        The estimate and its standard error.
+    Args:
+        samples: How many vectors to draw. Each costs one Hessian-vector product.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -76,7 +68,7 @@ def hessian_trace(
     """
     check_key(key)
     checks.static_count("samples", samples, "samples=100", low=2)
-    landscape = Landscape(loss_fn, params, batch, batches, example_weights, progress, wrt)
+    landscape = Landscape(loss_fn, params, batch, batches, example_weights, progress, wrt, mask)
 
     def quadratic_forms(loss: VectorFunction, origin: jax.Array, key: jax.Array) -> jax.Array:
         multiply = hessian_at(loss, origin)
@@ -101,7 +93,7 @@ def average_case(
     adaptive: bool = False,
     samples: int = 100,
     batches: Iterable[PyTree] | None = None,
-    example_weights: ExampleWeights | None = None,
+    example_weights: ExampleWeights = None,
     progress: bool | None = None,
     wrt: Any = None,
 ) -> Estimate:
@@ -112,22 +104,13 @@ def average_case(
     Here \(c = 1\), or \(c = |w|\) if `adaptive`. Each draw is used with both signs, which
     cancels the gradient's share of the variance.
 
+    The other arguments are those of `top_eigenvalues`.
+
     Args:
-        loss_fn: `loss_fn(params, batch)`, a real scalar; `loss_fn(params)` if there is no data.
-        params: Any tree, or an NNX model. Its floating and complex leaves are the variables.
-        batch: One batch. With it, the call can be jitted.
-        key: The random key of the noise.
         rho: The standard deviation of the noise on each real parameter, not the noise's norm.
         adaptive: Whether the noise on a parameter is proportional to its size, so that rescaling
             the layers of a ReLU network changes nothing.
         samples: How many vectors to draw. Each costs two evaluations of the loss.
-        batches: In place of `batch`, a data set, as for `top_eigenvalues`.
-        example_weights: A function from one of `batches` to its examples' weights.
-        progress: Whether `batches` shows a progress bar. By default, if tqdm is installed.
-        wrt: The variables of an NNX model to measure. By default `nnx.Param`.
-
-    Returns:
-        The estimate and its standard error.
 
     Examples:
         >>> import jax, jax.numpy as jnp

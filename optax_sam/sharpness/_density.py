@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import checks, trees
+from optax_sam._base import checks, leaves, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._loss.batch import ABSENT
 from optax_sam._loss.weights import ExampleWeights
@@ -26,14 +26,6 @@ class SpectralDensity(NamedTuple):
     weights: jax.Array
 
 
-class _Recurrence(NamedTuple):
-    products: jax.Array
-    vector: jax.Array
-    carried: jax.Array  # The previous vector times its coupling to this one.
-    diagonal: jax.Array  # (samples, steps)
-    couplings: jax.Array  # (samples, steps)
-
-
 def spectral_density(
     loss_fn: Callable[..., Any],
     params: PyTree,
@@ -42,8 +34,9 @@ def spectral_density(
     key: jax.Array,
     samples: int = 8,
     steps: int = 64,
+    mask: leaves.Mask = None,
     batches: Iterable[PyTree] | None = None,
-    example_weights: ExampleWeights | None = None,
+    example_weights: ExampleWeights = None,
     progress: bool | None = None,
     wrt: Any = None,
 ) -> SpectralDensity:
@@ -55,17 +48,11 @@ def spectral_density(
     stored, so memory does not grow with `steps`. An eigenvalue may therefore appear as several
     nodes that share its weight: read the weights, and do not count nodes.
 
+    The other arguments are those of `top_eigenvalues`.
+
     Args:
-        loss_fn: `loss_fn(params, batch)`, a real scalar; `loss_fn(params)` if there is no data.
-        params: Any tree, or an NNX model. Its floating and complex leaves are the variables.
-        batch: One batch. With it, the call can be jitted.
-        key: The random key of the start vectors.
         samples: How many start vectors to average over. More give better weights.
         steps: The Hessian-vector products for each of them. More give finer resolution.
-        batches: In place of `batch`, a data set, as for `top_eigenvalues`.
-        example_weights: A function from one of `batches` to its examples' weights.
-        progress: Whether `batches` shows a progress bar. By default, if tqdm is installed.
-        wrt: The variables of an NNX model to measure. By default `nnx.Param`.
 
     Returns:
         Nodes and weights, which `optax_sam.plot.spectrum` draws.
@@ -89,49 +76,33 @@ def spectral_density(
     check_key(key)
     checks.static_count("samples", samples, "samples=8")
     checks.static_count("steps", steps, "steps=64")
-    landscape = Landscape(loss_fn, params, batch, batches, example_weights, progress, wrt)
+    landscape = Landscape(loss_fn, params, batch, batches, example_weights, progress, wrt, mask)
     multiply, origin = landscape.hessian_product(), landscape.origin
-    table = jnp.zeros((samples, steps), origin.dtype)
-    start = _Recurrence(
-        jnp.zeros((), jnp.int32), _probe(key, 0, origin), jnp.zeros_like(origin), table, table
-    )
+
+    def lanczos(sample: jax.Array, table: jax.Array) -> jax.Array:
+        def step(index: jax.Array, state: Any) -> Any:
+            vector, carried, table = state
+            vector, carried, entries = _advance(vector, multiply(vector) - carried)
+            return vector, carried, table.at[sample, index].set(entries)
+
+        signs = jax.random.rademacher(jax.random.fold_in(key, sample), origin.shape, origin.dtype)
+        start = signs * origin.size**-0.5, jnp.zeros_like(origin), table
+        return _loops.repeat(steps, step, start)[2]
+
     with landscape.progress_bar("spectral_density", samples * steps):
-        end = _loops.while_loop(
-            lambda state: state.products < samples * steps,
-            lambda state: _advance(state, multiply(state.vector), key),
-            start,
-        )
-    return _quadrature(end.diagonal, end.couplings)
+        table = _loops.repeat(samples, lanczos, jnp.zeros((samples, steps, 2), origin.dtype))
+    return _quadrature(table[..., 0], table[..., 1])
 
 
 @jax.jit
-def _probe(key: jax.Array, sample: int | jax.Array, like: jax.Array) -> jax.Array:
-    signs = jax.random.rademacher(jax.random.fold_in(key, sample), like.shape, like.dtype)
-    return signs * like.size**-0.5
-
-
-@jax.jit
-def _advance(state: _Recurrence, product: jax.Array, key: jax.Array) -> _Recurrence:
-    steps = state.diagonal.shape[1]
-    sample, step = jnp.divmod(state.products, steps)
-    rest = product - state.carried
-    diagonal = trees.inner(state.vector, rest)
-    rest = rest - diagonal * state.vector
+def _advance(vector: jax.Array, rest: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The next vector, this one times their coupling, and the tridiagonal matrix's new entries."""
+    diagonal = trees.inner(vector, rest)
+    rest = rest - diagonal * vector
     coupling = trees.norm(rest)
     # After a breakdown the later nodes get no weight; any unit vector keeps them in the spectrum.
-    following = jnp.where(coupling == 0, state.vector, trees.divide(rest, coupling))
-    vector, carried = jax.lax.cond(
-        step + 1 < steps,
-        lambda: (following, coupling * state.vector),
-        lambda: (_probe(key, sample + 1, rest), jnp.zeros_like(rest)),
-    )
-    return _Recurrence(
-        state.products + 1,
-        vector,
-        carried,
-        state.diagonal.at[sample, step].set(diagonal),
-        state.couplings.at[sample, step].set(coupling),
-    )
+    following = jnp.where(coupling == 0, vector, trees.divide(rest, coupling))
+    return following, coupling * vector, jnp.stack([diagonal, coupling])
 
 
 @jax.jit

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_sam._base import checks, leaves, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss.batch import ABSENT
 from optax_sam._loss.weights import ExampleWeights
-from optax_sam.sharpness import _compiled, _given, _lanczos, _loops
+from optax_sam.sharpness import _given, _lanczos, _loops
 from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key
 
 # The rounding error of one product, in units of the precision times the Hessian's norm.
@@ -52,7 +53,7 @@ def top_eigenvalues(
     mask: leaves.Mask = None,
     microbatch_size: int | None = None,
     batches: Iterable[PyTree] | None = None,
-    example_weights: ExampleWeights | None = None,
+    example_weights: ExampleWeights = None,
     progress: bool | None = None,
     wrt: Any = None,
 ) -> Eigenpairs:
@@ -60,16 +61,16 @@ def top_eigenvalues(
 
     \[ \nabla^2 L(w)\, v_i = \lambda_i v_i, \qquad \lambda_1 \ge \dots \ge \lambda_k \]
 
-    Largest means most positive, and a repeated eigenvalue is listed as often as it occurs. The
-    method is block Lanczos with thick restarts, which holds about
-    `4 * basis_size / 3 + 3 * k + 10` copies of the parameters, however long it runs, beside the
-    memory of one Hessian-vector product.
+    Largest means most positive; for the most negative, negate the loss. A repeated eigenvalue is
+    listed as often as it occurs. The method is block Lanczos with thick restarts. It holds about
+    `4 * basis_size / 3 + 3 * k + 10` copies of the parameters, beside the memory of one product.
 
     Args:
         loss_fn: `loss_fn(params, batch)`, a real scalar; `loss_fn(params)` if there is no data.
+            If it is jitted, a repeated call compiles nothing.
         params: Any tree, or an NNX model. Its floating and complex leaves are the variables.
         batch: One batch. With it, the call can be jitted.
-        key: The random key of the start vectors.
+        key: The random key of all that is drawn.
         k: How many eigenvalues to find.
         tolerance: The search ends once each residual is at most this fraction of its eigenvalue,
             or is as small as rounding allows.
@@ -86,8 +87,8 @@ def top_eigenvalues(
             be a mean over them.
         batches: In place of `batch`, a data set that can be iterated many times. The loss is the
             mean over its batches, weighted by their sizes. Each product is one pass.
-        example_weights: For a loss that is a weighted mean, a function from a batch to its
-            `(B,)` weights, by whose sums batches and microbatches then count.
+        example_weights: A function from a batch to its `(B,)` weights, by whose sums batches and
+            microbatches then count. A token mean needs none.
         progress: Whether `batches` shows a progress bar. By default, if tqdm is installed.
         wrt: The variables of an NNX model to measure. By default `nnx.Param`.
 
@@ -120,74 +121,47 @@ def top_eigenvalues(
     landscape = Landscape(
         loss_fn, params, batch, batches, example_weights, progress, wrt, mask, microbatch_size
     )
-    coordinates = landscape.coordinates
-    if k > coordinates.size:
+    origin, epsilon = landscape.origin, landscape.coordinates.epsilon
+    if k > origin.size:
         raise ValueError(
-            f"k must be at most the number of real parameters, got k={k}. Try k={coordinates.size}."
+            f"k must be at most the number of real parameters, got k={k}. Try k={origin.size}."
         )
-
-    given = _start_vectors(landscape, start, k)
+    given = jax.lax.slice_in_dim(origin[None], 0, 0)
+    if start is not None:
+        start = start.vectors if isinstance(start, Eigenpairs) else start
+        advice = "Pass the .vectors of an earlier call, or start=None."
+        given = _given.vectors(landscape, "start", start, k, f"hold at most {k=} vectors", advice)
     multiply = landscape.hessian_product()
     if preconditioner is not None:
-        multiply = _scaled(multiply, _given.preconditioner(landscape, preconditioner))
-    stopping = _lanczos.Stopping(tolerance, coordinates.epsilon, max_products - k, len(given) > 0)
-    with landscape.progress_bar("top_eigenvalues", None):
-        found = _lanczos.largest_eigenpairs(
-            multiply, landscape.origin, given, key, k, basis_size, stopping
-        )
-        vectors = found.basis[:k]
-        residuals = _measure_residuals(multiply, found.values, vectors)
-    floor = _ROUNDING * coordinates.epsilon * found.radius
-    small = jnp.all(residuals <= jnp.maximum(tolerance * jnp.abs(found.values), floor))
-    explored = found.products >= min(_lanczos.MIN_PRODUCTS_PER_VALUE * k, coordinates.size)
-    return Eigenpairs(
-        found.values,
-        _compiled.jit(coordinates.to_tree)(vectors),
-        residuals,
-        small & explored,
-        found.products + k,
-    )
+        multiply = _preconditioned(multiply, landscape, preconditioner)
+
+    stopping = _lanczos.Stopping(tolerance, epsilon, max_products - k, len(given) > 0)
+    with landscape.progress_bar("top_eigenvalues"):
+        found = _lanczos.largest_eigenpairs(multiply, origin, given, key, k, basis_size, stopping)
+        values, vectors = found.values, found.basis[:k]
+
+        # Lanczos predicts small residuals even if products are noisy or the data keeps changing.
+        def measure(i: jax.Array, residuals: jax.Array) -> jax.Array:
+            return residuals.at[i].set(trees.norm(multiply(vectors[i]) - values[i] * vectors[i]))
+
+        residuals = _loops.repeat(k, measure, jnp.zeros_like(values))
+    allowed = jnp.maximum(tolerance * jnp.abs(values), _ROUNDING * epsilon * found.radius)
+    explored = found.products >= min(_lanczos.MIN_PRODUCTS_PER_VALUE * k, origin.size)
+    converged = jnp.all(residuals <= allowed) & explored
+    vectors = landscape.coordinates.to_tree(vectors)
+    return Eigenpairs(values, vectors, residuals, converged, found.products + k)
 
 
-def _start_vectors(landscape: Landscape, start: PyTree, k: int) -> jax.Array:
-    if start is None:
-        return jax.lax.slice_in_dim(landscape.origin[None], 0, 0)
-    given = _given.vectors(
-        landscape, "start", start.vectors if isinstance(start, Eigenpairs) else start
-    )
-    if given is None or len(given) > k:
-        raise ValueError(
-            f"start must hold at most k={k} vectors shaped like params, "
-            f"{_given.layout(landscape.trainable)}, got {_given.layout(start)}. Pass the .vectors "
-            "of an earlier call, or start=None."
-        )
-    return given
-
-
-def _scaled(multiply: VectorFunction, diagonal: jax.Array) -> VectorFunction:
-    scale = jax.lax.rsqrt(diagonal)
+def _preconditioned(multiply: VectorFunction, landscape: Landscape, tree: PyTree) -> VectorFunction:
+    advice = "For Adam, pass sqrt(nu) + eps, with nu corrected for its bias."
+    (diagonal,) = _given.vectors(landscape, "preconditioner", tree, 1, "be a floating tree", advice)
+    for path, x in _given.measured(landscape, tree).items():
+        if jnp.iscomplexobj(x):
+            raise TypeError(f"preconditioner{path} is {x.dtype}. Pass its real part.")
+        if not checks.is_traced(x) and not np.all(np.isfinite(x) & (np.asarray(x) > 0)):
+            raise ValueError(
+                f"preconditioner{path} must be positive and finite, but has values from "
+                f"{np.min(x)} to {np.max(x)}. Add the optimizer's eps."
+            )
+    scale = jax.lax.rsqrt(landscape.coordinates.modulus(diagonal))
     return lambda vector: scale * multiply(scale * vector)
-
-
-def _measure_residuals(
-    multiply: VectorFunction, values: jax.Array, vectors: jax.Array
-) -> jax.Array:
-    """Lanczos predicts small residuals even if products are noisy or the data keeps changing."""
-    start = jnp.zeros((), jnp.int32), jnp.zeros_like(values)
-    return _loops.while_loop(
-        lambda state: state[0] < len(values),
-        lambda state: _record_residual(*state, multiply(vectors[state[0]]), values, vectors),
-        start,
-    )[1]
-
-
-@jax.jit
-def _record_residual(
-    index: jax.Array,
-    residuals: jax.Array,
-    product: jax.Array,
-    values: jax.Array,
-    vectors: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    residual = trees.norm(product - values[index] * vectors[index])
-    return index + 1, residuals.at[index].set(residual)

@@ -2,23 +2,22 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from optax_sam._base import checks, leaves, nnx_models, trees
+from optax_sam._base import checks, leaves, nnx_models, skeletons, trees
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import explicit, sweep
-from optax_sam._batching.outputs import Outputs
-from optax_sam._loss import bound, weights
-from optax_sam._loss.batch import ABSENT, Batch
+from optax_sam._batching import explicit, objective
+from optax_sam._loss import analysis, bound, formula, weights
+from optax_sam._loss.batch import ABSENT, Batch, count_examples, rows, with_rows
 from optax_sam._loss.call import Call
+from optax_sam._loss.settings import Settings
 from optax_sam._loss.weights import ExampleWeights
-from optax_sam.sharpness import _compiled
 from optax_sam.sharpness._coordinates import Coordinates
 from optax_sam.sharpness._data import DataSet
 
@@ -46,12 +45,75 @@ def _widen_floats(x: Any) -> Any:
     return trees.widen(x) if narrow else x
 
 
-@jax.jit
-def _move_towards(mean: PyTree, value: PyTree, share: float) -> PyTree:
-    # Without the guard, one infinite loss would turn the mean into NaN.
-    return jax.tree.map(
-        lambda old, new: old + share * jnp.where(jnp.isinf(old), new, new - old), mean, value
-    )
+def _hessian_product(loss: VectorFunction, origin: jax.Array, vector: jax.Array) -> jax.Array:
+    return hessian_at(loss, origin)(vector)
+
+
+class _Problem(NamedTuple):
+    """All that is not an array. JAX's cache knows a compiled product by it."""
+
+    call: skeletons.Skeleton  # Of the loss, the parameters and the one batch.
+    coordinates: Coordinates
+    microbatch_size: int | None
+    example_weights: ExampleWeights
+
+    def evaluate(
+        self, quantity: Any, arrays: list[Any], batch: tuple[PyTree, ...], *args: Any
+    ) -> PyTree:
+        call = self._call(arrays, batch)
+        # Accelerators otherwise round products to about three digits.
+        with jax.default_matmul_precision("highest"):
+            if self.microbatch_size:
+                return self._in_microbatches(quantity, call, *args)
+            return quantity(functools.partial(self._loss, call), *args)
+
+    def token_counts(self, arrays: list[Any], batch: PyTree) -> jax.Array | None:
+        def count(call: Call) -> jax.Array | None:
+            # One example alone does not show what the loss sums over.
+            copies = 2 if count_examples({"batch": call.args}) == 1 else 1
+            args = with_rows(call.args, [jnp.concat([x] * copies) for x in rows(call.args)])
+            settings = Settings("sharpness", call.fn, None, 1)
+            loss = bound.bind(call._replace(args=args), settings, Devices(), cuts=False)
+            found = analysis.analyse(loss, loss.batch.size)
+            if not isinstance(found, analysis.Analysis) or not formula.can_follow(found):
+                return None
+            counts = formula.Formula(loss, found).token_counts(least=0)
+            return None if counts is None else counts / copies
+
+        return explicit.in_pieces(count, (self._call(arrays, (batch,)),), PartitionSpec)
+
+    def _call(self, arrays: list[Any], batch: tuple[PyTree, ...]) -> Call:
+        loss_fn, params, arguments = self.call.fill(arrays)
+        params, arguments = jax.tree.map(_widen_floats, (params, arguments + batch))
+        return Call(loss_fn, params, arguments, {})
+
+    def _loss(self, call: Call, point: jax.Array) -> jax.Array:
+        params = leaves.merge(self.coordinates.to_tree(point), call.params)
+        value = checks.without_aux(call._replace(params=params)())
+        checks.scalar_loss("loss_fn", value)
+        return jnp.asarray(value, point.dtype)
+
+    def _in_microbatches(self, quantity: Callable[..., PyTree], call: Call, *args: Any) -> PyTree:
+        def average(call: Call, *args: Any) -> PyTree:
+            batching = self.microbatch_size, self.example_weights
+            settings = Settings("sharpness", call.fn, None, None, *batching)
+            whole = objective.of_batch(bound.bind(call, settings, Devices()))
+            whole.require_linear("microbatch_size")
+
+            def of_part(part: Batch) -> PyTree:
+                def loss(point: jax.Array) -> jax.Array:
+                    params = whole.loss.with_scales(self.coordinates.to_tree(point))
+                    return jnp.asarray((whole.cut or whole.loss)(params, part)[0], point.dtype)
+
+                return quantity(loss, *args)
+
+            return whole.average(of_part)
+
+        return explicit.in_pieces(average, (call, *args), PartitionSpec)
+
+
+_evaluate_cached = jax.jit(_Problem.evaluate, static_argnums=(0, 1))
+_token_counts_cached = jax.jit(_Problem.token_counts, static_argnums=0)
 
 
 class Landscape:
@@ -86,83 +148,46 @@ class Landscape:
                 "batches=[batch]."
             )
         weights.check_function(example_weights)
-        self._example_weights, self._microbatch_size = example_weights, microbatch_size
-        self._data = None if batches is None else DataSet(batches, example_weights, progress)
-        self._arguments = () if batch is ABSENT else (batch,)
-        self._loss_fn, self.params = nnx_models.as_pure(loss_fn, params, wrt)
+        loss_fn, self.params = nnx_models.as_pure(loss_fn, params, wrt)
         self.trainable = leaves.require_trainable(self.params)
         if mask is not None:
             leaves.check_mask(mask)
-            self.params = leaves.merge(trees.widen(self.trainable), self.params)
             self.trainable = leaves.select(self.params, mask)
-        self.coordinates = Coordinates(self.trainable)
-        if not self.coordinates.size:
+        if not any(x.size for x in jax.tree.leaves(self.trainable)):
             raise ValueError("params holds only empty arrays. Pass at least one parameter.")
-        self.origin: jax.Array = _compiled.jit(self.coordinates.to_vector)(self.trainable)
+        self.coordinates = Coordinates.of(self.trainable)
+        self.origin: jax.Array = self.coordinates.to_vector(self.trainable)
 
-    @contextlib.contextmanager
-    def progress_bar(self, title: str, passes: int | None) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if self._data is not None:
-                self._data.open_bar(title, passes)
-                stack.callback(self._data.close_bar)
-            yield
+        arguments = () if batch is ABSENT else (batch,)
+        params = leaves.merge(self.trainable, self.params)
+        call, self._arrays = skeletons.split((loss_fn, params, arguments))
+        in_parts = example_weights if microbatch_size else None
+        self._problem = _Problem(call, self.coordinates, microbatch_size, in_parts)
+        # What a plain function reads from its closure may have changed since the last call.
+        traced = [fn for fn in (loss_fn, in_parts) if fn is not None]
+        self._is_jitted = all(isinstance(fn, jax.stages.Wrapped) for fn in traced)
+        cached = functools.partial(_token_counts_cached, self._problem)
+        counts = cached if self._is_jitted else jax.jit(self._problem.token_counts)
+        of_batch = functools.partial(counts, self._arrays)
+        self._data = (
+            None if batches is None else DataSet(batches, example_weights, of_batch, progress)
+        )
+
+    def progress_bar(self, title: str, passes: int = 0) -> contextlib.AbstractContextManager[Any]:
+        return self._data.progress_bar(title, passes) if self._data else contextlib.nullcontext()
+
+    def _over_data(self, evaluate: Callable[..., PyTree], *args: Any) -> PyTree:
+        if self._data is None:
+            return evaluate(self._arrays, (), self.origin, *args)
+        return self._data.mean(lambda batch: evaluate(self._arrays, (batch,), self.origin, *args))
 
     def averaged(self, quantity: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """Compiles `quantity(loss, origin, *args)`, linear in `loss`, as a function of `args`."""
-
-        @_compiled.jit
-        def on_batch(arrays: tuple[PyTree, ...], origin: jax.Array, *args: Any) -> PyTree:
-            arguments = leaves.merge(arrays, self._arguments) if self._arguments else arrays
-            call = Call(self._loss_fn, self.params, jax.tree.map(_widen_floats, arguments), {})
-            # Accelerators otherwise round products to about three digits.
-            with jax.default_matmul_precision("highest"):
-                if self._microbatch_size:
-                    return self._in_microbatches(quantity, call, origin, *args)
-                return quantity(functools.partial(self._loss, call), origin, *args)
-
-        data = self._data
-        if data is None:
-            arrays = jax.tree.map(lambda x: x if checks.is_array(x) else None, self._arguments)
-            return functools.partial(on_batch, arrays, self.origin)
-
-        def on_data_set(*args: Any) -> PyTree:
-            mean, seen = None, 0.0
-            for weight, batch in data:
-                value = on_batch((batch,), self.origin, *args)
-                if any(map(checks.is_traced, jax.tree.leaves(value))):
-                    raise TypeError(
-                        "batches is read in Python, so it cannot be used under jit, vmap or grad. "
-                        "Call this function directly, which compiles each step, or pass batch=."
-                    )
-                seen += weight
-                # Waiting keeps queued batches from filling memory, and the progress bar true.
-                jax.block_until_ready(mean)
-                mean = value if mean is None else _move_towards(mean, value, weight / seen)
-            return mean
-
-        return on_data_set
+        evaluate = jax.jit(functools.partial(self._problem.evaluate, quantity))
+        return functools.partial(self._over_data, evaluate)
 
     def hessian_product(self) -> VectorFunction:
-        return self.averaged(lambda loss, origin, vector: hessian_at(loss, origin)(vector))
-
-    def _loss(self, call: Call, point: jax.Array) -> jax.Array:
-        params = leaves.merge(self.coordinates.to_tree(point), call.params)
-        value = checks.without_aux(call._replace(params=params)())
-        checks.scalar_loss("loss_fn", value)
-        return jnp.asarray(value, self.coordinates.dtype)
-
-    def _in_microbatches(self, quantity: Callable[..., PyTree], call: Call, *args: Any) -> PyTree:
-        def average(call: Call, *args: Any) -> PyTree:
-            loss = bound.bind(
-                call, bound.Convention(has_aux=None), Devices(), self._example_weights
-            )
-
-            def of_piece(piece: Batch) -> Outputs:
-                on_piece = loss.call_on(leaves.trainable(call.params), piece)
-                return Outputs(mean=quantity(functools.partial(self._loss, on_piece), *args))
-
-            size = self._microbatch_size or loss.batch.size
-            return sweep.over_pieces(of_piece, loss.batch, size, Devices(), most_at_once=1).mean
-
-        return explicit.in_pieces(average, (call, *args), PartitionSpec)
+        if not self._is_jitted:
+            return self.averaged(_hessian_product)
+        evaluate = functools.partial(_evaluate_cached, self._problem, _hessian_product)
+        return functools.partial(self._over_data, evaluate)

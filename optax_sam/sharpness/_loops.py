@@ -1,10 +1,10 @@
 """Loops that run in Python, where they can read a data set, and compile when they are traced."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from optax_sam._base import checks
 
@@ -21,14 +21,13 @@ def while_loop(
     return jax.lax.while_loop(keep_going, step, state)
 
 
+def repeat(count: int, step: Callable[[jax.Array, State], State], state: State) -> State:
+    start = jnp.zeros((), jnp.int32), state
+    return while_loop(lambda x: x[0] < count, lambda x: (x[0] + 1, step(*x)), start)[1]
+
+
 def in_place(step: Callable[..., State]) -> Callable[..., State]:
     """Compiles `step(state, ...)` so that the new state takes over the old one's memory."""
     plain, donating = jax.jit(step), jax.jit(step, donate_argnums=0)
-
-    @functools.wraps(step)
-    def run(*args: Any) -> State:
-        # Under vmap the state may gain an axis, and its memory is then of no use.
-        traced = any(map(checks.is_traced, jax.tree.leaves(args)))
-        return (plain if traced else donating)(*args)
-
-    return run
+    # Under vmap the state may gain an axis, and its memory is then of no use.
+    return lambda *x: (plain if any(map(checks.is_traced, jax.tree.leaves(x))) else donating)(*x)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import checks, trees
+from optax_sam._base import checks, real_vectors, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss.batch import ABSENT
 from optax_sam._loss.weights import ExampleWeights
@@ -42,7 +42,7 @@ def loss_surface(
     points: int = 21,
     filter_axis: int | None = None,
     batches: Iterable[PyTree] | None = None,
-    example_weights: ExampleWeights | None = None,
+    example_weights: ExampleWeights = None,
     progress: bool | None = None,
     wrt: Any = None,
 ) -> Surface:
@@ -55,10 +55,9 @@ def loss_surface(
     scaled networks can be compared. A filter is one slice of a leaf along `filter_axis`; a vector
     or a scalar is a single filter.
 
+    The other arguments are those of `top_eigenvalues`.
+
     Args:
-        loss_fn: `loss_fn(params, batch)`, a real scalar; `loss_fn(params)` if there is no data.
-        params: Any tree, or an NNX model. Its floating and complex leaves are the variables.
-        batch: One batch. With it, the call can be jitted.
         key: The random key of the directions. Given directions need none.
         directions: 1 for a random line, or 2 for a random plane. Or your own, used as they are: a
             tree like `params`, a list of one or two, or one tree with a leading axis of 1 or 2,
@@ -67,10 +66,6 @@ def loss_surface(
         points: How many offsets to take along each direction.
         filter_axis: The axis of a weight that counts its outputs. By default the last, as in
             Flax; pass 0 for Equinox.
-        batches: In place of `batch`, a data set, as for `top_eigenvalues`.
-        example_weights: A function from one of `batches` to its examples' weights.
-        progress: Whether `batches` shows a progress bar. By default, if tqdm is installed.
-        wrt: The variables of an NNX model to measure. By default `nnx.Param`.
 
     Returns:
         The losses, which `loss_line`, `loss_contour` and `loss_surface` of `optax_sam.plot` draw.
@@ -94,7 +89,9 @@ def loss_surface(
     if isinstance(directions, numbers.Integral):
         vectors = _random_directions(landscape, key, directions, filter_axis)
     elif filter_axis is None:
-        vectors = _given_directions(landscape, directions)
+        wanted = "be one or two floating trees"
+        advice = "Try directions=[first, second], or directions=2 for random ones."
+        vectors = _given.vectors(landscape, "directions", directions, 2, wanted, advice)
     else:
         raise TypeError(
             f"filter_axis={filter_axis} shapes random directions, but given ones are used as they "
@@ -109,7 +106,7 @@ def loss_surface(
 
     with landscape.progress_bar("loss_surface", 1):
         losses = landscape.averaged(on_grid)(vectors)
-    return Surface(offsets, losses, jax.jit(landscape.coordinates.to_tree)(vectors))
+    return Surface(offsets, losses, landscape.coordinates.to_tree(vectors))
 
 
 def _ends(span: Any) -> tuple[Scalar, Scalar]:
@@ -128,46 +125,26 @@ def _random_directions(landscape: Landscape, key: Any, count: Any, axis: int | N
     if isinstance(count, bool) or count not in (1, 2):
         raise ValueError(f"directions must be 1 (a line), 2 (a plane) or trees, got {count}.")
     check_key(key)
-    if axis is None:
-        axis = -1
-    elif isinstance(axis, bool) or not isinstance(axis, int) or axis not in (0, -1):
+    axis = -1 if axis is None else axis
+    if type(axis) is not int or axis not in (0, -1):
         raise ValueError(
             f"filter_axis must be -1 (Flax) or 0 (Equinox), got {checks.describe(axis)}. For "
             "another layout, pass directions of your own."
         )
-    coordinates = landscape.coordinates
-
-    def match_filters(noise: jax.Array, weight: jax.Array) -> jax.Array:
-        def match(noise: jax.Array, weight: jax.Array) -> jax.Array:
-            return trees.scale(trees.norm(weight), trees.normalize(noise))
-
-        return (jax.vmap(match, axis, axis) if weight.ndim > 1 else match)(noise, weight)
-
-    @jax.jit
-    def draw(key: jax.Array, origin: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def direction(index: jax.Array) -> jax.Array:
-            noise = jax.random.normal(jax.random.fold_in(key, index), origin.shape, origin.dtype)
-            pair = coordinates.to_whole_tree(noise), coordinates.to_whole_tree(origin)
-            return coordinates.to_vector(jax.tree.map(match_filters, *pair))
-
-        scalable = jnp.any(origin != 0)
-        return trees.nan_unless(scalable, jax.lax.map(direction, jnp.arange(count))), scalable
-
-    vectors, scalable = draw(key, landscape.origin)
-    if not checks.is_traced(scalable) and not scalable:
+    origin, like = landscape.origin, landscape.coordinates.leaves
+    if not checks.is_traced(is_scalable := jnp.any(origin != 0)) and not is_scalable:
         raise ValueError(
             "params is all zero, so directions scaled to it are zero too. Pass directions of your "
             "own, as in directions=[tree]."
         )
-    return vectors
 
+    def match(noise: jax.Array, weight: jax.Array) -> jax.Array:
+        return trees.scale(trees.norm(weight), trees.normalize(noise))
 
-def _given_directions(landscape: Landscape, directions: PyTree) -> jax.Array:
-    vectors = _given.vectors(landscape, "directions", directions)
-    if vectors is None or len(vectors) not in (1, 2):
-        raise ValueError(
-            "directions must be one or two floating trees shaped like params, "
-            f"{_given.layout(landscape.trainable)}, got {_given.layout(directions)}. Try "
-            "directions=[first, second], or directions=2 for random ones."
-        )
-    return vectors
+    def direction(index: jax.Array) -> jax.Array:
+        noise = jax.random.normal(jax.random.fold_in(key, index), origin.shape, origin.dtype)
+        pairs = zip(*(real_vectors.to_tree(x, like) for x in (noise, origin)), strict=True)
+        by_filter = jax.vmap(match, axis, axis)
+        return real_vectors.of_tree([(by_filter if w.ndim > 1 else match)(x, w) for x, w in pairs])
+
+    return trees.nan_unless(is_scalable, jax.lax.map(direction, jnp.arange(count)))

@@ -4,6 +4,7 @@ The search runs in the unit ball, and the radius and the adaptive scale belong t
 that it climbs. No step therefore depends on how the parameters are scaled.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from optax_sam.sharpness._coordinates import Coordinates
 from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key
 
 _QUIET_STEPS = 10  # An ascent has converged if this many last steps gained next to nothing.
-_LONGEST_STRIDE = 1e4  # In radii: far enough that the projection alone decides where a step ends.
+_LONGEST_STEP = 1e4  # In radii: far enough that the projection alone decides where a step ends.
 
 
 class WorstCase(NamedTuple):
@@ -42,21 +43,17 @@ class WorstCase(NamedTuple):
         return float(self.value)
 
 
-class _Search(NamedTuple):
-    steps: jax.Array
+class _Ascent(NamedTuple):
     point: jax.Array
     loss: jax.Array
-    gradient: jax.Array
-    stride: jax.Array
-    trial: jax.Array
     earlier_loss: jax.Array  # Before the last _QUIET_STEPS steps.
 
 
-class _Best(NamedTuple):
-    starts: jax.Array
-    point: jax.Array
-    loss: jax.Array
-    late_gain: jax.Array
+class _Search(NamedTuple):
+    best: _Ascent
+    gradient: jax.Array
+    step_size: jax.Array
+    trial: jax.Array
 
 
 class _Ball(NamedTuple):
@@ -97,7 +94,7 @@ def worst_case(
     starts: int = 3,
     tolerance: Scalar = 1e-3,
     batches: Iterable[PyTree] | None = None,
-    example_weights: ExampleWeights | None = None,
+    example_weights: ExampleWeights = None,
     progress: bool | None = None,
     wrt: Any = None,
 ) -> WorstCase:
@@ -109,11 +106,9 @@ def worst_case(
     step size, starts once from SAM's perturbation and otherwise from random points, so it also
     works where the gradient is zero. If it meets a loss that is not finite, so is the result.
 
+    The other arguments are those of `top_eigenvalues`.
+
     Args:
-        loss_fn: `loss_fn(params, batch)`, a real scalar; `loss_fn(params)` if there is no data.
-        params: Any tree, or an NNX model. Its floating and complex leaves are the variables.
-        batch: One batch. With it, the call can be jitted.
-        key: The random key of the starting points.
         rho: The radius of the ball.
         p: Its norm: 2 or `math.inf`.
         adaptive: Whether each parameter may move in proportion to its size, so that rescaling the
@@ -122,10 +117,6 @@ def worst_case(
         starts: How many ascents to take the best of.
         tolerance: The fraction of the rise that the last ten steps may gain, and that rounding
             may amount to, in a result called converged.
-        batches: In place of `batch`, a data set, as for `top_eigenvalues`.
-        example_weights: A function from one of `batches` to its examples' weights.
-        progress: Whether `batches` shows a progress bar. By default, if tqdm is installed.
-        wrt: The variables of an NNX model to measure. By default `nnx.Param`.
 
     Returns:
         The rise and where it occurs. Check `.converged`.
@@ -153,7 +144,7 @@ def worst_case(
     checks.static_count("starts", starts, "starts=3")
     checks.number("tolerance", tolerance, "tolerance=1e-3", high=1, open_low=True)
     landscape = Landscape(loss_fn, params, batch, batches, example_weights, progress, wrt)
-    coordinates = landscape.coordinates
+    coordinates, origin = landscape.coordinates, landscape.origin
 
     def offset(origin: jax.Array, point: jax.Array) -> jax.Array:
         return trees.scale(rho, coordinates.modulus(origin) * point if adaptive else point)
@@ -161,67 +152,47 @@ def worst_case(
     def loss_and_gradient(loss: VectorFunction, origin: jax.Array, point: jax.Array) -> PyTree:
         return jax.value_and_grad(lambda point: loss(origin + offset(origin, point)))(point)
 
-    with landscape.progress_bar("worst_case", 1 + starts * steps):
-        evaluate = landscape.averaged(loss_and_gradient)
-        base, best = _search(evaluate, _Ball(bool(p == 2), coordinates), key, steps, starts)
+    ball, evaluate = _Ball(bool(p == 2), coordinates), landscape.averaged(loss_and_gradient)
+    lowest, half = (jnp.array(x, origin.dtype) for x in (-jnp.inf, 0.5))
 
-    @jax.jit
-    def report(origin: jax.Array, base: jax.Array, best: _Best) -> WorstCase:
-        rise = jnp.maximum(best.loss - base, 0)
-        point = jnp.where(rise == 0, 0, best.point)
-        doubt = jnp.maximum(best.late_gain, coordinates.epsilon * jnp.abs(base))
-        converged = jnp.isfinite(rise) & ((doubt <= tolerance * rise) | (rho == 0))
-        return WorstCase(rise, coordinates.to_tree(offset(origin, point)), converged)
+    def climb(index: jax.Array, best: _Ascent) -> _Ascent:
+        def step(i: jax.Array, search: _Search) -> _Search:
+            return _advance(ball, search, *evaluate(search.trial), i < steps - _QUIET_STEPS)
 
-    return report(landscape.origin, base, best)
-
-
-def _search(
-    evaluate: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
-    ball: _Ball,
-    key: jax.Array,
-    steps: int,
-    starts: int,
-) -> tuple[jax.Array, _Best]:
-    """The loss at the centre, and the best of several ascents."""
-    centre = jnp.zeros(ball.coordinates.size, ball.coordinates.dtype)
-    base, slope = evaluate(centre)
-    zero, lowest = jnp.zeros((), jnp.int32), jnp.array(-jnp.inf, centre.dtype)
-
-    @jax.jit
-    def begin(slope: jax.Array, index: jax.Array) -> _Search:
         start = ball.start(slope, key, index)
-        return _Search(zero, start, lowest, slope, jnp.array(0.5, start.dtype), start, lowest)
+        found = _loops.repeat(
+            steps, step, _Search(_Ascent(start, lowest, lowest), slope, half, start)
+        ).best
+        return trees.where((best.loss >= found.loss) | jnp.isnan(best.loss), best, found)
 
-    @jax.jit
-    def advance(state: _Search, loss: jax.Array, gradient: jax.Array) -> _Search:
-        # A gain lost in rounding is trusted, or the ascent could not leave a plateau.
-        gain = loss - state.loss + 4 * ball.coordinates.epsilon * jnp.abs(loss)
-        predicted = trees.inner(state.gradient, state.trial - state.point)
-        stride = state.stride * jnp.where(gain >= predicted / 4, 2, 0.25)
-        stride = jnp.clip(stride, ball.coordinates.epsilon, _LONGEST_STRIDE)
-        point, loss, gradient = trees.where(
-            jnp.isfinite(loss) & (gain < 0) | jnp.isnan(state.loss) | (state.loss == jnp.inf),
-            (state.point, state.loss, state.gradient),
-            (state.trial, loss, gradient),
-        )
-        trial = ball.project(point + stride * ball.heading(gradient))
-        earlier_loss = jnp.where(state.steps < steps - _QUIET_STEPS, loss, state.earlier_loss)
-        return _Search(state.steps + 1, point, loss, gradient, stride, trial, earlier_loss)
+    centre = jnp.zeros(origin.shape, origin.dtype)
+    with landscape.progress_bar("worst_case", 1 + starts * steps):
+        base, slope = evaluate(centre)
+        best = _loops.repeat(starts, climb, _Ascent(centre, lowest, lowest))
+    rise = jnp.maximum(best.loss - base, 0)
+    error = jnp.maximum(best.loss - best.earlier_loss, coordinates.epsilon * jnp.abs(base))
+    converged = jnp.isfinite(rise) & ((error <= tolerance * rise) | (rho == 0))
+    point = jnp.where(rise == 0, 0, best.point)
+    return WorstCase(rise, coordinates.to_tree(offset(origin, point)), converged)
 
-    @jax.jit
-    def keep_better(best: _Best, ascent: _Search) -> _Best:
-        found = _Best(best.starts, ascent.point, ascent.loss, ascent.loss - ascent.earlier_loss)
-        best = trees.where((best.loss >= found.loss) | jnp.isnan(best.loss), best, found)
-        return best._replace(starts=best.starts + 1)
 
-    def climb(best: _Best) -> _Best:
-        ascent = _loops.while_loop(
-            lambda state: state.steps < steps,
-            lambda state: advance(state, *evaluate(state.trial)),
-            begin(slope, best.starts),
-        )
-        return keep_better(best, ascent)
-
-    nothing = _Best(zero, centre, lowest, -lowest)
-    return base, _loops.while_loop(lambda best: best.starts < starts, climb, nothing)
+@functools.partial(jax.jit, static_argnums=0)
+def _advance(
+    ball: _Ball, search: _Search, loss: jax.Array, gradient: jax.Array, is_early: jax.Array
+) -> _Search:
+    """Accepts or rejects the trial point, given its loss and gradient, and chooses the next."""
+    best, epsilon = search.best, ball.coordinates.epsilon
+    # A gain lost in rounding is trusted, or the ascent could not leave a plateau.
+    gain = loss - best.loss + 4 * epsilon * jnp.abs(loss)
+    predicted = trees.inner(search.gradient, search.trial - best.point)
+    step_size = search.step_size * jnp.where(gain >= predicted / 4, 2, 0.25)
+    step_size = jnp.clip(step_size, epsilon, _LONGEST_STEP)
+    point, loss, gradient = trees.where(
+        jnp.isfinite(loss) & (gain < 0) | jnp.isnan(best.loss) | (best.loss == jnp.inf),
+        (best.point, best.loss, search.gradient),
+        (search.trial, loss, gradient),
+    )
+    best = _Ascent(point, loss, jnp.where(is_early, loss, best.earlier_loss))
+    return _Search(
+        best, gradient, step_size, ball.project(point + step_size * ball.heading(gradient))
+    )

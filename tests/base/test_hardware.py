@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers.compare import assert_close
+from helpers.compare import assert_close, flat
 from helpers.rounded_products import rounded
 from jax.extend.core import jaxprs_in_params
 
@@ -26,6 +26,7 @@ pytestmark = pytest.mark.usefixtures("on_cpu")
         ({"bytes_limit": 60 * GIB + 300 * MIB}, 60 * GIB),
         ({"bytes_limit": 800 * MIB}, 800 * MIB),
         ({"bytes_in_use": 0}, 8 * GIB),
+        ({"bytes_limit": -1}, 8 * GIB),
         (None, 8 * GIB),
     ],
 )
@@ -36,6 +37,14 @@ def test_budgets_follow_the_memory_that_the_device_reports(stats, memory, monkey
     with jax.default_device(None):
         assert not hardware.is_cpu()
         assert (hardware.batch_budget(1), hardware.gram_budget()) == (memory // 4, memory // 8)
+
+
+@pytest.mark.parametrize(("limit", "memory"), [("max", 64 * GIB), (f"{4 * GIB}\n", 4 * GIB)])
+def test_a_cpu_stores_gradients_within_its_containers_limit(limit, memory, monkeypatch, tmp_path):
+    (tmp_path / "memory.max").write_text(limit)
+    monkeypatch.setattr(hardware, "_LIMITS", [tmp_path / "memory.max", tmp_path / "absent"])
+    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 2**24, "SC_PAGE_SIZE": 2**12}.get)
+    assert hardware.storage_budget(devices=2) == memory // 8
 
 
 def test_no_other_module_asks_for_the_platform():
@@ -119,3 +128,44 @@ def test_bfloat16_compute_keeps_its_products_in_bfloat16(make):
         assert all(leaf.factored for leaf in optax_sam.explain(loss_fn, params, batch).leaves)
         counts = product_operations(jax.make_jaxpr(make(loss_fn))(params, batch).jaxpr)
     assert counts["float32"] < 0.01 * counts["bfloat16"]
+
+
+def two_layers(precision=None, dtype=jnp.float32, scale=1.0):
+    rng = np.random.default_rng(0)
+
+    def loss_fn(params, x):
+        first, second = (w.astype(dtype) for w in params)
+        hidden = jnp.tanh(jnp.matmul(x.astype(dtype), first, precision=precision))
+        return scale * jnp.mean(jnp.float32(jnp.matmul(hidden, second, precision=precision)) ** 2)
+
+    params = list(np.float32(rng.normal(size=(2, 64, 64)) / 8))
+    return loss_fn, params, np.float32(rng.normal(size=(8, 2, 64)))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("is_default", [False, True])
+def test_the_clipped_sum_does_not_add_up_by_the_models_lossy_algorithm(dtype, is_default):
+    algorithm = "BF16_BF16_BF16"
+    loss_fn, *args = two_layers(None if is_default else algorithm, dtype)
+    with jax.default_matmul_precision(algorithm if is_default else None):
+        traced = jax.jit(optax_sam.clipped_grad_sum(loss_fn, 0.01)).trace(*args)
+        lines = traced.lower(lowering_platforms=("tpu",)).as_text().splitlines()
+    sums = [line for line in lines if "dot_general" in line and "-> tensor<1x64x64x" in line]
+    assert sums and all("HIGHEST" in line for line in sums)
+    assert any("accumulation_type = bf16" in line for line in lines)
+
+
+def test_a_default_float16_algorithm_costs_no_more_accuracy_than_in_a_loop():
+    loss_fn, params, batch = two_layers(scale=1e-3)
+    try:
+        jnp.matmul(*params, precision="F16_F16_F32")
+    except ValueError:
+        pytest.skip("This compiler has no such algorithm.")
+
+    def error(factored):
+        fn = optax_sam.sam_grad(loss_fn, 1.0, m=1, factored=factored)
+        with jax.default_matmul_precision("F16_F16_F32"):
+            return np.linalg.norm(flat(jax.jit(fn)(params, batch)) - exact)
+
+    exact = flat(jax.jit(optax_sam.sam_grad(loss_fn, 1.0, m=1, factored=False))(params, batch))
+    assert error(True) < 2 * error(False)

@@ -41,8 +41,7 @@ def test_microbatches_change_nothing_and_a_short_group_weighs_less(m, microbatch
 def test_token_counts_weigh_pieces_and_padding_drops_out(options, strict):
     expected = oracle.sam(PARAMS, TOKENS, options.get("m"))
     tx = optax_sam.sam(RHO, example_weights=weights_of, **options)
-    junk = jax.tree.map(np.ones_like, PARAMS)
-    update = jax.jit(lambda state: tx.update(junk, state, PARAMS, value_fn=loss_fn, batch=TOKENS))
+    update = jax.jit(lambda state: tx.update(None, state, PARAMS, value_fn=loss_fn, batch=TOKENS))
     grads, state = update(tx.init(PARAMS))
     assert_leaves_close((optax_sam.get_info(state).loss, grads), expected)
 
@@ -119,8 +118,6 @@ def test_aux_is_that_of_the_whole_batch_at_the_unperturbed_parameters(options):
 @pytest.mark.parametrize(
     ("modes", "message"),
     [
-        ({"stats": None, "logits": "concat", "hits": None}, r"aux\['hits'\].*cannot be averaged"),
-        ({"stats": None, "logits": None, "hits": "sum"}, r"aux\['logits'\].*follows the size"),
         ("concat", r"aux\['hits'\].*a row for each example"),
         ({"stats": "mean"}, "not a tree prefix"),
         ("median", "must hold only"),

@@ -140,14 +140,32 @@ def test_an_empty_axis_name_keeps_the_devices_independent():
     assert_leaves_close(on_each_device("shard_map", closed_over, PARAMS, BATCH), expected)
 
 
-def test_parameters_split_by_hand_are_normalised_by_shard_as_documented():
-    def half_square(w):
-        return jnp.sum(w**2) / 2
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize(
+    ("loss", "axis_name"),
+    [
+        (lambda w: jax.lax.psum(w @ w, "data"), ()),
+        (lambda w: jnp.sum(jax.lax.all_gather(w, "data") ** 2), "data"),
+    ],
+)
+def test_parameters_split_by_hand_are_refused(loss, axis_name, check_vma):
+    fn = optax_sam.sam_grad(loss, RHO, axis_name=axis_name)
+    with pytest.raises(
+        ValueError, match=r"test_devices_mapped\.py.*Shard the parameters under jit"
+    ):
+        layouts.shard_map(lambda _, w: fn(w), P("data"), check_vma=check_vma)(None, np.ones(8))
 
-    fn = optax_sam.sam_grad(half_square, RHO, axis_name=())
-    ones = np.ones(8, np.float32)
-    moved = layouts.shard_map(lambda _, w: fn(w), P("data"))(None, ones)
-    assert_leaves_close(np.linalg.norm(moved - ones), 2 * RHO)
+
+@pytest.mark.parametrize("layout", ["shard_map", "pmap"])
+def test_a_gradient_that_was_averaged_and_scaled_is_kept(layout):
+    tx, plain = optax_sam.sam(RHO, axis_name="data"), oracle.sam(PARAMS, BATCH, rho=0)[1]
+    halved = optax.tree.cast(optax.tree.scale(0.5, plain), "float32")
+
+    def update(params, batch):
+        return tx.update(halved, tx.init(params), params, value_fn=loss_fn, batch=batch)[0]
+
+    expected = optax.tree.sub(oracle.sam(PARAMS, BATCH)[1], halved)
+    assert_leaves_close(common(on_each_device(layout, update, PARAMS, BATCH)), expected)
 
 
 def test_a_closure_that_varies_over_an_unnamed_axis_is_an_error():
@@ -222,3 +240,30 @@ def test_the_gram_matrix_uses_the_key_of_the_device_that_holds_the_example():
     grads, gram = joined(on_each_device("shard_map", both, PARAMS, BATCH))
     matrix = np.concatenate([x.reshape(12, -1) for x in grads.values()], axis=1)
     assert_leaves_close(gram, matrix @ matrix.T)
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("shard_map", {"ascent_stride": 2}),
+        pytest.param("shard_map", {"m": 3, "ascent_stride": 3}, marks=pytest.mark.slow),
+        pytest.param("pmap", {}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_steered_radius_is_as_on_one_device(layout, options):
+    def train(params, batch, **more):
+        tx = optax.chain(optax_sam.sam("validation", **options, **more), optax.sgd(0.02))
+
+        def step(carry, count):
+            extras = {"value_fn": loss_fn, "batch": batch, "validation_loss": 3 + count // 4 / 100}
+            updates, state = tx.update(None, carry[1], carry[0], **extras)
+            return (optax.apply_updates(carry[0], updates), state), optax_sam.get_info(state).rho
+
+        (params, _), radii = jax.lax.scan(step, (params, tx.init(params)), jnp.arange(40))
+        return params, radii
+
+    expected = jax.jit(train)(PARAMS, BATCH)
+    assert expected[1][0] == 0 < expected[1][-1]
+    found = on_each_device(layout, lambda *args: train(*args, axis_name="data"), PARAMS, BATCH)
+    assert_leaves_close(common(found), expected, 1e-3)

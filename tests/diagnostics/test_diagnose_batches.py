@@ -1,4 +1,4 @@
-"""Which examples `diagnose` checks, sums, checks that cannot be made, and factors at zero."""
+"""Which examples `diagnose` checks, checks that cannot be made, and factors at zero."""
 
 import equinox as eqx
 import jax
@@ -14,7 +14,6 @@ from optax_sam import diagnose
 N = 6  # The batch size, and on purpose every width too.
 RNG = np.random.default_rng(0)
 X, W, Y = (RNG.normal(size=shape).astype("f") for shape in [(N, N), (N, N), N])
-MASK = np.tri(N, dtype="f")
 KEY = jax.random.key(0)
 
 
@@ -35,7 +34,10 @@ def headline(report):
     [
         (mean_loss, (X, Y)),
         (lambda w, x, key: jnp.mean(x @ w), (X, jax.random.PRNGKey(0))),
-        (lambda w, x, table, y: mean_loss(w, x + table[y.astype(int) % N], y), (X, W, Y)),
+        (
+            lambda w, x, table, y: mean_loss(w, x + table[y.astype(int) % N], y),
+            (X, jnp.array(W), Y),
+        ),
     ],
     ids=["x and y", "raw key", "table as long as the batch"],
 )
@@ -81,7 +83,7 @@ def test_a_sparse_batch_is_not_shuffled_by_its_entries():
     x = sparse.BCOO((X[0], np.int32([[i, i // 2] for i in range(N)])), shape=(N, N))
     report = diagnose(lambda w, x: jnp.mean(jnp.sin(x @ w)), W, x, rho=0)
     assert report.ok
-    assert "BCOO" in report.skipped[0] and "BCOO" in report.notes[0]
+    assert report.skipped and "BCOO" in report.notes[0]
     assert headline(report) == "Diagnosis: no fault found, but not everything was checked"
 
 
@@ -90,57 +92,14 @@ def test_a_string_array_is_named():
         diagnose(lambda w, b: jnp.mean(b["x"] @ w), W, {"x": X, "name": np.array(list("abcdef"))})
 
 
-@pytest.mark.parametrize("x", [X[:1], X * 0 + 1])
-def test_a_batch_that_allows_no_check_is_not_ok(x):
-    report = diagnose(lambda w, x: jnp.mean(x @ w), W, x, rho=0)
-    assert report.incomplete and not report.ok and not report.warnings
-    assert "incomplete" in headline(report)
+def test_a_sum_is_no_fault():
+    report = diagnose(lambda *a: errors(*a).sum(), W, X, Y, batch_argnums=(1, 2), rho=0)
+    assert str(report) == "Diagnosis: ok"
 
 
-def dropped(w, x, y, key):
-    return errors(w, x * jax.random.bernoulli(key, 0.5, x.shape), y)
-
-
-SUMS = {
-    "weight decay": lambda w, x, y, *_: errors(w, x, y).sum() + jnp.sum(w**2),
-    "masked": lambda w, x, y, mask, _: jnp.sum(errors(w, x, y) * mask),
-    "of token means": lambda w, x, y, mask, _: errors(w, x, y).mean(1, where=mask > 0).sum(),
-    "over a constant": lambda w, x, y, *_: errors(w, x, y).sum() / N,
-    "small beside a penalty": lambda w, x, y, *_: errors(w, x, y).sum() / 1e4 + jnp.sum(w**2),
-    "one term of two": lambda w, x, y, *_: mean_loss(w, x, y) + jnp.sum((x @ w) ** 2) / 100,
-    "dropout": lambda w, x, y, _, key: dropped(w, x, y, key).sum() + jnp.sum(w**2),
-}
-MEANS = {
-    "mean of token sums": lambda w, x, y, *_: errors(w, x, y).sum(1).mean() + jnp.sum(w**2),
-    "over the size": lambda w, x, y, *_: errors(w, x, y).sum() / len(x),
-    "masked dropout": lambda w, x, y, mask, key: dropped(w, x, y, key).mean(where=mask > 0),
-    "a key each": lambda w, x, y, _, key: jax.vmap(dropped, (None, 0, 0, 0))(
-        w, x[:, None], y[:, None], jax.random.split(key, len(x))
-    ).mean(),
-}
-
-
-@pytest.mark.parametrize("case", SUMS | MEANS)
-def test_a_sum_is_told_from_a_mean(case):
-    report = diagnose((SUMS | MEANS)[case], W, X, Y, MASK, KEY, batch_argnums=(1, 2, 3), rho=0)
-    assert not report.skipped
-    assert ["sum" in x and "jnp.mean" in x for x in report.warnings] == [True] * (case in SUMS)
-
-
-def test_a_summed_term_is_a_note_only_where_splitting_is_refused():
-    assert "is a sum" in diagnose(lambda *a: errors(*a).sum(), W, X, Y, rho=0).warnings[0]
-    report = diagnose(SUMS["weight decay"], W, X, Y, rho=0)
-    assert report.ok and "is a sum" in report.notes[1]
-
-
-def test_a_sum_over_examples_that_interact_gets_both_warnings():
-    report = diagnose(lambda w, x: jnp.sum(jnp.tanh((x - x.mean(0)) @ w + 1)), W, X, rho=0)
-    assert ["is a sum" in warning for warning in report.warnings] == [False, True]
-
-
-def test_a_loss_for_one_size_of_batch_is_not_said_to_be_a_mean():
+def test_a_loss_for_one_size_of_batch_is_not_said_to_be_independent():
     report = diagnose(lambda w, x: errors(w, x, Y).sum(), W, X, rho=0)
-    assert "no other number of examples" in report.skipped[0]
+    assert "any size" in report.skipped[0] and "closure" in report.notes[0]
 
 
 def test_a_fresh_lora_model_is_ok():

@@ -17,8 +17,7 @@ X, W = RNG.normal(size=(4, 3)).astype("f"), RNG.normal(size=(3, 2)).astype("f")
 PARAMS = {"b": np.float32([0.5, -1]), "w": W}
 ONLY_W, LABELS = {"b": False, "w": True}, {"b": "b", "w": "w"}
 WARM_UP = optax.linear_schedule(0.0, 1e-3, 1000)
-CLIMBS, AROUND = "The chain climbs the loss:", "MultiSteps is around sam"
-DROPPED, THROWN = "dropped by a later link", "thrown away"
+CLIMBS, DROPPED, GETS_PAST = "The chain climbs the loss:", "dropped later", "is added after"
 
 
 @jax.jit
@@ -47,7 +46,7 @@ def cases(table, quick):
 
 WRONG = {
     "sam alone": (sam(), CLIMBS),
-    "the optimizer first": (chain(adam(1e-3), sam("auto")), THROWN, CLIMBS),
+    "the optimizer first": (chain(adam(1e-3), sam("auto")), CLIMBS),
     "two optimizers": (chain(sam(), adam(1e-3), MultiSteps(sgd(WARM_UP), 3)), CLIMBS),
     "climbs under decay and noise": (
         chain(sam(), optax.add_decayed_weights(-1e3), optax.add_noise(1e4, 0.0, 0)),
@@ -57,9 +56,7 @@ WRONG = {
         chain(sam(), optax.masked(adam(1.0), ONLY_W)),
         "climbs the loss in params['b'],",
     ),
-    "accumulated": (MultiSteps(chain(sam(), adam(1e-3)), 4), AROUND),
-    "accumulated, within a chain": (chain(MultiSteps(sam(), 4), sgd(0.1)), AROUND),
-    "accumulated before": (chain(optax.apply_every(4), sam(), sgd(0.1)), THROWN),
+    "guarded outside": (optax.apply_if_finite(chain(sam(), sgd(0.1)), 3), "apply_if_finite is"),
     "zeroed": (chain(sam(), optax.apply_if_finite(optax.set_to_zero(), 3)), DROPPED),
     "scaled by zero": (chain(sam(), optax.scale(0.0), optax.adamw(1e-3)), DROPPED),
     "replaced": (
@@ -67,23 +64,19 @@ WRONG = {
         DROPPED,
     ),
     "one leaf replaced": (chain(sam(), plain_gradient_for("w"), sgd(0.1)), "for params['w']."),
-    "clipping that is idle here": (
-        optax.apply_if_finite(chain(optax.clip_by_global_norm(1e9), sam(m=2), sgd(0.1)), 3),
-        THROWN,
-    ),
     "privacy": (
         chain(optax.contrib.differentially_private_aggregate(1.0, 1.0, 0), sam(), sgd(0.1)),
-        "privacy mechanism there protects nothing",
+        "protects nothing",
     ),
-    "decay of one leaf": (chain(optax.add_decayed_weights(0.1, ONLY_W), sam(), sgd(0.1)), THROWN),
-    "sam twice": (chain(sam(), optax_sam.asam(0.5), sgd(0.1)), THROWN),
     "not finite": (chain(sam(), sgd(lambda step: 1 / step)), "not finite"),
 }
 
 
 @pytest.mark.parametrize(
     "case",
-    cases(WRONG, ["the optimizer first", "a leaf passes by", "accumulated", "zeroed", "privacy"]),
+    cases(
+        WRONG, ["the optimizer first", "a leaf passes by", "guarded outside", "zeroed", "privacy"]
+    ),
 )
 def test_a_wrong_chain_is_named(case):
     optimizer, *phrases = WRONG[case]
@@ -100,9 +93,8 @@ RIGHT = {
     "auto": chain(optax.identity(), sam("auto", ascent_stride=2), adam(1e-3)),
     "history": chain(optax_sam.momentum_sam("auto", decay=0.9), sgd(0.1, 0.9, nesterov=True)),
     "accumulation and warm-up": chain(sam(), MultiSteps(adam(WARM_UP), 16)),
-    "injected, if finite": optax.apply_if_finite(
-        optax.inject_hyperparams(injected)(0.1, WARM_UP), 3
-    ),
+    "injected": optax.inject_hyperparams(injected)(0.1, WARM_UP),
+    "if finite": chain(sam(), optax.apply_if_finite(sgd(0.1), 3)),
     "partition": chain(
         sam(mask=ONLY_W), optax.multi_transform({"b": optax.set_to_zero(), "w": sgd(0.1)}, LABELS)
     ),
@@ -129,11 +121,12 @@ def test_a_right_chain_is_ok(case):
 @pytest.mark.parametrize(
     ("optimizer", "note"),
     [
-        (sgd(0.1), "No sam link"),
-        (MultiSteps(chain(sam(), sgd(0.1)), 1), "no harm while k is 1"),
+        (sgd(0.1), "No sam in"),
+        (MultiSteps(chain(sam(), sgd(0.1)), 4), GETS_PAST),
+        (chain(optax.clip_by_global_norm(1e9), sam(m=2), sgd(0.1)), GETS_PAST),
         (chain(sam(), optax.selective_transform(sgd(0.1), freeze_mask=ONLY_W)), "params['w'], but"),
     ],
-    ids=["no sam", "k=1", "frozen"],
+    ids=["no sam", "accumulated", "clipped", "frozen"],
 )
 def test_what_may_be_meant_is_a_note(optimizer, note):
     report = examine(optimizer)

@@ -192,7 +192,7 @@ def test_the_report_prints_paths_and_advice():
         (
             lambda: diagnose(jnp.add, 1.0, (np.ones(2), np.ones(3)), batch_argnums=1),
             ValueError,
-            r"argument 1\[1\]': \(3,\)",
+            r"argument 1\[1\] is an array of float32\[3\]",
         ),
         (lambda: jax.jit(lambda p: diagnose(jnp.sum, p))(1.0), TypeError, "outside jax.jit"),
         (lambda: diagnose(lambda p: p if p > 0 else -p, 1.0), TypeError, "diagnose traces"),

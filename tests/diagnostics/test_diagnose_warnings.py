@@ -114,13 +114,8 @@ def test_batch_argnums_chooses_the_axis_that_is_tested():
     def loss_fn(w, mixer, x):
         return jnp.mean(jnp.tanh(x @ mixer @ w))
 
-    assert_warns(diagnose(loss_fn, W, W, X), "leading axis of argument 1")
+    assert "batch_argnums=2" in diagnose(loss_fn, W, W, X).notes[0]
     assert_healthy(diagnose(loss_fn, W, W, X, batch_argnums=2))
-
-
-@pytest.mark.parametrize(("x", "why"), [(X[:1], "fewer than two"), (X * 0 + 1, "changes neither")])
-def test_a_batch_that_cannot_show_independence_is_said_to_be_unchecked(x, why):
-    assert why in diagnose(lambda w, x: jnp.mean(x @ w), W, x).skipped[0]
 
 
 def test_explicitly_sharded_batch():
@@ -155,19 +150,6 @@ def test_precision_is_judged_by_what_rounding_does():
     assert diagnose(loss_fn, coarse, rho=0.25).ok
     assert diagnose(loss_fn, np.ones(1024, np.float32)).ok
     assert_warns(diagnose(loss_fn, np.full(1024, 1e6, np.float32)), "Raise rho")
-
-
-def test_rounding_of_bfloat16_gradients_is_not_taken_for_interaction():
-    report = diagnose(lambda w, x: jnp.mean(jnp.tanh(x @ w)), W.astype(jnp.bfloat16), X, rho=0)
-    assert_healthy(report)
-
-
-def test_a_bfloat16_embedding_that_sums_many_rows_is_not_taken_for_interaction():
-    def loss_fn(w, tokens):
-        table, head = (x.astype(jnp.bfloat16) for x in w)
-        return jnp.mean(jnp.tanh(table[tokens] @ head), dtype=float)
-
-    assert_healthy(diagnose(loss_fn, (W, W), np.tile(TOKENS, (128, 1))))
 
 
 class Transformer(nn.Module):

@@ -40,6 +40,19 @@ def test_the_reduction_and_the_options_decide_too():
     assert reasons(*args, reduce="sum", factored=False, **options)[1] == "factored=False"
 
 
+@pytest.mark.parametrize("what", [{"m": 4}, {"fn": lambda g: jnp.linalg.norm(g["w"])}])
+def test_types_give_the_same_report_as_arrays(what):
+    types = jax.eval_shape(lambda: (PARAMS, BATCH))
+    assert optax_sam.explain(loss_fn, *types, **what) == optax_sam.explain(
+        loss_fn, PARAMS, BATCH, **what
+    )
+
+
+def test_an_nnx_model_need_not_be_loaded():
+    model = nnx.eval_shape(lambda: nnx.Linear(24, 16, rngs=nnx.Rngs(0)))
+    assert reasons(lambda m, x: jnp.tanh(m(x)).sum(), model, BATCH["x"])[1] == "rank 1"
+
+
 def test_fn_gets_an_nnx_models_variables():
     def fn(grads):
         assert isinstance(grads["kernel"], nnx.Param)

@@ -86,9 +86,8 @@ def counted(update, **options):
     return jax.jit(grad_fn)(jnp.ones(3), X, jnp.int32(10), jax.random.key(0))[1]
 
 
-def test_a_sum_counts_pieces_and_examples_but_advances_a_counter_once():
-    aux = counted(lambda count, x, _: (count + 1, jnp.int32(1), len(x)), aux_reduce="sum")
-    assert aux == (11, 4, 8)
+def test_a_sum_counts_parts_and_examples():
+    assert counted(lambda count, x, _: (jnp.int32(1), len(x)), aux_reduce="sum") == (4, 8)
 
 
 @pytest.mark.parametrize(
@@ -99,12 +98,22 @@ def test_a_sum_counts_pieces_and_examples_but_advances_a_counter_once():
         lambda count, x, key: jax.jit(jnp.add)(count, len(x)),
         lambda count, x, key: count + jnp.ones(len(x), int).sum(),
         lambda count, x, key: len(x),
-        lambda count, x, key: count + jax.random.randint(key, (), 0, 9),
     ],
 )
-def test_an_integer_that_depends_on_the_piece_is_refused(update):
-    with pytest.raises(TypeError, match="cannot be averaged"):
-        counted(update)
+def test_an_integer_that_follows_the_batch_is_the_whole_batch_s(update):
+    assert counted(update) == update(10, X, None)
+
+
+def test_a_python_float_in_a_model_is_a_setting():
+    class Scaled(eqx.Module):
+        weight: jax.Array
+        temperature: float = 0.1
+
+    def loss_fn(models, x):
+        return jnp.mean(x @ models[0].weight) / models[0].temperature
+
+    norms = eqx.filter_jit(optax_sam.per_example_grad_norms(loss_fn))([Scaled(jnp.ones(3))], X)
+    assert_leaves_close(norms, 10 * np.linalg.norm(X, axis=1))
 
 
 def test_filtered_parameters():

@@ -140,3 +140,16 @@ def test_float8_scales_are_overwritten_and_not_perturbed():
     assert_leaves_close(after.params, {"params": {"a": 5.2}, "_overwrite_with_gradient": 1.0})
     with pytest.raises(ValueError, match="grads is None"):
         state.apply_gradients(grads=None, value_fn=scaled)
+
+
+def test_the_validation_loss_reaches_the_radius():
+    tx = optax.chain(optax_sam.sam("validation"), optax.sgd(0.0))
+    state = optax_sam.linen.TrainState.create(apply_fn=None, params={"w": jnp.ones(())}, tx=tx)
+
+    @jax.jit
+    def step(state, latest):
+        own = {"value_fn": lambda params: params["w"] ** 2, "validation_loss": latest}
+        return state.apply_gradients(grads=None, **own)
+
+    gaps = [optax_sam.get_steering(step(step(state, jnp.nan), x))[0] for x in (1.0, 3.0)]
+    np.testing.assert_allclose(gaps, [0, 1], atol=1e-6)

@@ -123,7 +123,13 @@ def test_groups_get_their_own_masks_as_a_function():
 def test_groups_get_their_own_masks_in_a_chain():
     model, reference = Network(), Network()
     optimizer = nnx.Optimizer(model, optax_sam.sam(RHO, m=4), wrt=nnx.Param)
-    nnx.jit(in_a_chain)(model, optimizer, BATCH)
+
+    @nnx.jit
+    def step(model, optimizer, batch):
+        *_, value_fn = optax_sam.nnx.value_and_grad_with_fn(loss_fn)(model, batch)
+        optimizer.update(model, None, value_fn=value_fn, batch=batch)
+
+    step(model, optimizer, BATCH)
     plain_pass(reference, BATCH)
     expected = jax.tree.map(np.add, PARAMS, by_groups(4)[0]), statistics(reference)
     assert_leaves_close((values(nnx.state(model, nnx.Param)), statistics(model)), expected)
@@ -207,8 +213,9 @@ def test_token_weights_microbatches_and_aux():
     (loss, aux), grads = nnx.jit(fn)(Plain(), batch)
     assert_leaves_close((loss, values(grads)), oracle.sam(PARAMS, batch))
     assert_leaves_close(aux, {"y": batch["y"], "count": 8})
-    with pytest.raises(TypeError, match=r"^aux\['count'\] is"):
-        nnx.jit(optax_sam.nnx.sam_grad(with_aux, **options))(Plain(), batch)
+    assert_leaves_close(
+        nnx.jit(optax_sam.nnx.sam_grad(with_aux, **options))(Plain(), batch)[1], aux
+    )
     with pytest.raises(ValueError, match=r"^aux_reduce=\['sum'\] is not"):
         nnx.jit(optax_sam.nnx.sam_grad(with_aux, aux_reduce=["sum"], **options))(Plain(), batch)
 
@@ -262,7 +269,7 @@ def test_new_variables_and_metrics_are_recorded_once():
     nnx.jit(optax_sam.nnx.sam_grad(sowing, RHO))(model, BATCH, metric)
     assert_leaves_close(model.bias[...], PARAMS["b"])
     assert metric.count[...] == 16
-    with pytest.raises(TypeError, match="would count one piece"):
+    with pytest.raises(TypeError, match="would count one part"):
         nnx.jit(optax_sam.nnx.sam_grad(sowing, m=4))(Plain(), BATCH, metric)
 
 

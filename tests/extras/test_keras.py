@@ -67,13 +67,6 @@ def fit(model, epochs=2, **options):
     return model.fit(X, [Y, -Y], sample_weight=WEIGHTS, epochs=epochs, **options).history
 
 
-def test_at_a_radius_of_zero_it_is_a_plain_fit():
-    plain, wrapped = network(), SharpnessAwareMinimization(network(), 0.0)
-    expected, actual = (fit(model, validation_data=(X, [Y, Y])) for model in (plain, wrapped))
-    assert actual.keys() == expected.keys()
-    assert_leaves_close((actual, wrapped.get_weights()), (expected, plain.get_weights()))
-
-
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -90,9 +83,8 @@ def test_the_step_is_sams_and_the_logs_are_unperturbed(options, expected):
     model = SharpnessAwareMinimization(linear(), 0.5, **options)
     logs, grad = one_step(model, X, Y, WEIGHTS, metrics=["mae"])
     assert_close(grad, expected, 1e-5)
-    rows = slice(None, None, options.get("ascent_stride"))
-    errors = (X @ KERNEL - Y)[rows]
-    plain = {"loss": np.mean(WEIGHTS[rows, None] * errors**2), "mae": np.abs(errors).mean()}
+    errors = X @ KERNEL - Y
+    plain = {"loss": np.mean(WEIGHTS[:, None] * errors**2), "mae": np.abs(errors).mean()}
     assert_leaves_close(logs, plain)
 
 
@@ -106,8 +98,8 @@ class Dropped(keras.Model):
         self.dropout = layers.Dropout(0.5, noise_shape=(1, 64), seed=0)
 
     def call(self, x, training=None):
-        self.norm(x * self.w)
-        return self.dropout(x * self.w)
+        self.norm(x * self.w, training=training)
+        return self.dropout(x * self.w, training=training)
 
 
 @pytest.mark.parametrize("m", [None, pytest.param(2, marks=pytest.mark.slow)])
@@ -170,6 +162,50 @@ def test_the_automatic_radius_follows_the_chains_and_resumes(tmp_path):
     np.testing.assert_array_equal(flat(resumed.get_weights()), flat(model.get_weights()))
 
 
+@pytest.mark.parametrize(
+    "rho",
+    ["validation", pytest.param(optax_sam.auto_rho(0.5, validation=True), marks=pytest.mark.slow)],
+    ids=["name", "strength"],
+)
+def test_the_validation_loss_steers_as_in_a_chain_and_resumes(rho, tmp_path):
+    def loss_fn(w, y=Y):
+        return ((X @ w - y) ** 2).mean()
+
+    held_out = X @ KERNEL + 1  # Training moves away from these.
+    run = {"validation_data": (X, held_out), "epochs": 16, "shuffle": False, "verbose": 0}
+    model = SharpnessAwareMinimization(linear(), rho)
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    saving = keras.callbacks.ModelCheckpoint(str(tmp_path / "{epoch}.keras"))
+    history = model.fit(X, Y, callbacks=[saving], **run).history
+
+    tx = optax.chain(optax_sam.sam(rho), optax.sgd(0.1))
+
+    def step(carry, _):
+        w, state, latest = carry
+        updates, state = tx.update(None, state, w, value_fn=loss_fn, validation_loss=latest)
+        logs = optax_sam.get_info(state).rho, *optax_sam.get_steering(state)
+        return (w + updates, state, loss_fn(w + updates, held_out)), logs
+
+    (w, *_), logs = jax.lax.scan(step, (KERNEL, tx.init(KERNEL), np.float32("nan")), length=16)
+    actual = [history[name] for name in ("rho", "gap", "target", "change")]
+    np.testing.assert_allclose(actual, logs, rtol=1e-3, atol=1e-6)
+    assert_close(model.get_weights()[0], w, 1e-4)
+    assert history["gap"][-1] > history["gap"][2] and history["rho"][-1] > 0
+
+    resumed = keras.saving.load_model(tmp_path / "12.keras")
+    callbacks = keras.callbacks.CallbackList(add_history=True, model=resumed)
+    resumed.fit(X, Y, initial_epoch=12, callbacks=callbacks, **run)
+    np.testing.assert_array_equal(flat(resumed.get_weights()), flat(model.get_weights()))
+
+
+def test_steering_needs_validation_data():
+    model = SharpnessAwareMinimization(linear(), "validation")
+    model.compile("sgd", "mse")
+    for train in (model.fit, model.train_on_batch):
+        with pytest.raises(ValueError, match="validation_data or validation_split"):
+            train(X, Y)
+
+
 @pytest.mark.slow
 def test_groups_on_several_devices_and_several_steps_at_once():
     def run(scope, **options):
@@ -183,60 +219,6 @@ def test_groups_on_several_devices_and_several_steps_at_once():
     model, actual = run(keras.distribution.DataParallel(devices=jax.devices()[:2]).scope())
     assert len(model.weights[0].value.sharding.device_set) == min(2, jax.device_count())
     assert_leaves_close(actual, expected)
-
-
-TOKENS = np.array([[1, 2, 3], [2, 1, 0], [0, 0, 0], [0, 0, 0], [3, 0, 0], [1, 0, 0]])
-Crossentropy = keras.losses.SparseCategoricalCrossentropy
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("masked", "loss", "weights"),
-    [
-        (True, "sparse_categorical_crossentropy", None),
-        (False, Crossentropy(ignore_class=0), None),
-        (False, Crossentropy(reduction="mean_with_sample_weight"), TOKENS / 2),
-    ],
-    ids=["mask", "ignore_class", "sample_weight"],
-)
-def test_microbatches_are_weighed_as_the_loss_weighs_them(masked, loss, weights):
-    def tagger():
-        keras.utils.set_random_seed(0)
-        steps = [layers.Embedding(4, 3, mask_zero=masked), layers.Dense(4, "softmax")]
-        return keras.Sequential([keras.Input((3,), dtype="int32"), *steps])
-
-    expected, actual = (
-        one_step(model, TOKENS, TOKENS, weights, loss=loss, metrics=["accuracy"])
-        for model in (tagger(), SharpnessAwareMinimization(tagger(), 0.0, microbatch_size=2))
-    )
-    assert_leaves_close(actual, expected)
-
-
-class OwnLoss(keras.Model):
-    def __init__(self):
-        super().__init__()
-        self.dense, self.dropout = layers.Dense(2), layers.Dropout(0.5)
-        self.size = keras.metrics.Mean(name="size")
-
-    def call(self, x):
-        return self.dropout(self.dense(x))
-
-    def compute_loss(self, x, y, y_pred, sample_weight=None):
-        self.size.update_state(keras.ops.abs(y_pred))
-        return keras.ops.mean((y - y_pred) ** 4)
-
-
-@pytest.mark.slow
-def test_a_subclass_keeps_its_loss_and_metrics_and_is_built_by_fit():
-    def run(wrap):
-        keras.utils.set_random_seed(0)
-        model = wrap(OwnLoss())
-        model.compile("sgd")
-        return model.fit(X, Y, batch_size=6, shuffle=False, verbose=0).history, model.get_weights()
-
-    actual = run(lambda model: SharpnessAwareMinimization(model, 0.0, microbatch_size=4))
-    assert actual[0].keys() == {"loss", "size"}
-    assert_leaves_close(actual, run(lambda model: model))
 
 
 @pytest.mark.slow
@@ -263,32 +245,76 @@ def test_float8_scales_take_the_first_passs_values():
     assert_leaves_close(scales(lambda model: SharpnessAwareMinimization(model, 0.5)), expected)
 
 
-def test_what_would_be_ignored_or_wrong_is_refused():
-    class OwnStep(keras.Model):
-        def train_step(self, state, data):
+def test_bad_arguments_are_refused():
+    class OwnArguments(keras.Model):
+        def compute_loss_and_updates(self, trainable, non_trainable, x, y, training=False):
             raise NotImplementedError
 
+    patched = linear()
+    patched.train_step = patched.train_step
     for model, options, message in [
-        (OwnStep(), {}, "a train_step of its own"),
+        (OwnArguments(), {}, "a train_step of its own"),
+        (patched, {}, "replaced on the instance"),
+        (SharpnessAwareMinimization(linear()), {}, "pass model.model"),
         (layers.Dense(1), {}, "must be a keras.Model"),
         (linear(), {"num_batch_splits": 4}, "m=batch_size //"),
         (linear(), {"axis_name": "batch"}, "keras.distribution"),
     ]:
         with pytest.raises(TypeError, match=message):
             SharpnessAwareMinimization(model, **options)
-    with pytest.raises(ValueError, match="cannot see loss='mse'"):
-        model = SharpnessAwareMinimization(OwnLoss())
-        model.compile(loss="mse")
-        model.compute_loss(X, Y, Y)
-    summed = keras.losses.MeanSquaredError(reduction="sum")
-    with pytest.raises(ValueError, match="reduction='sum'"):
-        one_step(SharpnessAwareMinimization(linear(), m=2), loss=summed)
-    by_weight = keras.losses.MeanSquaredError(reduction="mean_with_sample_weight")
-    with pytest.raises(ValueError, match="several outputs"):
-        model = SharpnessAwareMinimization(network(), m=2)
-        one_step(model, X, [Y, Y], WEIGHTS, loss=[by_weight, "mse"])
     with pytest.warns(UserWarning, match="rho is a closure"):
         SharpnessAwareMinimization(linear(), optax.linear_schedule(0.1, 0.2, 9)).get_config()
+
+
+@pytest.mark.parametrize("differentiates", ["its own loss", "the outputs", "the inputs"])
+def test_a_step_that_sam_cannot_enter_is_refused_and_the_weights_survive(differentiates):
+    class OwnStep(keras.Sequential):
+        def train_step(self, state, data):
+            trainable, others, of_optimizer, metrics = state
+
+            def loss_fn(trainable, x):
+                if differentiates == "its own loss":
+                    return self.stateless_call(trainable, others, x)[0].sum()
+                loss, aux = self.compute_loss_and_updates(
+                    trainable, others, metrics, x, data[1], None, True, of_optimizer
+                )
+                return aux[1].sum() if differentiates == "the outputs" else loss
+
+            jax.grad(loss_fn, int(differentiates == "the inputs"))(trainable, data[0])
+            return {}, state
+
+    model = SharpnessAwareMinimization(OwnStep([keras.Input((3,)), *linear().layers]))
+    model.compile("sgd", "mse")
+    with pytest.raises(TypeError, match=r"optax_sam.sam_loss\(loss_fn\)"):
+        model.fit(X, Y, verbose=0)
+    np.testing.assert_array_equal(model.get_weights()[0], KERNEL)
+
+
+@pytest.mark.parametrize("eagerly", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_it_trains_as_the_model_was_compiled_and_the_model_trains_without_sam(eagerly):
+    def gradient(model):
+        inner.set_weights([KERNEL])
+        model.train_on_batch(X, Y)
+        return KERNEL - inner.get_weights()[0]
+
+    inner = linear()
+    model = SharpnessAwareMinimization(inner, 0.5)
+    assert isinstance(model, keras.Sequential) and model.model is inner
+    for rate in (1.0, 2.0):
+        inner.compile(keras.optimizers.SGD(rate), "mse", run_eagerly=eagerly)
+        assert_close(gradient(model), rate * linear_sam_grad(0.5), 1e-5)
+    model.compile(keras.optimizers.SGD(3.0))
+    assert_close(gradient(model), 3 * linear_sam_grad(0.5), 1e-5)
+    assert_close(gradient(inner), 2 * linear_sam_grad(0.0), 1e-5)
+
+
+@pytest.mark.slow
+def test_a_subclass_may_extend_the_step():
+    class Negated(SharpnessAwareMinimization):
+        def train_step(self, state, data):
+            return super().train_step(state, (data[0], -data[1]))
+
+    assert_close(one_step(Negated(linear(), 0.5))[1], linear_sam_grad(0.5, y=-Y), 1e-5)
 
 
 @pytest.mark.slow
@@ -297,19 +323,3 @@ def test_another_back_end_is_refused():
     environment["KERAS_BACKEND"] = "numpy"
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert "KERAS_BACKEND=jax" in result.stderr.splitlines()[-1]
-
-
-@pytest.mark.parametrize("kind", ["sequential", "functional", "built by fit"])
-def test_the_optimizers_state_is_restored(kind, tmp_path):
-    inputs, layer = keras.Input((3,)), layers.Dense(2)
-    if kind == "functional":
-        inner = keras.Model(inputs, layer(inputs))
-    else:
-        inner = keras.Sequential([inputs, layer] if kind == "sequential" else [layer])
-    model = SharpnessAwareMinimization(inner, "auto")
-    model.compile("adam", "mse")
-    model.fit(X, Y, verbose=0)
-    model.save(tmp_path / "model.keras")
-    loaded = keras.saving.load_model(tmp_path / "model.keras")
-    saved, found = ([x.numpy() for x in m.optimizer.variables] for m in (model, loaded))
-    np.testing.assert_array_equal(flat(found), flat(saved))

@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 import optax_sam
 from optax_sam import parts
+from optax_sam._factored import clipping
 
 CLIP = 0.05
 
@@ -86,7 +87,7 @@ LAYERS = [
     lambda w, x: jnp.tanh(x @ w),
     lambda w, x: x + jnp.einsum("oi,bi->bo", w, jnp.sin(x)),
     lambda w, x: x * (1 + jnp.mean(w * w)) + jax.nn.softplus(x @ w),
-    lambda w, x: jnp.tanh(x @ (w * jnp.cos(x.sum()))),
+    lambda w, x: jnp.tanh(x @ (w * jnp.cos(x[0].sum()))),
     lambda w, x: x + jnp.tanh(w[jnp.argmax(x, axis=1)]),
     jax.checkpoint(lambda w, x: jax.nn.gelu(x @ w)),
     lambda w, x: jax.lax.scan(lambda h, _: (jnp.tanh(h @ w), None), x, length=2)[0],
@@ -354,3 +355,23 @@ def test_large_dense_leaves_of_any_size_side_by_side(sizes):
     np.testing.assert_allclose(optax_sam.per_example_grad_norms(loss_fn)(*args), sizes, rtol=1e-5)
     clipped = optax_sam.clipped_grad_sum(loss_fn, 1.5)(*args)
     np.testing.assert_allclose(clipped, np.minimum(sizes, 1.5).sum() * x[0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_examples_whose_tokens_cancel_are_clipped_like_the_others(large, monkeypatch):
+    if large:  # Large leaves wait for each other.
+        monkeypatch.setattr(clipping, "_LARGE", 1)
+    x, y = np.array(cancelling(1e-3)), np.asarray(normal(16, 1, 48))
+    x[::3, 1] *= -1e-3
+
+    def loss_fn(params, batch):
+        x, y = batch
+        return jnp.sum((x @ params[0] + 2 * x @ params[1]) * y) + 1e-3 * jnp.sum(params[2] * y)
+
+    params = normal(64, 48), normal(64, 48), normal(48)
+    grads = np.float64(x).sum(1)[:, :, None] * y
+    rows = np.hstack([grads.reshape(16, -1), 2 * grads.reshape(16, -1), 1e-3 * y[:, 0]])
+    norms = np.linalg.norm(rows, axis=1)
+    limit = float(np.sort(norms)[4])
+    fn = optax_sam.clipped_grad_sum(loss_fn, limit, microbatch_size=6)
+    assert_close(flat(jax.jit(fn)(params, (x, y))), np.minimum(1, limit / norms) @ rows, 1e-3)

@@ -96,7 +96,7 @@ def check(compute, grad, params, batch):
         spread = rows.var(0).sum() ** 0.5
         if norms.max() < 1e18:
             assert_within(variance, rows.var(0), errors.max() * (2 * spread + errors.max()), "var")
-        assert_within(flat(found["sam"]), second.mean(0), second_errors.mean(), "sam")
+        assert_within(flat(found["sam"]), second.sum(0), second_errors.sum(), "sam")
 
 
 @pytest.mark.slow

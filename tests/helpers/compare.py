@@ -18,11 +18,16 @@ def assert_close(actual, expected, tolerance):
 
 
 def assert_leaves_close(actual, expected, tolerance=2e-5):
-    """Equal trees and shapes, within `tolerance` of each leaf's largest entry, or of 0.1."""
+    """Equal trees and shapes, within `tolerance` of each leaf's largest entry.
+
+    A leaf that cancels to nothing is left with the rounding of the others.
+    """
+    sizes = [np.max(np.abs(np.asarray(y, complex)), initial=0) for y in jax.tree.leaves(expected)]
+    rounding = min(tolerance, 1e-6) * max(sizes, default=0)
 
     def check(x, y):
         assert np.shape(x) == np.shape(y)
-        size = max(np.max(np.abs(y), initial=0), 0.1)
-        np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * size, equal_nan=False)
+        allowed = max(tolerance * np.max(np.abs(y), initial=0), rounding)
+        np.testing.assert_allclose(x, y, rtol=0, atol=allowed, equal_nan=False)
 
     jax.tree.map(check, actual, expected)

@@ -61,11 +61,13 @@ HEADS = {
     "masked": lambda p, b, h: jnp.sum(b["scale"] * _scores(p, h)),
     "squared": lambda p, b, h: jnp.sum(b["scale"][..., None] * (jnp.tanh(h) - 1) ** 2),
     "pairwise": lambda p, b, h: jax.nn.softplus(_scores(p, h[:, 0]) - _scores(p, h[:, -1])).sum(),
-    "style": lambda p, b, h: jnp.sum((_gram(h[:, :1]) - _gram(h[:, -1:])) ** 2) + h[0, 0, 0] / 1e3,
+    "style": lambda p, b, h: (
+        jnp.sum((_gram(h[:, :1]) - _gram(h[:, -1:])) ** 2) + h[:, 0, 0].sum() / 1e3
+    ),
     "tied": lambda p, b, h: jnp.sum(b["scale"] * jax.nn.logsumexp(jnp.tanh(h) @ p["table"].T, -1)),
     "decayed": lambda p, b, h: (
         jnp.sum(b["scale"] * _scores(p, h))
-        + 1e-3 * b["scale"][0, 0] * sum(jnp.sum(p[name] ** 2) for name in ("first", "table"))
+        + 1e-3 * jnp.sum(b["scale"][:, 0] * sum(jnp.sum(p[n] ** 2) for n in ("first", "table")))
     ),
 }
 

@@ -109,11 +109,11 @@ def test_matches_netket(case, wide):
 
 
 class Mixed:
-    """A problem with matrices wide enough to be factored, and NaN in its padding."""
+    """A problem with NaN in its padding, and 24 equations."""
 
     damping, momentum = 0.05, 0.5
 
-    def __init__(self):
+    def __init__(self, spins, hidden, last):
         rng = np.random.default_rng(0)
 
         def normal(*shape, kind=float):
@@ -121,12 +121,12 @@ class Mixed:
             return 0.2 * x
 
         self.params = {
-            "w": normal(10, 12),
-            "b": normal(12),
-            "z": normal(12, 10, kind=complex),
-            "u": normal(10, kind=complex),
+            "w": normal(spins, hidden),
+            "b": normal(hidden),
+            "z": normal(hidden, last, kind=complex),
+            "u": normal(last, kind=complex),
         }
-        samples, energies = rng.choice([-1.0, 1.0], (12, 10)), normal(12, kind=complex)
+        samples, energies = rng.choice([-1.0, 1.0], (12, spins)), normal(12, kind=complex)
         weights = np.concatenate([np.zeros(3), rng.uniform(1, 5, 9)])  # A device of padding.
         self.jacobian = differences(
             lambda p: np.array([mixed(p, s, np) for s in samples]), self.params
@@ -154,9 +154,10 @@ class Mixed:
         return states
 
 
-@pytest.fixture(scope="module")
-def problem():
-    return Mixed()
+# Matrices wide enough to be factored, and 22 real parameters.
+@pytest.fixture(scope="module", params=[(10, 12, 10), (4, 2, 2)], ids=["wide", "tall"])
+def problem(request):
+    return Mixed(*request.param)
 
 
 def stepper(tx):
@@ -205,6 +206,7 @@ def test_jit_with_sharded_samples_keeps_the_state_replicated(problem, kind):
     assert all(x.sharding.is_fully_replicated for x in jax.tree.leaves(states))
 
 
+@pytest.mark.slow
 def test_inject_hyperparams_with_complex_parameters(problem, x64):
     inject = optax.inject_hyperparams(optax_sam.minsr, static_args="log_psi")
     tx = inject(mixed, damping=7.0)
@@ -237,11 +239,12 @@ def test_a_real_wave_function_has_no_phase():
     np.testing.assert_array_equal(flatten(phase), np.zeros(4))
 
 
-def test_gauss_newton_on_a_tree_of_real_and_complex_residuals(x64):
+@pytest.mark.parametrize("count", [7, 20], ids=["wide", "tall"])
+def test_gauss_newton_on_a_tree_of_real_and_complex_residuals(count, x64):
     rng = np.random.default_rng(1)
     params = {"w": rng.normal(size=(8, 9)) / 3, "v": rng.normal(size=(9, 2)) * (1 + 0.5j)}
-    batch = rng.normal(size=(7, 8)), rng.normal(size=(7, 2))
-    weights = np.arange(7)
+    batch = rng.normal(size=(count, 8)), rng.normal(size=(count, 2))
+    weights = np.arange(count)
 
     def residual_fn(p, example, xp=jnp):
         hidden = xp.tanh(example[0] @ p["w"])
@@ -308,6 +311,34 @@ def test_duplicates_with_tiny_damping_give_the_least_squares_step_and_a_flag():
         )
         info = optax_sam.get_solver_info(state)
         assert info.used_pseudo_inverse and not info.failed
+
+
+@pytest.mark.parametrize("offset", [0, 300])
+def test_float32_with_few_parameters_and_fewer_distinct_samples(offset):
+    rng = np.random.default_rng(5)
+    samples = np.float32(offset + np.resize(rng.choice([-1, 1], (20, 2, 8)), (128, 2, 8)))
+    energies = np.float32(np.resize(rng.normal(size=20), 128))
+    params, jacobian = bilinear_problem(samples)
+    for damping in np.geomspace(1e-2, 1e-8, 7) * (1 + offset) ** 2:
+        direction, state = step_of_bilinear(damping, params, samples, energies)
+        expected = dense_step(jacobian, energies.astype(float), None, damping, center=True)
+        is_whole = not optax_sam.get_solver_info(state).used_pseudo_inverse
+        assert is_whole or damping < 1e-4 * (1 + offset) ** 2
+        if is_whole or not offset:
+            assert_vector_close(direction, expected, 1e-3)
+
+
+@jax.jit
+def step_of_bilinear(damping, params, samples, energies):
+    return one_step(
+        optax_sam.minsr(bilinear, damping), params, samples=samples, local_energies=energies
+    )
+
+
+def test_many_examples_of_a_small_model_need_no_kernel():
+    tx, w = optax_sam.gauss_newton(lambda w, x: jnp.tanh(x @ w), 1e-3), jnp.ones(10)
+    lowered = jax.jit(tx.update).lower(None, tx.init(w), w, batch=jnp.ones((100_000, 10)))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 40 * 2**20  # Not 37 GiB.
 
 
 def test_the_jacobian_is_not_stored(x64):

@@ -11,8 +11,11 @@ from helpers.compare import assert_leaves_close
 from helpers.loop_oracle import CLIP, loss_fn, weights_of
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
+from speed import operations
 
 import optax_sam
+from optax_sam._base import hardware
+from optax_sam._batching import pairs, vectors
 
 PARAMS, BATCH = oracle.make_problem(12, (24, 32, 16))
 BATCH = oracle.reweigh(BATCH, [1, 0, 2] * 4, nan_rows=[1, 10])
@@ -42,6 +45,38 @@ def test_equals_a_loop_with_padding_and_aux(rows, columns, options, strict):
     batch = part(rows)
     expected = GRAM[rows, columns], np.nan_to_num(batch["x"]) * (batch["weight"] > 0)[:, None]
     assert_leaves_close(jax.jit(fn)(PARAMS, batch, part(columns)), expected)
+
+
+@pytest.mark.parametrize(
+    ("factored", "in_flight", "stored"),
+    [(False, 1, 5), pytest.param(False, 2, 12, marks=pytest.mark.slow), (True, 2, 5)],
+)
+def test_a_stored_block_is_filled_a_few_examples_at_a_time(
+    factored, in_flight, stored, monkeypatch
+):
+    monkeypatch.setattr(pairs, "block_size", lambda *_: in_flight)
+    monkeypatch.setattr(vectors.Vectors, "cost_in_pairs", 100)
+    options = {"example_weights": weights_of, "microbatch_size": stored, "factored": factored}
+    options |= {"has_aux": True}
+
+    def with_aux(params, batch):
+        return loss_fn(params, batch), batch["x"][0]
+
+    gram = jax.jit(optax_sam.per_example_gram(with_aux, **options))(PARAMS, part(slice(11)))
+    cross = jax.jit(make(with_aux, **options))(PARAMS, part(slice(11)), BATCH)
+    aux = (np.nan_to_num(BATCH["x"]) * (BATCH["weight"] > 0)[:, None])[:11]
+    assert_leaves_close((gram, cross), ((GRAM[:11, :11], aux), (GRAM[:11], aux)))
+    np.testing.assert_array_equal(gram[0], gram[0].T)
+
+
+@pytest.mark.parametrize(("gib", "gradients"), [(2, 9), (8, 3), (64, 2)])
+def test_more_memory_saves_gradients(gib, gradients):
+    """A gradient takes 256 MiB, so 2, 8 or all 16 are stored."""
+    loss = lambda w, x: jnp.sum(x @ jnp.tanh(w))  # noqa: E731
+    w, x = (jax.ShapeDtypeStruct(s, np.float32) for s in [(8192, 8192), (16, 1024, 8192)])
+    with hardware.accelerator(gib * hardware.GIB):
+        work = operations.count(optax_sam.per_example_cross_gram(loss), w, x, x)
+    assert work / operations.count(jax.grad(loss), w, x) == pytest.approx(gradients, rel=0.02)
 
 
 def test_sequences_of_which_only_the_short_are_factored():

@@ -59,6 +59,13 @@ PROJECTIONS = [
     lambda g: norm(Q.T @ g.T @ P),
     lambda g: jnp.einsum("abq,br->raq", g.reshape(4, 12, -1), P[:12]),
 ]
+COVARIANCES = [
+    lambda g: g @ g.conj().mT,
+    lambda g: g.conj().mT @ g,
+    lambda g: jnp.einsum("...pq,...pr->rq", g, g),
+    lambda g: g @ (P.T @ g).mT,
+    lambda g: (g @ g.mT) / jnp.sum(g**2),
+]
 SCALINGS = [
     lambda g: g / jnp.maximum(norm(g), 30),
     lambda g: g * jnp.tanh(norm(g) / 30) + g / norm(g) ** 2,
@@ -135,7 +142,9 @@ def check(problem, forms, *, factored=True):
 
 
 @pytest.mark.parametrize(
-    "forms", [NORMS, INNER_PRODUCTS, PROJECTIONS, SCALINGS], ids=["norm", "inner", "sides", "scale"]
+    "forms",
+    [NORMS, INNER_PRODUCTS, PROJECTIONS, COVARIANCES, SCALINGS],
+    ids=["norm", "inner", "sides", "covariance", "scale"],
 )
 def test_forms_stay_factored(forms):
     check(products(2), forms)
@@ -146,18 +155,35 @@ def test_squares_of_one_token_stay_factored():
 
 
 def test_stacked_layers_stay_factored():
-    check(products(2, layers=(LAYERS,)), BY_LAYER)
+    check(products(2, layers=(LAYERS,)), BY_LAYER + COVARIANCES[1:3])
+
+
+def test_factors_larger_than_the_gradient_are_kept_only_for_a_use_that_shrinks_them():
+    check(products(24), PROJECTIONS[:3])
+    assert "rank 24" in check(products(24), [PROJECTIONS[0], norm], factored=False)
+    assert "rank 200" in check(products(200), COVARIANCES[:1], factored=False)
+
+
+def test_a_covariance_of_tokens_that_cancel_keeps_its_digits():
+    loss_fn, w, (a, b), _ = products(2)
+    a[:2, 1], b[:2, 1] = -a[:2, 0] + 1e-3 * a[:2, 1], b[:2, 0]
+    grads = np.float64(a).mT @ np.float64(b)
+    actual = jax.jit(optax_sam.per_example_map(loss_fn, lambda g: g.T @ g))(w, (a, b))
+    for found, expected in zip(actual, grads.mT @ grads, strict=True):
+        assert np.abs(found - expected).max() < 1e-3 * np.abs(expected).max()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("problem", "forms"),
     [
+        (products(2, np.complex64), COVARIANCES[:4]),
+        (lookups(), COVARIANCES),
         (products(1, np.complex64), NORMS + OF_COMPLEX + PROJECTIONS + SCALINGS + SQUARES),
         (lookups(), NORMS[::3] + INNER_PRODUCTS[::3] + PROJECTIONS + SCALINGS),
         (decayed(), NORMS[::3] + INNER_PRODUCTS[::3] + PROJECTIONS + SCALINGS[:3]),
     ],
-    ids=["complex", "lookups", "decayed"],
+    ids=["complex covariances", "covariances of lookups", "complex", "lookups", "decayed"],
 )
 def test_other_kinds_of_gradient_stay_factored(problem, forms):
     check(problem, forms)

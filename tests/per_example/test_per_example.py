@@ -107,18 +107,6 @@ def test_identical_examples_get_their_own_dropout_masks(microbatch_size):
         assert_leaves_close(fn(w, x, key), expected)
 
 
-def test_batch_statistics_of_one_example_give_zero_gradients_which_diagnose_reports():
-    def normalized(w, batch):
-        hidden = batch["x"] @ w
-        return jnp.mean(((hidden - hidden.mean(0))[:, :2] - batch["y"]) ** 2)
-
-    assert_leaves_close(
-        jax.jit(make("per_example_grad", normalized))(PARAMS["w"], BATCH)[0], np.zeros((3, 5))
-    )
-    report = optax_sam.diagnose(normalized, PARAMS["w"], BATCH)
-    assert "independent" in " ".join(report.warnings)
-
-
 def test_keys_in_the_batch_are_left_as_they_are():
     def noisy(w, keys):
         return w * jax.random.normal(keys[0]), keys[0]
@@ -143,11 +131,11 @@ def test_awkward_leaves_keep_their_dtypes():
     }
     x = np.float32([1, 3])
     names = ["per_example_grad", "per_example_gram", "per_example_grad_moments", "clipped_grad_sum"]
-    with pytest.warns(UserWarning, match="dtype=jnp.float32"):
-        grads, gram, (mean, variance), clipped = jax.jit(
-            lambda params: [make(name, awkward)(params, x) for name in names]
-        )(params)
-    for tree, leading in [(grads, (2,)), (mean, ()), (clipped, ())]:
+    grads, gram, (mean, variance), clipped = jax.jit(
+        lambda params: [make(name, awkward)(params, x) for name in names]
+    )(params)
+    assert clipped["half"].dtype == np.float32  # Rounding would break its bound.
+    for tree, leading in [(grads, (2,)), (mean, ())]:
         types = jax.tree.map(lambda x: (x.shape, x.dtype), tree)
         assert types == jax.tree.map(lambda x, n=leading: (n + x.shape, x.dtype), params)
     assert_leaves_close(grads["z"], 1j * x)  # As `jax.grad` has it.

@@ -48,25 +48,35 @@ def test_uneven_batches_equal_one_jitted_batch(name, capsys):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         whole = jax.jit(functools.partial(measure, loss_fn, **options))(W, X, key=KEY)
     assert not capsys.readouterr().err
-    pieces = measure(counted, W, batches=BATCHES, key=KEY, **options)
-    assert_allclose(getattr(pieces, field), getattr(whole, field), rtol=2e-5)
+    streamed = measure(counted, W, batches=BATCHES, key=KEY, **options)
+    assert_allclose(getattr(streamed, field), getattr(whole, field), rtol=2e-5)
     calls_per_trace = 3 if name == "average_case" else 1
-    assert shapes == [(4, 3)] * calls_per_trace + [(3, 3)] * calls_per_trace
+    # For each size: two traces that look for a count of tokens, and the measurement's own.
+    assert shapes == [
+        (n, 3) for size in (4, 3) for n in (size, 2 * size, *[size] * calls_per_trace)
+    ]
     assert name in capsys.readouterr().err
 
 
-def test_example_weights_weigh_batches_and_drop_padding(capsys):
+@pytest.mark.parametrize(
+    ("example_weights", "wrap"),
+    [(lambda batch: batch["tokens"], lambda fn: fn), (None, lambda fn: fn), (None, jax.jit)],
+)
+def test_batches_count_by_their_tokens_and_padding_is_dropped(example_weights, wrap, capsys):
+    @wrap
     def weighted(w, batch):
-        return jnp.average((batch["x"] @ w) ** 2, weights=batch["tokens"])
+        return jnp.sum((batch["x"] @ w) ** 2 * batch["tokens"]) / batch["tokens"].sum()
 
     tokens = np.array([0, 0, 0, 0, 1, 9, 0, 2, 1, 1, 0, 3], np.float32)
     x = np.r_[X[:1], X]
-    batches = [{"x": x[i : i + 4], "tokens": tokens[i : i + 4]} for i in (0, 4, 8)]
+    batches = [
+        {"x": x[rows], "tokens": tokens[rows]} for rows in np.split(np.arange(12), [4, 8, 11])
+    ]
     top = sharpness.top_eigenvalues(
         weighted,
         W,
         batches=batches,
-        example_weights=lambda b: b["tokens"],
+        example_weights=example_weights,
         key=KEY,
         k=2,
         progress=False,
@@ -74,6 +84,18 @@ def test_example_weights_weigh_batches_and_drop_padding(capsys):
     assert_allclose(top.values, np.linalg.eigvalsh(2 * x.T * tokens @ x / 17)[:0:-1], rtol=1e-5)
     assert top.products == 5
     assert not capsys.readouterr().err
+
+
+def test_batches_sharded_over_explicit_axes_count_by_their_tokens():
+    def weighted(w, batch):
+        return jnp.sum((batch[0] @ w) ** 2 * batch[1]) / batch[1].sum()
+
+    x, tokens = X[:8], np.array([1, 0, 0, 1, 5, 2, 0, 9], np.float32)
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        batches = [jax.device_put((x[i : i + 4], tokens[i : i + 4]), jax.P("data")) for i in (0, 4)]
+        top = sharpness.top_eigenvalues(weighted, jnp.asarray(W), batches=batches, key=KEY)
+    assert_allclose(top.values, np.linalg.eigvalsh(2 * x.T * tokens @ x / 18)[-1:], rtol=1e-5)
 
 
 def test_vmap_over_parameters():
@@ -225,7 +247,7 @@ def test_the_extras_are_optional(monkeypatch):
     fresh = importlib.import_module("optax_sam.sharpness")
     arguments = {"params": 1.0, "batches": [X], "directions": 1.0, "points": 3}
     assert_allclose(fresh.loss_surface(lambda w, x: w * w, **arguments).losses, [0, 1, 4])
-    with pytest.raises(ImportError, match="pip install tqdm"):
+    with pytest.raises(ImportError, match="needs tqdm"):
         fresh.loss_surface(lambda w, x: w * w, **arguments, progress=True)
     with pytest.raises(ImportError, match="needs matplotlib"):
         importlib.import_module("optax_sam.plot")

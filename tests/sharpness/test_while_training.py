@@ -57,7 +57,8 @@ def test_a_mask_takes_a_block_and_goes_with_whole_trees():
     found = top(loss_fn, PARAMS, (X, Z), start=PARAMS, **options)
     assert found.vectors["a"] is None
     assert_allclose(found.values, largest(HESSIAN[4:, 4:] / DIAGONAL["b"][:, None]), rtol=1e-5)
-    assert_allclose(top(loss_fn, PARAMS, (X, Z), start=found, **options).values, found.values, 1e-5)
+    again = top(loss_fn, PARAMS, (X, Z), start=found, microbatch_size=5, **options)
+    assert_allclose(again.values, found.values, rtol=1e-5)
 
 
 def test_an_nnx_model_takes_its_own_state_as_preconditioner():
@@ -71,7 +72,7 @@ def test_microbatches_count_by_their_weights_and_are_all_the_loss_sees():
     weights, sizes = np.float32([0, 0, 0, 0, 0, 1, 9, 0, 2, 1, 1, 3]), set()
 
     def weighted(w, batch):
-        sizes.add(len(batch[0]))
+        jax.debug.callback(lambda x: sizes.add(len(x)), batch[0])
         return jnp.average((batch[0] @ w) ** 2, weights=batch[1])
 
     options = {"microbatch_size": 5, "example_weights": lambda batch: batch[1]}
@@ -92,34 +93,46 @@ def test_a_warm_start_saves_products():
     assert_allclose(warm.values, [2.02], rtol=1e-5)
 
 
-@pytest.mark.parametrize("bulk", [1.0, 1.9])
+@pytest.mark.parametrize("rest", [1.0, 1.9])
 @pytest.mark.parametrize("entry", [1.0, 0.0, np.nan])
-def test_a_start_that_has_been_overtaken_or_is_useless_does_not_mislead(bulk, entry):
-    curvatures = np.r_[2, 2.1, np.linspace(0, bulk, 3000)].astype(np.float32)
+def test_a_start_that_has_been_overtaken_or_is_useless_does_not_mislead(rest, entry):
+    curvatures = np.r_[2, 2.1, np.linspace(0, rest, 3000)].astype(np.float32)
     start = np.r_[entry, np.zeros(3001)].astype(np.float32)
     found = top(quadratic, 0 * curvatures, curvatures, start=start)
     assert_allclose(found.values, [2.1], rtol=1e-4)
 
 
-@pytest.mark.parametrize("inner_jit", [False, True])
-def test_a_repeated_call_compiles_nothing_and_still_sees_its_closure(inner_jit, caplog):
-    def measure(scale, **options):
-        def scaled(params, batch):
-            times = jax.jit if inner_jit else lambda fn: fn
-            return loss_fn(times(lambda p: {**p, "a": scale * p["a"]})(params), batch)
-
-        batches = [(X[rows], Z[rows]) for rows in np.s_[:7, 7:]]
-        return top(scaled, PARAMS, batches=batches, progress=False, **options)
-
-    ones, twos = np.ones(4, np.float32), np.full(4, 2, np.float32)
-    first = measure(ones, start=measure(ones).vectors)
+def test_a_repeated_call_of_a_jitted_loss_compiles_nothing(caplog):
+    batches = [(X[rows], Z[rows]) for rows in np.s_[:7, 7:]]
+    measure = functools.partial(
+        top, jax.jit(loss_fn), batches=batches, mask={"a": False, "b": True}
+    )
+    first = measure(PARAMS, start=measure(PARAMS).vectors)
     with jax.log_compiles():
-        measure(ones if inner_jit else twos, start=first.vectors)
+        measure(DIAGONAL, start=first.vectors)
         assert not [record for record in caplog.records if "ompil" in record.message]
         jax.jit(lambda: 0)()
         assert [record for record in caplog.records if "ompil" in record.message]
-    scale = np.r_[twos, np.ones(6)]
-    assert_allclose(measure(twos).values, largest(scale[:, None] * HESSIAN * scale), rtol=1e-5)
+
+
+def test_a_repeated_call_sees_what_a_closure_or_a_fixed_leaf_holds_now():
+    def scaled(params, batch):
+        return scale * loss_fn(params, batch)
+
+    product = jax.jit(lambda p: p["a"][0] * p["b"] @ p["b"] / 2)
+    for scale in (1.0, 3.0):
+        assert_allclose(top(scaled, PARAMS, (X, Z)).values, scale * largest(HESSIAN), rtol=1e-5)
+        found = top(product, {**PARAMS, "a": scale * PARAMS["a"]}, mask={"a": False, "b": True})
+        assert_allclose(found.values, [scale], rtol=1e-5)
+
+
+def test_a_mask_takes_a_block_for_the_trace_and_the_density():
+    options = {"key": jax.random.key(0), "mask": lambda params: {"a": True, "b": False}}
+    half = {**PARAMS, "b": PARAMS["b"].astype(jnp.bfloat16)}
+    trace = sharpness.hessian_trace(loss_fn, half, (X, Z), samples=400, **options)
+    assert abs(trace.mean - np.trace(HESSIAN[:4, :4])) < 3 * trace.stderr < np.trace(HESSIAN) / 20
+    nodes, _ = sharpness.spectral_density(loss_fn, half, (X, Z), samples=1, steps=4, **options)
+    assert_allclose(nodes, np.linalg.eigvalsh(HESSIAN[:4, :4]), rtol=1e-4)
 
 
 @pytest.mark.parametrize(

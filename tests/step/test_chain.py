@@ -1,4 +1,4 @@
-"""`sam` as a transformation, among other links and in a training loop."""
+"""`sam` as a transformation, among other transformations and in a training loop."""
 
 import functools
 
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from helpers import loop_oracle
 from helpers.compare import assert_close, flat
 from helpers.problems import (
     classifier_loss,
@@ -39,7 +40,7 @@ BASES = {
 
 
 @pytest.mark.parametrize("name", BASES)
-def test_the_next_link_receives_sams_gradient(name, x64):
+def test_the_next_transformation_receives_sams_gradient(name, x64):
     base = optax.with_extra_args_support(BASES[name]())
     tx = optax.chain(sam(0.3), base)
     params = expected = reference_params()
@@ -51,14 +52,6 @@ def test_the_next_link_receives_sams_gradient(name, x64):
         updates, base_state = base_update(grads, base_state, expected, value=1.0)
         expected = optax.apply_updates(expected, updates)
     assert_close((params, state[1]), (expected, base_state), 1e-9)
-
-
-def test_a_link_before_sam_only_steers_the_ascent(x64):
-    params, batch = reference_params(), reference_batches()[0]
-    tx = optax.chain(optax.clip_by_global_norm(1e-3), sam(0.3))
-    grads = numpy_grad(params, batch)
-    updates, _ = tx.update(grads, tx.init(params), params, value_fn=classifier_loss, batch=batch)
-    assert_close(updates, numpy_sam_grad(params, batch, 0.3), 1e-12)
 
 
 def test_rho_zero_is_exactly_the_base_optimizer():
@@ -86,7 +79,7 @@ def test_a_schedule_is_followed_under_scan_and_counts_match(x64):
     assert info.grad_norm[0] == pytest.approx(np.linalg.norm(flat(first)), rel=1e-12)
     moved = optax.tree.add_scale(params, 0.5 / np.linalg.norm(flat(first)), first)
     np.testing.assert_allclose(info.perturbed_loss[0], classifier_loss(moved, batches[0]), 1e-12)
-    assert np.isnan(info.loss).all()  # The caller took the first gradient.
+    np.testing.assert_allclose(info.loss[0], classifier_loss(params, batches[0]), 1e-12)
     assert [int(count) for _, count in optax.tree.get_all_with_path(state, "count")] == [6, 6]
 
 
@@ -174,6 +167,8 @@ def test_overflow_in_the_second_pass_alone_is_seen():
 @pytest.mark.filterwarnings("ignore:params.* is bfloat16")
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_donated_steps_trace_once(dtype):
+    if dtype == jnp.bfloat16 and not jax.config.read("jax_disable_most_optimizations"):
+        pytest.skip("On some CPUs, LLVM aborts on these tiny bfloat16 matrices.")
     tx = optax.chain(sam(), optax.adam(0.01))
     chex.clear_trace_counter()
     step = jax.jit(chex.assert_max_traces(training_step(tx), 1), donate_argnums=(0, 1))
@@ -187,9 +182,103 @@ def test_donated_steps_trace_once(dtype):
 def test_a_step_takes_two_gradients():
     loss_fn, passes = counting(classifier_loss)
     tx, params = optax.chain(sam(), optax.adam(0.01)), reference_params()
-    jax.jit(training_step(tx, loss_fn))(params, tx.init(params), reference_batches()[0])
+    tx.update(None, tx.init(params), params, value_fn=loss_fn, batch=reference_batches()[0])
     jax.effects_barrier()
     assert sorted(passes) == ["backward"] * 2 + ["forward"] * 2
+
+
+def scanned_with_dropout(params, batch):
+    def layer(x, key):
+        return jax.nn.gelu(x @ params["w"]) * jax.random.bernoulli(key, 0.9, x.shape), None
+
+    keys = jax.random.split(jax.random.key(0))
+    x, _ = jax.lax.scan(jax.checkpoint(layer), batch["x"], keys)
+    return jax.jit(loop_oracle.loss_fn)(params, {**batch, "x": x})
+
+
+@pytest.mark.parametrize(
+    ("method", "loss_fn"),
+    [
+        (sam(), scanned_with_dropout),
+        (sam(ascent_stride=4), loop_oracle.loss_fn),
+        (optax_sam.momentum_sam(0.1, decay=0.9), loop_oracle.loss_fn),
+    ],
+)
+def test_passing_the_plain_gradient_costs_nothing(method, loss_fn):
+    params, batch = loop_oracle.make_problem(16, (64, 64, 64))
+
+    def cost(gradient):
+        def step(params, state, batch):
+            grads = gradient(params, batch)
+            return method.update(grads, state, params, value_fn=loss_fn, batch=batch)
+
+        compiled = jax.jit(step).lower(params, method.init(params), batch).compile()
+        return compiled.cost_analysis()["flops"], compiled.memory_analysis().temp_size_in_bytes
+
+    assert cost(jax.grad(loss_fn)) == cost(lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    "other_loss",
+    [
+        lambda params, batch: scanned_with_dropout(params, {**batch, "y": batch["x"]}),
+        lambda params, batch: scanned_with_dropout(params, batch) * 1.5,
+        lambda params, batch: jax.jit(lambda p: loop_oracle.loss_fn(p, batch))(params),
+    ],
+)
+def test_a_gradient_that_is_computed_almost_alike_is_kept(other_loss):
+    (params, batch), tx = loop_oracle.make_problem(4, (3, 3, 3)), sam(0.0)
+
+    @jax.jit
+    def step(params, batch):
+        grads = jax.grad(other_loss)(params, batch)
+        extras = {"value_fn": scanned_with_dropout, "batch": batch}
+        return tx.update(grads, tx.init(params), params, **extras)[0], grads
+
+    assert_close(*step(params, batch), 1e-5)
+
+
+def test_loops_that_differ_only_inside_are_told_apart():
+    def loss(factor, w):
+        return jax.lax.scan(lambda x, _: (jnp.sin(factor * x * w), None), 1.0, length=2)[0]
+
+    def step(w):
+        grads = jax.grad(functools.partial(loss, 2.0))(w)
+        value_fn = functools.partial(loss, 3.0)
+        return sam(0.0).update(grads, sam().init(w), w, value_fn=value_fn)[0], grads
+
+    np.testing.assert_allclose(*jax.jit(step)(0.3), rtol=1e-6)
+    np.testing.assert_allclose(*jax.jit(jax.jacfwd(step))(0.3), rtol=1e-5)
+    np.testing.assert_allclose(*jax.jit(jax.jacrev(step))(0.3), rtol=1e-5)
+
+
+def test_a_value_fn_with_keywords_gets_all_but_optax_s_own():
+    def value_fn(w, **settings):
+        assert settings.keys() == {"scale"}
+        return settings["scale"] * w**2
+
+    updates, _ = sam(0.5).update(
+        None, sam().init(1.0), 1.0, value_fn=value_fn, scale=2.0, value=7.0
+    )
+    assert updates == 6.0
+
+
+@pytest.mark.parametrize("tx", [sam(microbatch_size=2), sam("auto", ascent_stride=2)])
+def test_an_eager_loop_compiles_once_and_sees_what_has_changed(tx, caplog):
+    (params, batch), settings = loop_oracle.make_problem(4), {}
+
+    def value_fn(params, batch):
+        return settings["scale"] * loop_oracle.loss_fn(params, batch)
+
+    norms = []
+    for scale in (1.0, 2.0, 3.0):
+        settings["scale"] = jnp.float32(scale)
+        caplog.clear()
+        with jax.log_compiles():
+            _, state = tx.update(None, tx.init(params), params, value_fn=value_fn, batch=batch)
+        norms.append(get_info(state).grad_norm)
+    assert "Finished XLA compilation" not in caplog.text
+    np.testing.assert_allclose(norms, norms[0] * np.array([1, 2, 3]), rtol=1e-5)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -91,6 +91,25 @@ def test_it_holds_back_while_the_gradients_partly_agree(signal, share):
     np.testing.assert_allclose(rho[50], 0.5 * share, rtol=0.2)
 
 
+@pytest.mark.parametrize(
+    "tx",
+    [sam("auto"), sam("auto", m=1), sam("auto", ascent_stride=2)],
+    ids=["whole", "m", "stride"],
+)
+def test_it_backs_off_from_where_the_loss_is_not_finite(tx):
+    def loss(variances, batch):
+        return jnp.mean(batch * jnp.sum(jnp.log(variances / 1e-4) ** 2))
+
+    rho, grads = hold(tx, loss, jnp.array([6e-5, 8e-5]), jnp.ones(2), steps=100)
+    assert np.isfinite(grads).all() and 1e-7 < rho[-1] < 6e-5
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e3, 1e6])
+def test_the_radius_of_a_bowl_is_in_proportion_to_the_weights(scale):
+    rho, _ = hold(sam("auto"), lambda w: w @ w, scale * W, steps=300)
+    np.testing.assert_allclose(rho[-1], 0.75 * scale, rtol=0.02)
+
+
 def test_a_schedule_is_followed_from_zero():
     strength = optax.linear_schedule(0.0, 0.8, 80)
     rho, _ = hold(sam(auto_rho(strength)), lambda w: w @ w, W, steps=70)
@@ -148,7 +167,7 @@ def test_replicas_are_identical_and_equal_one_device(make, options, layout):
     ("tx", "gradients"),
     [
         (sam("auto"), 2),
-        (sam("auto", ascent_stride=4), 1.25),
+        (sam("auto", ascent_stride=4), 1.25 + 1 / 16),
         (optax_sam.momentum_sam("auto", decay=0.9), 1.1),
     ],
 )

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import optax_sam
 from optax_sam import sam_grad
+from optax_sam._step import rounding
 
 pytestmark = pytest.mark.filterwarnings("ignore:params.* is b?float16")
 
@@ -116,3 +117,33 @@ def test_second_order_differentiates_through_the_rounding():
     expected = second + 0.5 / 2**0.5 * curvature * (second - second.mean())
     grads = jax.jit(sam_grad(loss_fn, 0.5, second_order=True))(w)
     assert_close(np.asarray(grads, float), expected, 2e-2)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_only_entries_with_a_step_move_and_only_to_a_neighbour(dtype):
+    info = jnp.finfo(dtype)
+    edges = np.array([0, max(float(info.smallest_subnormal), 2**-126), -info.max, np.inf], dtype)
+    np.testing.assert_array_equal(jax.jit(rounding.add)(edges, np.zeros(4, "float32")), edges)
+    assert jax.jit(rounding.add)(edges, np.ones(4, "float32"))[-1] == np.inf
+    all_bits_set = np.full(4, 2**31 - 1, "uint32").view("float32")  # A GPU's NaN.
+    assert jnp.isnan(jax.jit(rounding.add)(edges, all_bits_set)).all()
+
+    size = np.geomspace(1e-8, 1e3, 4096, dtype="float32")
+    w, step = (size * normal(0, 4096)).astype(dtype), 0.01 * size * normal(1, 4096)
+    moved, exact = np.asarray(jax.jit(rounding.add)(w, step)), np.float32(w) + step
+    above, below = (np.nextafter(moved, np.array(x, dtype)) for x in (np.inf, -np.inf))
+    assert np.all((np.float32(below) < exact) & (exact < np.float32(above)))
+
+
+def test_a_step_takes_no_more_memory_than_in_float32(on_cpu):
+    def loss_fn(layers, x):
+        for layer in layers:
+            x = x + jnp.tanh(x @ layer)
+        return jnp.mean(jnp.sin(x))
+
+    def size(dtype):
+        w, x = jax.ShapeDtypeStruct((1024, 1024), dtype), jax.ShapeDtypeStruct((8, 1024), dtype)
+        used = jax.jit(sam_grad(loss_fn)).lower([w] * 4, x).compile().memory_analysis()
+        return used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
+
+    assert size(jnp.bfloat16) <= 1.1 * size(jnp.float32)

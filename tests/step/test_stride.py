@@ -18,17 +18,16 @@ WEIGHTED = oracle.reweigh(BATCH, [1, 2, 0, 3, 0, 0, 1, 5, 1, 2, 1, 4])
 
 
 def expected(batch, n, m=None, rho=RHO):
-    """The loss of the ascent's examples, and the gradient."""
-    chosen, grads, weights = [], [], []
+    """The loss and the gradient."""
+    grads, weights = [], []
     for start in range(0, 12, m or 12):
         rows = list(range(12)[start : start + (m or 12)])
         moved, part = PARAMS, rows[::n]
         if batch["weight"][part].any():
             moved = oracle.move(PARAMS, oracle.mean(PARAMS, batch, part)[1], rho)
-        chosen += part
         grads.append(oracle.mean(moved, batch, rows)[1])
         weights.append(batch["weight"][rows].sum())
-    return oracle.mean(PARAMS, batch, chosen)[0], oracle.average(grads, weights)
+    return oracle.mean(PARAMS, batch, list(range(12)))[0], oracle.average(grads, weights)
 
 
 def with_aux(params, batch):
@@ -45,8 +44,8 @@ AUX = {"has_aux": True, "aux_reduce": {"loss": "mean", "x": "concat"}}
 )
 def test_value_aux_and_gradient(n, options):
     fn = optax_sam.sam_value_and_grad(with_aux, RHO, ascent_stride=n, **AUX, **options)
-    loss, grads = expected(BATCH, n, m := options.get("m"))
-    aux = {"loss": loss, "x": BATCH["x"][np.arange(12) % (m or 12) % n == 0]}
+    loss, grads = expected(BATCH, n, options.get("m"))
+    aux = {"loss": loss, "x": BATCH["x"]}
     assert_leaves_close(jax.jit(fn)(PARAMS, BATCH), ((loss, aux), grads))
 
 
@@ -70,20 +69,12 @@ def test_layout_and_padding_do_not_matter(layout, n, options):
         state = state._replace(
             sam_radius=state.sam_radius._replace(sam_rho_per_strength=jnp.ones(()))
         )
+        rho = 0.75 / (1 + (0.3 * 0.7 / 0.08) ** 2) * jnp.ones(())
         *results, state = optax_sam.stateful_value_and_grad(loss_fn, method)(state, params, batch)
-        return tuple(results), optax_sam.get_info(state).rho
+        return tuple(results), rho
 
     results, rho = layouts.common(layouts.on_each_device(layout, run, PARAMS, WEIGHTED))
     assert_leaves_close(results, expected(WEIGHTED, n, options.get("m"), float(rho)))
-
-
-@pytest.mark.parametrize("m", [None, 4])
-def test_zeros_fill_the_rows_of_a_device_with_fewer_chosen_examples(m):
-    fn = optax_sam.sam_grad(with_aux, ascent_stride=2, m=m, axis_name="data", **AUX)
-    rows = layouts.joined(
-        layouts.on_each_device("shard_map", lambda *a: fn(*a)[1]["x"], PARAMS, BATCH)
-    )
-    assert_leaves_close(rows, np.insert(BATCH["x"][::2], [3, 6], 0, axis=0))
 
 
 @pytest.mark.parametrize("n", [3, 5])
@@ -106,20 +97,23 @@ def test_a_step_without_an_ascent_has_the_whole_gradient_and_the_same_rows():
     method = optax_sam.late_sam(RHO, start=1, ascent_stride=4)
     fn = jax.jit(optax_sam.stateful_value_and_grad(with_aux, method, **AUX))
     (_, aux), grads, state = fn(method.init(PARAMS), PARAMS, BATCH)
-    assert_leaves_close((aux["x"], grads), (BATCH["x"][::4], expected(BATCH, 1, rho=0)[1]))
+    assert_leaves_close((aux["x"], grads), (BATCH["x"], expected(BATCH, 1, rho=0)[1]))
     assert_leaves_close(fn(state, PARAMS, BATCH)[1], expected(BATCH, 4)[1])
 
 
 def test_operations_saved():
     params, batch = oracle.make_problem(256, (128, 128, 128))
 
-    def operations(fn):
-        return jax.jit(fn).lower(params, batch).compile().cost_analysis()["flops"]
+    def operations(fn, has_state=False):
+        arguments = (params, method.init(params), batch) if has_state else (params, batch)
+        return jax.jit(fn).lower(*arguments).compile().cost_analysis()["flops"]
 
-    method, plain = optax_sam.sam("auto", ascent_stride=4), operations(jax.grad(loss_fn))
+    method = optax_sam.sam("auto", ascent_stride=4)
+    plain = operations(jax.grad(loss_fn))
     automatic = optax_sam.stateful_value_and_grad(loss_fn, method)
-    assert operations(optax_sam.sam_grad(loss_fn, ascent_stride=4)) < 1.3 * plain
-    assert operations(lambda w, batch: automatic(method.init(w), w, batch)) < 1.35 * plain
+    assert operations(optax_sam.sam_grad(loss_fn, ascent_stride=4)) < 1.27 * plain
+    # The count includes the pass that only every fourth step takes.
+    assert operations(lambda w, state, batch: automatic(state, w, batch)[1:], True) < 1.55 * plain
     only_bias = {"w": False, "b": True, "v": False}
     assert operations(optax_sam.sam_grad(loss_fn, mask=only_bias)) < 1.65 * plain
 
@@ -130,6 +124,15 @@ def test_a_nan_that_only_the_first_pass_meets_reaches_the_output_under_a_mask():
 
     grads = optax_sam.sam_grad(loss, mask={"a": True, "b": False})({"a": 1.0, "b": 1.0})
     assert np.isnan(grads["a"])
+
+
+def test_the_record_compares_no_losses_of_different_examples():
+    tx = optax_sam.sam(RHO, ascent_stride=4)
+    info = optax_sam.get_info(
+        tx.update(None, tx.init(PARAMS), PARAMS, value_fn=loss_fn, batch=BATCH)[1]
+    )
+    assert_leaves_close(info.loss, oracle.mean(PARAMS, BATCH, [0, 4, 8])[0])
+    assert np.isnan(info.perturbed_loss)
 
 
 def test_bad_input():

@@ -21,7 +21,7 @@ def add(site: Site, first: Value, second: Value) -> Value:
     first, second = (as_summand(site, value, site.shape) for value in (first, second))
     if site.equation.primitive.name == "sub":
         second = _negate(site, second)
-    return lazy.worthwhile(lazy.add(first, second))
+    return lazy.weigh(lazy.add(first, second))
 
 
 @rule("neg")
@@ -30,7 +30,7 @@ def _negate(site: Site, value: Lazy) -> Lazy:
 
 
 def _scaled(site: Site, value: Value, factor: jax.Array, varies: bool) -> Value:
-    if isinstance(value, Dense):  # A shared matrix, which pieces need not each have a copy of.
+    if isinstance(value, Dense):  # A shared matrix, which examples need not each have a copy of.
         site.require_start()
         value = _as_operand(site, value).replace(origins=frozenset([site.origin]))
     return lazy.scale(_as_operand(site, value), factor, varies)
@@ -86,7 +86,7 @@ def _sum(site: Site, value: Lazy) -> Value | jax.Array:
         return low_rank.sum_leading(low_rank.unstack(moved, length))
 
     try:
-        return lazy.worthwhile(value.map(site.run, sum_term, shape=site.shape))
+        return lazy.weigh(value.map(site.run, sum_term, shape=site.shape))
     except Unfactorable:
         raise site.needs_dense() from None
 
@@ -115,7 +115,7 @@ def _real(site: Site, value: Lazy) -> Lazy:
         raise site.needs_dense()
     shared = tuple(part._replace(array=part.array.real) for part in value.shared)
     terms = tuple(real for term in value.terms for real in low_rank.real_part(term))
-    return lazy.worthwhile(value.replace(shared=shared, terms=terms, dtype=site.dtype))
+    return lazy.weigh(value.replace(shared=shared, terms=terms, dtype=site.dtype))
 
 
 @rule("imag")

@@ -1,7 +1,7 @@
 """Rules for entrywise products, which stay factored if they are only summed.
 
 Norms and inner products are such sums, in whichever way they are written. A given array is one
-that all pieces share, such as a test example's gradient or a preconditioner.
+that all examples share, such as a test example's gradient or a preconditioner.
 """
 
 import functools
@@ -18,10 +18,10 @@ from optax_sam._factored import lazy, norms, products
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Pair, Product, Value
 from optax_sam._factored.rules import layers
-from optax_sam._factored.rules.shapes import transpose
-from optax_sam._factored.rules.site import RULES, Site, product_rule, rule, scalar_of, unchanged
+from optax_sam._factored.rules.shapes import arranged
+from optax_sam._factored.rules.site import RULES, Site, product_rule, rule, scalar_of
 
-# Writing a piece's dense array and reading it back costs as much as this many products with it.
+# Writing an example's dense array and reading it back costs as much as this many products with it.
 _COST_OF_A_COPY = 128
 
 
@@ -168,10 +168,6 @@ def _move(site: Site, value: Product, *others: Value) -> Value:
     return _to_both(value, lambda x: RULES[site.equation.primitive.name](site, x, *others))
 
 
-def _arranged(value: Lazy, order: Sequence[int], shape: tuple[int, ...]) -> Lazy:
-    return transpose(value, order).map(lambda x: x.reshape(shape), unchanged, shape=shape)
-
-
 @jax.jit
 def _with_given(value: Lazy, given: jax.Array) -> jax.Array:
     """The inner product with each row of `given`. It is linear, so nothing cancels twice."""
@@ -188,7 +184,7 @@ def _with_given(value: Lazy, given: jax.Array) -> jax.Array:
 def _sum_pair(first: Lazy, second: Lazy, axes: Sequence[int]) -> jax.Array:
     """The sum over `axes`. Each other axis counts layers, or else given arrays."""
     dtype, given = _common_dtype(first, second), _given(second)
-    first, second = first.replace(dtype=dtype), second.replace(dtype=dtype)
+    first, second = (lazy.require_small(x).replace(dtype=dtype) for x in (first, second))
     kept = [axis for axis in range(len(first.shape)) if axis not in axes]
     kept.sort(key=lambda axis: first.shape[axis] == 1)
     if not layers.are_stacked(first, kept) or not (
@@ -200,7 +196,7 @@ def _sum_pair(first: Lazy, second: Lazy, axes: Sequence[int]) -> jax.Array:
     if given is None and depth == 1:
         sums = norms.sum_of_product(first, second)
     elif given is None:
-        pair = tuple(lazy.unstack(_arranged(x, order, (depth, size))) for x in (first, second))
+        pair = tuple(lazy.unstack(arranged(x, order, (depth, size))) for x in (first, second))
         # Under `vmap`, each layer would get room to be multiplied out at once.
         sums = jax.lax.map(lambda layer: norms.sum_of_product(*layer), pair)
     else:
@@ -211,9 +207,9 @@ def _sum_pair(first: Lazy, second: Lazy, axes: Sequence[int]) -> jax.Array:
             given = trees.widen(given).sum(spread, keepdims=True)
         given = given.transpose(order).reshape(depth, count, size)
         if depth == 1:
-            sums = _with_given(_arranged(first, order, (size,)).anonymous, given[0])
+            sums = _with_given(arranged(first, order, (size,)).anonymous, given[0])
         else:
-            by_layer = lazy.unstack(_arranged(first, order, (depth, size)))
+            by_layer = lazy.unstack(arranged(first, order, (depth, size)))
             sums = jax.vmap(_with_given)(by_layer.anonymous, given)
     return sums.reshape([second.shape[axis] for axis in kept]).transpose(np.argsort(kept))
 
@@ -262,7 +258,7 @@ def inner(site: Site, lhs: Value, rhs: Value, dimensions: products.Dimensions) -
         order = [*axes[1], *free, *axes[0]]
         if isinstance(value, Dense):
             return Dense(jnp.transpose(value.array, order).reshape(shape), varies=False)
-        return _to_both(value, lambda x: _arranged(x, order, shape))
+        return _to_both(value, lambda x: arranged(x, order, shape))
 
     if any(isinstance(x, Product) and x.is_real_part for x in (lhs, rhs)):
         raise _refuse()

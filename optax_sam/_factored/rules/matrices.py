@@ -18,25 +18,28 @@ from optax_sam._factored.rules.site import Site, product_rule, rule
 _NO_ALGORITHM = jax.lax.DotAlgorithmPreset.DEFAULT
 
 
-def _precision_of_factors(site: Site) -> tuple[Any, Any]:
-    """The precision for products of factors, and the dtype to round their inputs to, if any."""
+def precision_of_factors(site: Site) -> tuple[Any, Any]:
+    """The precision for products of factors, and the dtype to round their inputs to, if any.
+
+    It is never None, which would stand for whatever algorithm the user has made the default.
+    """
     precision = site.params["precision"]
     if isinstance(precision, jax.lax.DotAlgorithm):
         inputs = [precision.lhs_precision_type, precision.rhs_precision_type]
     elif isinstance(precision, jax.lax.DotAlgorithmPreset) and precision != _NO_ALGORITHM:
         inputs = [*(precision.supported_lhs_types or ()), *(precision.supported_rhs_types or ())]
     else:
-        return precision, None
+        return precision or jax.lax.Precision.DEFAULT, None
     if min((jnp.finfo(dtype).bits for dtype in inputs), default=8) < 16:
         raise Unfactorable("its product rounds to 8 bits")
     if jnp.float64 in inputs and trees.real_dtype(site.dtype.type(0)) != jnp.float64:
         raise Unfactorable("its product asks for more precision than its result has")
     # Float16 lacks the range for scaled factors, so only its rounding is kept.
-    return (None, jnp.float16) if jnp.float16 in inputs else (precision, None)
+    return (jax.lax.Precision.HIGH, jnp.float16) if jnp.float16 in inputs else (precision, None)
 
 
 def _as_input(site: Site, value: Dense) -> jax.Array:
-    array, (_, rounded) = jnp.asarray(value.array), _precision_of_factors(site)
+    array, (_, rounded) = jnp.asarray(value.array), precision_of_factors(site)
     if not jnp.issubdtype(array.dtype, jnp.inexact):
         array = array.astype(site.dtype)
     return array if rounded is None else array.astype(rounded)
@@ -45,11 +48,10 @@ def _as_input(site: Site, value: Dense) -> jax.Array:
 def _start(site: Site, lhs: Value, rhs: Value, dimensions: products.Dimensions) -> Lazy:
     if site.makes_activation:
         raise Unfactorable("")
-    site.require_start()
-    products.require_saving(_shape(lhs), _shape(rhs), dimensions)
+    site.require_start(products.excess(_shape(lhs), _shape(rhs), dimensions))
     reason = "it is multiplied by another perturbed matrix"
     left, right = (_as_input(site, site.densify(value, reason)) for value in (lhs, rhs))
-    precision, _ = _precision_of_factors(site)
+    precision, _ = precision_of_factors(site)
     return products.defer(left, right, dimensions, precision, site.origin).replace(dtype=site.dtype)
 
 
@@ -61,7 +63,7 @@ def multiply_matrices(
     site: Site, lhs: Value, rhs: Value, dimensions: products.Dimensions, on_arrays: Any
 ) -> Value | jax.Array:
     """A `dot_general` that starts a lazy value or uses one up."""
-    precision, _ = _precision_of_factors(site)
+    precision, _ = precision_of_factors(site)
     if isinstance(lhs, Dense) and isinstance(rhs, Dense):
         return _start(site, lhs, rhs, dimensions)
     site.require_ordinary_float()
@@ -69,6 +71,9 @@ def multiply_matrices(
         return entrywise.inner(site, lhs, rhs, dimensions)
     sees_data = site.equation.outvars[0] in site.scope.from_data
     operands = [x for x in (lhs, rhs) if isinstance(x, Lazy)]
+    if not sees_data and len(operands) == 2:
+        with contextlib.suppress(Unfactorable):
+            return projections.multiply_gradients(site, *operands, dimensions, precision)  # type: ignore[call-arg, arg-type]
     if not sees_data and (len(operands) == 2 or operands[0].shared):
         with contextlib.suppress(Unfactorable):  # A thin product of parameters, as in LoRA.
             return _start(site, lhs, rhs, dimensions)
@@ -100,10 +105,18 @@ def _dot(site: Site, lhs: Value, rhs: Value) -> Value | jax.Array:
     return multiply_matrices(site, lhs, rhs, site.params["dimension_numbers"], site.run)
 
 
+@rule("ragged_dot_general")
+def _ragged(site: Site, *operands: Value) -> Value:
+    if not all(isinstance(x, Dense) for x in operands):
+        raise site.needs_dense()
+    reason = "`ragged_dot` gives each expert a number of tokens that depends on the data"
+    raise Unfactorable("" if site.makes_activation else reason)
+
+
 @product_rule("dot_general")
 def _dot_of_product(site: Site, lhs: Value, rhs: Value) -> Value | jax.Array:
     dimensions = site.params["dimension_numbers"]
-    _precision_of_factors(site)  # It refuses a product that rounds to 8 bits.
+    precision_of_factors(site)  # It refuses a product that rounds to 8 bits.
     site.require_ordinary_float()
     if not entrywise.is_inner(lhs, rhs, dimensions):
         raise Unfactorable(lazy.ENTRY_BY_ENTRY)

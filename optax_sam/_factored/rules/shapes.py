@@ -32,6 +32,10 @@ def transpose(value: Lazy, permutation: Sequence[int]) -> Lazy:
     )
 
 
+def arranged(value: Lazy, order: Sequence[int], shape: tuple[int, ...]) -> Lazy:
+    return transpose(value, order).map(lambda x: x.reshape(shape), unchanged, shape=shape)
+
+
 @rule("transpose")
 def _transpose(site: Site, value: Lazy) -> Lazy:
     return transpose(value, site.params["permutation"])
@@ -110,6 +114,7 @@ def _stack(site: Site, *values: Value) -> Lazy:
         low_rank.stack,
         shape=(len(values), *alike[0].shape),
         origins=frozenset().union(*(x.origins for x in lazies)),
+        too_large=lazies[0].too_large,
     )
     order = list(range(1, len(site.shape)))
     order.insert(site.params["axis"], 0)
@@ -137,7 +142,7 @@ def _pad(site: Site, value: Value, fill: Value) -> Lazy:
     assert isinstance(value, Lazy)
     for axis, widths in enumerate(config):
         value = _pad_axis(value, axis, widths, site.shape[axis])
-    return lazy.worthwhile(value)
+    return lazy.weigh(value)
 
 
 @rule("concatenate")
@@ -153,4 +158,4 @@ def _concatenate(site: Site, *values: Value) -> Lazy:
     result = padded[0]
     for value in padded[1:]:
         result = lazy.add(result, value)
-    return lazy.worthwhile(result)
+    return lazy.weigh(result)

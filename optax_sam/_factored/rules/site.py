@@ -22,6 +22,7 @@ class Site(NamedTuple):
     origin: Hashable
     refusal: str  # Why no lazy value may start here, if none may.
     densify: Callable[[Value, str], Dense]
+    may_shrink: bool  # Whether the program has a product that could make large factors small.
 
     @property
     def params(self) -> dict[str, Any]:
@@ -43,7 +44,10 @@ class Site(NamedTuple):
         """Whether the result is one of the model's own values, which are formed as written."""
         return self.scope.is_activation(self.equation.outvars[0])
 
-    def require_start(self) -> None:
+    def require_start(self, too_large: str = "") -> None:
+        """A gradient starts whatever its size, for its uses to decide, if one could want it."""
+        if too_large and not (self.may_shrink and self.equation.outvars[0] in self.scope.gradients):
+            raise Unfactorable(too_large)
         if self.refusal:
             raise Unfactorable(self.refusal)
         self.require_ordinary_float()
@@ -61,7 +65,8 @@ Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 # The rules that may turn dense operands into a lazy result.
 STARTERS = frozenset(
-    {"dot_general", "conv_general_dilated", "scatter-add", "scatter_add", "pad", "mul", "div"}
+    {"dot_general", "ragged_dot_general", "conv_general_dilated"}
+    | {"scatter-add", "scatter_add", "pad", "mul", "div"}
 )
 # The rules for equations with a `Product` among their operands.
 PRODUCT_RULES: dict[str, Rule] = {}

@@ -1,11 +1,28 @@
-"""Estimates what one more piece costs in memory when a program runs under `vmap`."""
+"""Estimates what one more example costs, in operations and in memory under `vmap`."""
 
+import math
 from collections.abc import Sequence
 
 from optax_sam._base import jaxprs, trees
 from optax_sam._factored import redo
 
 Peak = tuple[int, list[bool]]
+
+
+def operations(program: jaxprs.Program) -> int:
+    """The multiplications in its products. Branches and loops of unknown length are left out."""
+
+    def count(equation: jaxprs.Equation) -> int:
+        name, params = equation.primitive.name, equation.params
+        if name in jaxprs.CALLS or name == "scan":
+            return params.get("length", 1) * operations(jaxprs.body(equation))
+        if name not in ("dot_general", "conv_general_dilated"):
+            return 0
+        kernel, numbers = jaxprs.shape(equation.invars[1]), params["dimension_numbers"]
+        summed = numbers[0][1] if name == "dot_general" else numbers.rhs_spec[1:]
+        return math.prod([*jaxprs.shape(equation.outvars[0]), *(kernel[axis] for axis in summed)])
+
+    return sum(map(count, program.equations))
 
 
 def peak(program: jaxprs.Program, varies: Sequence[bool], known: dict | None = None) -> Peak:
@@ -60,7 +77,7 @@ def _inside(equation: jaxprs.Equation, varies: list[bool], known: dict) -> Peak:
         varies[constants : constants + carried] = [True] * carried
         most, outputs = peak(jaxprs.body(equation), varies, known)
         return most, [True] * carried + outputs[carried:]
-    if redo.is_call(equation):  # It takes one piece at a time.
+    if redo.is_call(equation):  # It takes one example at a time.
         return 0, [True] * len(equation.outvars)
     if name in jaxprs.CALLS:
         most, outputs = peak(jaxprs.body(equation), varies, known)

@@ -1,0 +1,87 @@
+"""`stateful_loss`, as a trainer calls it."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from helpers.compare import assert_close
+
+import optax_sam
+from optax_sam.nnx import stateful_loss
+
+X = np.random.default_rng(0).normal(size=(6, 3)).astype("float32")
+W = np.float32([1, -2, 0.5])
+
+
+class Model(nnx.Module):
+    def __init__(self):
+        self.w, self.frozen = nnx.LoRAParam(jnp.asarray(W)), nnx.Param(jnp.ones(()))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Output:
+    total: jax.Array
+    largest: jax.Array
+
+
+def loss_fn(model, x):
+    outputs = x @ model.w[...] * model.frozen[...]
+    return Output(jnp.sum(outputs**2) / 2, outputs.max())
+
+
+def trainer(loss_fn, field="total", wrt=nnx.LoRAParam):
+    return nnx.grad(lambda *args: getattr(loss_fn(*args), field), argnums=nnx.DiffState(0, wrt))
+
+
+def test_steps_advance_the_state_and_evaluations_do_not():
+    model, method = Model(), optax_sam.sam(optax.linear_schedule(0.5, 1.5, 2))
+    for rho in (0.5, 1.0):  # The second loss takes over the first's state, as after a restore.
+        loss = stateful_loss(loss_fn, method, model, wrt=nnx.LoRAParam)
+        assert_close(nnx.jit(loss)(model, x=X), loss_fn(model, X), 1e-6)
+        first = X.T @ X @ W.astype(float)
+        expected = X.T @ X @ (W + rho * first / np.linalg.norm(first))
+        assert_close(nnx.jit(trainer(loss))(model, X)["w"][...], expected, 1e-5)
+        assert optax_sam.get_info(model.sam_state).rho == rho
+
+
+def test_another_derivative_is_refused():
+    for ours, theirs, message in [
+        (nnx.LoRAParam, {"field": "largest"}, "Another result"),
+        (nnx.LoRAParam, {"wrt": nnx.Param}, "more than SAM's"),
+        (nnx.Param, {}, "only some of SAM's"),
+    ]:
+        model = Model()
+        loss = stateful_loss(loss_fn, optax_sam.sam(0.5), model, wrt=ours)
+        with pytest.raises(TypeError, match=f"{message}.*wrt=nnx.LoRAParam"):
+            nnx.jit(trainer(loss, **theirs))(model, X)
+    with pytest.raises(ValueError, match="no sam_state"):
+        loss(Model(), X)
+
+
+def test_evaluations_steer_as_a_validation_loss_does():
+    def mean_loss(model, x):
+        return loss_fn(model, x).total
+
+    method, lora = optax_sam.sam("validation"), {"wrt": nnx.LoRAParam}
+    model, twin = Model(), Model()
+    loss = stateful_loss(loss_fn, method, model, **lora)
+    step, evaluate = nnx.jit(trainer(loss)), nnx.jit(loss)
+    with pytest.raises(ValueError, match="has not been evaluated"):
+        step(model, X)
+
+    explicit = nnx.jit(optax_sam.nnx.stateful_value_and_grad(mean_loss, method, **lora))
+    state = method.init(nnx.state(twin, nnx.LoRAParam))
+    for count in range(25):
+        if count % 2 == 0:
+            latest = np.mean([evaluate(model, (1 + count) * x).total for x in (X, X / 2)])
+        _, expected, state = explicit(state, twin, X, validation_loss=latest)
+        assert_close(step(model, X), expected, 1e-5)
+        for m in (model, twin):
+            m.w[...] *= 0.9
+    assert_close(optax_sam.get_steering(model.sam_state), optax_sam.get_steering(state), 1e-4)
+    assert optax_sam.get_info(state).rho > 0
