@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV := .venv/$(shell $(PYTHON) -c 'import sys; print("py%d.%d" % sys.version_info[:2])')
 
-.PHONY: accelerator demo test test-slow lint docs bench bench-hessian bench-minsr bench-privacy bench-methods study check-wheel
+.PHONY: accelerator demo test test-slow test-optimised test-stacks lint docs bench bench-attribution bench-hessian bench-minsr bench-privacy study check-wheel
 .PRECIOUS: $(VENV)-%/ready
 
 demo: $(VENV)-examples/ready
@@ -14,6 +14,14 @@ test: $(VENV)-dev/ready
 
 test-slow: $(VENV)-dev/ready
 	$(<D)/bin/python -m pytest -q -n 2 --dist loadfile -m slow $(ARGS)
+
+# The quick tests, compiled as users compile. Otherwise XLA's optimisations are off, for speed.
+test-optimised: $(VENV)-dev/ready
+	JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(<D)/bin/python -m pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+# Tunix and keras-hub, which bring TensorFlow. It downloads two pretrained models.
+test-stacks: $(VENV)-stacks/ready
+	$(<D)/bin/python -m pytest -q --disable-warnings tests/stacks $(ARGS)
 
 lint: $(VENV)-dev/ready
 	$(<D)/bin/ruff check .
@@ -40,8 +48,9 @@ bench-minsr: $(VENV)-bench/ready
 bench-privacy: $(VENV)-examples/ready
 	PYTHONPATH=.:benchmarks $(<D)/bin/python benchmarks/privacy.py $(ARGS)
 
-bench-methods: $(VENV)-examples/ready
-	$(<D)/bin/python -m benchmarks.study.named_methods $(ARGS)
+bench-attribution: $(VENV)-bench-attribution/ready
+	$(<D)/bin/python -m benchmarks.attribution $(ARGS)
+	$(<D)/bin/python -m benchmarks.attribution.cost
 
 study: $(VENV)-examples/ready
 	$(<D)/bin/python -m benchmarks.study $(ARGS)

@@ -8,7 +8,6 @@ import jax_privacy
 import numpy as np
 from speed import timing
 
-import optax_sam
 from benchmarks.study.data import idx
 from benchmarks.study.files import DataError
 from examples import private_training as example
@@ -40,16 +39,9 @@ def accuracies(train, test, run):
         )
 
 
-def by_jax_privacy(name, chunk):
-    def method(params, batch, rho):
-        clipped = jax_privacy.clipped_grad(
-            optax_sam.sam_loss(example.loss_fn, rho) if name == "DP-SAM" else example.loss_fn,
-            l2_clip_norm=example.CLIP_NORM,
-            microbatch_size=chunk,
-        )
-        return clipped(params, batch, is_padding_example=~batch["real"]), None
-
-    return method
+def by_jax_privacy(method, chunk):
+    clipped_grad = functools.partial(jax_privacy.clipped_grad, microbatch_size=chunk)
+    return functools.partial(method, clipped_grad=clipped_grad)
 
 
 def step_times(train, run):
@@ -59,13 +51,13 @@ def step_times(train, run):
 
     def step(method):
         fn = functools.partial(example.train_step, method, run)
-        return timing.function(fn, params, example.optimizer(run).init(params), batch)
+        return timing.function(fn, params, example.optimizer(method, run).init(params), batch)
 
     rows = {}
     for name, method in example.METHODS.items():
         rows[name] = [step(method)]
         if method is not example.dp_sgd_by_layer:  # jax-privacy clips only the whole gradient.
-            tried = {chunk: step(by_jax_privacy(name, chunk)) for chunk in CHUNKS}
+            tried = {chunk: step(by_jax_privacy(method, chunk)) for chunk in CHUNKS}
             rows[name].append(tried[timing.fastest(tried)])
     timing.race([candidate for pair in rows.values() for candidate in pair], 4)
     for name, candidates in rows.items():

@@ -74,27 +74,40 @@ def _optimizer(sam, learning_rate):
 
 
 @functools.partial(jax.jit, static_argnames="sam")
-def _train_epoch(params, state, batches, learning_rates, sam):
+def _train_epoch(params, state, batches, learning_rates, sam, validation):
+    news = {} if validation is None else {"validation_loss": loss_fn(params, validation)}
+
     def train_step(carry, inputs):
         (params, state), (batch, learning_rate) = carry, inputs
-        grads = jax.grad(loss_fn)(params, batch)
-        optimizer = _optimizer(sam, learning_rate)
-        updates, state = optimizer.update(grads, state, params, value_fn=loss_fn, batch=batch)
+        grads = None if sam else jax.grad(loss_fn)(params, batch)
+        updates, state = _optimizer(sam, learning_rate).update(
+            grads, state, params, value_fn=loss_fn, batch=batch, **news
+        )
         return (optax.apply_updates(params, updates), state), None
 
     return jax.lax.scan(train_step, (params, state), (batches, learning_rates))[0]
 
 
-def train(digits, *, epochs, seed, learning_rate=1e-3, decay=False, sam=None):
-    """Yields the parameters after each epoch of Adam, with the method `sam` before it if given."""
+def train_with_state(
+    digits, *, epochs, seed, learning_rate=1e-3, decay=False, sam=None, steer=None
+):
+    """Yields the parameters and the state after each epoch of Adam, with `sam` before it if given.
+
+    The loss on the digits `steer`, taken once an epoch, is what steers `sam("validation")`.
+    """
     rng, params = np.random.default_rng(seed), _first_params(seed)
     state = _optimizer(sam, learning_rate).init(params)
     steps = len(digits.labels) // BATCH_SIZE
     schedule = optax.cosine_decay_schedule(learning_rate, epochs * steps, alpha=0 if decay else 1)
     for rates in np.reshape(schedule(np.arange(epochs * steps)), (epochs, steps)):
         rows = rng.permutation(len(digits.labels))[: steps * BATCH_SIZE].reshape(steps, -1)
-        params, state = _train_epoch(params, state, select(digits, rows), rates, sam)
-        yield jax.block_until_ready(params)
+        params, state = _train_epoch(params, state, select(digits, rows), rates, sam, steer)
+        yield jax.block_until_ready((params, state))
+
+
+def train(digits, **options):
+    """Yields the parameters alone."""
+    return (params for params, _ in train_with_state(digits, **options))
 
 
 def save(figure, name):

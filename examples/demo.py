@@ -1,11 +1,11 @@
-"""A tuned Adam, with and without SAM, on handwritten digits with 40% of the labels drawn at random.
+"""One run of Adam with `sam("validation")`, on handwritten digits with 40% of the labels at random.
 
-Adam's learning rate is tuned, and each run's stopping epoch chosen, on validation labels that are
-just as noisy. SAM sets its own radius. Only the test labels are clean, and they choose nothing.
+It is set against Adam at the same usual learning rate, and Adam with that rate tuned. The labels
+that steer SAM, tune Adam and stop each run are just as noisy. Only the test labels are clean, and
+they choose nothing.
 """
 
 import argparse
-import time
 from typing import Any, NamedTuple
 
 import _demo_sharpness
@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 import optax_sam
+from optax_sam import plot
 
 NOISE = 0.4
 TRAIN, VALIDATION, TEST = slice(0, 1152), slice(1152, 1440), slice(1440, None)
@@ -29,8 +30,8 @@ class Runs(NamedTuple):
     train: np.ndarray
     validation: np.ndarray
     test: np.ndarray
-    seconds_per_step: float
-    first_seed_params: Any
+    params: Any  # Where the first seed ended.
+    steering: list  # Its `get_steering` and its radius after each epoch, if it was steered.
 
     @property
     def best_epochs(self):
@@ -41,9 +42,13 @@ class Runs(NamedTuple):
         return self.test[np.arange(len(self.test)), self.best_epochs]
 
 
+def radius(text):
+    return text if text in ("validation", "auto") else float(text)
+
+
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rho", type=float, default=optax_sam.auto_rho(), help="a fixed radius")
+    parser.add_argument("--rho", type=radius, default="validation", help='or "auto", or a number')
     parser.add_argument("--m", type=int, help="examples per ascent; by default the whole batch")
     parser.add_argument("--stride", type=int, help="ascend on one example in so many")
     parser.add_argument("--quick", action="store_true", help="a short run")
@@ -54,7 +59,7 @@ def parse_arguments():
         sam = optax_sam.sam(arguments.rho, m=arguments.m, ascent_stride=arguments.stride)
     except ValueError as error:
         parser.error(str(error))
-    return sam, arguments.quick
+    return sam, arguments.rho == "validation", arguments.quick
 
 
 def make_split(digits, seed):
@@ -64,23 +69,19 @@ def make_split(digits, seed):
     return _digits.with_noise(train, NOISE, rng), _digits.with_noise(validation, NOISE, rng), test
 
 
-def run_seeds(splits, epochs, progress, learning_rate, sam=None):
-    accuracies, seconds, last_params = np.zeros((3, len(splits), epochs)), [], []
+def run_seeds(splits, epochs, progress, learning_rate, sam=None, is_steered=False):
+    accuracies, last_params, steering = np.zeros((3, len(splits), epochs)), [], []
+    options = {"epochs": epochs, "learning_rate": learning_rate, "decay": True, "sam": sam}
     for seed, split in enumerate(splits):
-        training = _digits.train(
-            split[0], epochs=epochs, seed=seed, learning_rate=learning_rate, decay=True, sam=sam
-        )
-        for epoch in range(epochs):
-            began = time.perf_counter()
-            params = next(training)
-            seconds.append(time.perf_counter() - began)
+        steer = split[1] if is_steered else None
+        training = _digits.train_with_state(split[0], seed=seed, steer=steer, **options)
+        for epoch, (params, state) in enumerate(training):
             accuracies[:, seed, epoch] = [100 * _digits.accuracy(params, part) for part in split]
+            if is_steered and seed == 0:
+                steering.append((optax_sam.get_steering(state), optax_sam.get_info(state).rho))
             progress.update()
         last_params.append(params)
-    # The median leaves out the epoch that compiles.
-    return Runs(
-        *accuracies, np.median(seconds) / (TRAIN.stop // _digits.BATCH_SIZE), last_params[0]
-    )
+    return Runs(*accuracies, last_params[0], steering)
 
 
 def mean_and_spread(values):
@@ -88,15 +89,18 @@ def mean_and_spread(values):
 
 
 def print_comparison(contenders):
-    print(f"\n{'Test accuracy, %':30}{'last epoch':>13}{'best epoch':>13}{'ms per step':>14}")
+    print(f"\n{'Test accuracy, %':30}{'last epoch':>13}{'best epoch':>13}")
     for name, runs in contenders.items():
         last, best = map(mean_and_spread, (runs.test[:, -1], runs.test_at_best_epochs))
-        print(f"{name:30}{last:>13}{best:>13}{1e3 * runs.seconds_per_step:14.2f}")
+        print(f"{name:30}{last:>13}{best:>13}")
 
 
-def draw_curves(contenders):
-    figure = Figure(figsize=(10, 3.7), layout="constrained")
-    test_ax, train_ax = figure.subplots(1, 2)
+def draw_curves(contenders, steering):
+    figure = Figure(figsize=(13 if steering else 9, 3.7), layout="constrained")
+    test_ax, train_ax, *rest = figure.subplots(1, 3 if steering else 2)
+    if steering:
+        plot.steering(*zip(*steering, strict=True), *rest)
+        rest[0].set(title="What SAM did, on the first seed", xlabel="Epoch")
     for color, (name, runs) in zip(COLORS, contenders.items(), strict=True):
         epochs = np.arange(1, runs.test.shape[1] + 1)
         for ax, curves in ((test_ax, runs.test), (train_ax, runs.train)):
@@ -113,29 +117,27 @@ def draw_curves(contenders):
 
 
 def main():
-    sam, quick = parse_arguments()
+    sam, is_steered, quick = parse_arguments()
     seeds, epochs, rates = (2, 3, [USUAL_RATE]) if quick else (3, 100, LEARNING_RATES)
     digits = _digits.shuffled_digits()
     splits = [make_split(digits, seed) for seed in range(seeds)]
 
     print(f"Digits with {NOISE:.0%} of the labels replaced; mean ± deviation of {seeds} seeds.")
-    with tqdm(total=(len(rates) + 2) * seeds * epochs, unit="epoch") as progress:
+    with tqdm(total=(len(rates) + 1) * seeds * epochs, unit="epoch") as progress:
+        with_sam = run_seeds(splits, epochs, progress, USUAL_RATE, sam, is_steered)
         adam = {rate: run_seeds(splits, epochs, progress, rate) for rate in rates}
-        tuned = max(adam, key=lambda rate: adam[rate].validation.max(axis=1).mean())
-        added = [run_seeds(splits, epochs, progress, rate, sam) for rate in (tuned, USUAL_RATE)]
-    contenders = {"Tuned Adam": adam[tuned], "Tuned Adam + SAM": added[0]}
-    untuned = {f"Adam({USUAL_RATE})": adam[USUAL_RATE], f"Adam({USUAL_RATE}) + SAM": added[1]}
-    print(f"\nOf {len(rates)} learning rates, {tuned} is Adam's best on the validation labels.")
-    print_comparison(contenders | untuned)
+    tuned = max(adam, key=lambda rate: adam[rate].validation.max(axis=1).mean())
+    contenders = {"Adam": adam[USUAL_RATE], "Adam + SAM": with_sam}
+    print_comparison(contenders | {f"Adam, best of {len(rates)} rates": adam[tuned]})
 
     print("\nSharpness of the training loss after the last epoch, on the first seed:")
     measured = {
-        name: _demo_sharpness.measure(runs.first_seed_params, splits[0][0], quick)
+        name: _demo_sharpness.measure(runs.params, splits[0][0], quick)
         for name, runs in contenders.items()
     }
     _demo_sharpness.print_table(measured)
     print()
-    _digits.save(draw_curves(contenders), "demo_curves.png")
+    _digits.save(draw_curves(contenders, with_sam.steering), "demo_curves.png")
     _digits.save(_demo_sharpness.draw(measured, COLORS), "demo_sharpness.png")
 
 

@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained MiniLM on your labelled texts, with SAM and an automatic radius.
+"""Fine-tunes a pretrained MiniLM on your labelled texts, with SAM steered by validation.
 
 The file is a .csv or .tsv table with a header, or any other text file whose lines are a label, a
 space or a tab, and a text. A tenth of it is kept for validation. Run the same command to resume.
@@ -22,8 +22,8 @@ from tqdm import tqdm
 import optax_sam
 
 MOST_FOR_VALIDATION = 500
-SAVE_EVERY = 50
-SAM = optax_sam.sam("auto", ascent_stride=4)
+VALIDATIONS, SAVE_EVERY = 10, 50
+SAM = optax_sam.sam("validation", ascent_stride=4)
 
 
 def parse_arguments(argv):
@@ -58,12 +58,22 @@ def loss_fn(model, batch, rngs):
 
 
 @nnx.jit(donate_argnums=(0, 1))
-def train_step(model, optimizer, sam_state, batch):
+def train_step(model, optimizer, sam_state, batch, validation_loss):
     rngs = nnx.Rngs(dropout=jax.random.fold_in(jax.random.key(0), optimizer.step[...]))
     grad_fn = optax_sam.nnx.stateful_value_and_grad(loss_fn, SAM, wrt=optimizer.wrt)
-    _, grads, sam_state = grad_fn(sam_state, model, batch, rngs)
+    _, grads, sam_state = grad_fn(sam_state, model, batch, rngs, validation_loss=validation_loss)
     optimizer.update(model, grads)
     return sam_state
+
+
+@nnx.jit
+def logits_of(model, tokens):
+    return jax.lax.map(lambda row: model(row[None])[0], tokens, batch_size=50)
+
+
+def loss_on(model, examples):
+    logits = logits_of(model, examples["tokens"])
+    return float(optax.softmax_cross_entropy_with_integer_labels(logits, examples["labels"]).mean())
 
 
 def make_optimizer(model, arguments):
@@ -73,7 +83,7 @@ def make_optimizer(model, arguments):
     return nnx.Optimizer(model, optax.adamw(schedule), wrt=trained)
 
 
-def train(model, optimizer, examples, arguments, checkpoints):
+def train(model, optimizer, examples, validation, arguments, checkpoints):
     """Goes on from the last checkpoint. A step's batch and dropout depend on its number alone."""
     sam_state = SAM.init(nnx.state(model, optimizer.wrt))
 
@@ -94,16 +104,14 @@ def train(model, optimizer, examples, arguments, checkpoints):
     with tqdm(batches[start:], initial=start, total=steps, unit="step") as progress:
         for step, rows in enumerate(progress, start + 1):
             batch = {name: array[rows] for name, array in examples.items()}
-            sam_state = train_step(model, optimizer, sam_state, batch)
+            # NaN is no news, so a resumed run need not know the last validation loss.
+            is_due = step % max(1, steps // VALIDATIONS) == 0
+            latest = loss_on(model, validation) if is_due else np.nan
+            sam_state = train_step(model, optimizer, sam_state, batch, latest)
             info = optax_sam.get_info(sam_state)
             progress.set_postfix(loss=f"{info.loss:.3f}", rho=f"{info.rho:.3f}", refresh=False)
             if step % SAVE_EVERY == 0 or step == steps:
                 checkpoints.save(step, args=ocp.args.StandardSave(state()))
-
-
-@nnx.jit
-def predict(model, tokens):
-    return jax.lax.map(lambda chunk: model(chunk[None])[0].argmax(), tokens, batch_size=50)
 
 
 def open_checkpoints(arguments, examples, classes):
@@ -112,6 +120,7 @@ def open_checkpoints(arguments, examples, classes):
     settings["file"] = hashlib.sha256(
         b"".join(map(np.ndarray.tobytes, examples.values()))
     ).hexdigest()
+    settings["radius"] = "validation"  # Each kind of radius has a state of its own.
     settings["list of classes"] = classes.tolist()  # In the order of the head's outputs.
     options = ocp.CheckpointManagerOptions(max_to_keep=1)
     manager = ocp.CheckpointManager(
@@ -144,11 +153,12 @@ def fine_tune(pretrained, labels, texts, arguments):
 
     rank = arguments.lora or 0
     model = _minilm.Classifier(config, tensors, len(classes), lora_rank=rank, rngs=nnx.Rngs(0))
-    examples = {"tokens": tokens[used], "labels": labels[used]}
+    examples, validation = ({"tokens": tokens[x], "labels": labels[x]} for x in (used, kept))
+    optimizer = make_optimizer(model, arguments)
     with open_checkpoints(arguments, examples, classes) as checkpoints:
-        train(model, make_optimizer(model, arguments), examples, arguments, checkpoints)
+        train(model, optimizer, examples, validation, arguments, checkpoints)
 
-    predicted = np.asarray(predict(model, tokens[kept]))
+    predicted = np.asarray(logits_of(model, tokens[kept])).argmax(-1)
     for row, guess in zip(kept[:5], predicted, strict=False):
         print(f"{classes[guess]} (labelled {classes[labels[row]]}): {texts[row][:70]}")
     commonest = np.mean(labels[kept] == np.bincount(labels[used]).argmax())

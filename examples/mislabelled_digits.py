@@ -1,70 +1,61 @@
-"""Finds wrongly labelled digits by the norms of their gradients.
+"""Finds wrongly labelled digits, and the training digits behind a model's mistakes.
 
-A network learns the regular examples first. Until it memorises the rest, those keep large
-gradients. Some labels are spoiled on purpose here, so that the precision can be measured.
+Some labels are spoiled on purpose here, so that the precision can be measured.
 """
 
 import argparse
 
 import _digits
-import jax
 import numpy as np
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-import optax_sam
-from optax_sam import plot
+from optax_sam import attribution, plot
 
-NOISE = 0.1
-SHOWN_ROWS, SHOWN_COLUMNS = 4, 8
+NOISE, TRAINING, BATCH_SIZE, SHOWN = 0.1, 1536, 256, 3
 
 
-def draw(digits, predictions, norms, suspects, wrong):
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
-    gallery, histogram = figure.subfigures(1, 2, width_ratios=(3, 2))
-    axes = gallery.subplots(SHOWN_ROWS, SHOWN_COLUMNS).ravel()
-    # Spread over the whole list, since its top alone would flatter the method.
-    ranks = np.linspace(0, len(suspects) - 1, len(axes)).round().astype(int)
-    for ax, row in zip(axes, suspects[ranks], strict=True):
-        ax.imshow(digits.images[row].reshape(8, 8), cmap="gray_r")
-        title = f"{digits.labels[row]} → {predictions[row]}"
-        ax.set_title(title, size="medium", color="tab:red" if wrong[row] else "tab:blue", pad=2)
-        ax.set(xticks=[], yticks=[])
-    gallery.suptitle("A sample of the suspects, first to last: given label → prediction")
-    ax = histogram.subplots()
-    plot.norm_histogram(norms[~wrong], ax, label="Right label", color="tab:blue")
-    plot.norm_histogram(norms[wrong], ax, label="Wrong label", color="tab:red", bins=8)
-    ax.axvline(norms[suspects[-1]], color="0.3", linestyle="--", label="Last suspect")
-    ax.set_ymargin(0.25)
-    ax.legend(loc="upper left", fontsize="small")
+def draw(train, wrong, mistakes, predictions, scores):
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    labels = [f"{label}{' (wrong)' * int(x)}" for label, x in zip(train.labels, wrong, strict=True)]
+    for q, ax in enumerate(figure.subplots(1, SHOWN)[: len(predictions)]):
+        plot.influence(
+            scores[:, q], ax, labels=labels, images=train.images.reshape(-1, 8, 8), count=4
+        )
+        ax.set_title(f"Why was {mistakes.labels[q]} taken for {predictions[q]}?")
+        ax.set_xlabel("Rise of its loss without the example")
     return figure
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a short run")
-    epochs = 2 if parser.parse_args().quick else 10
+    epochs = 1 if parser.parse_args().quick else 10
 
-    true_digits = _digits.shuffled_digits()
-    digits = _digits.with_noise(true_digits, NOISE, np.random.default_rng(1))
-    wrong = digits.labels != true_digits.labels
+    digits = _digits.shuffled_digits()
+    clean, test = (_digits.select(digits, rows) for rows in np.s_[:TRAINING, TRAINING:])
+    train = _digits.with_noise(clean, NOISE, np.random.default_rng(1))
+    wrong = train.labels != clean.labels
+    *_, params = tqdm(_digits.train(train, epochs=epochs, seed=0), total=epochs, unit="epoch")
 
-    gradient_norms = jax.jit(optax_sam.per_example_grad_norms(_digits.loss_fn))
-    norms_by_epoch = []
-    for params in tqdm(_digits.train(digits, epochs=epochs, seed=0), total=epochs, unit="epoch"):
-        norms_by_epoch.append(gradient_norms(params, digits))
-    norms = np.mean(norms_by_epoch, axis=0)
-    ranking = np.argsort(-norms)
-
-    print(f"{wrong.sum()} of {len(wrong)} labels are wrong ({wrong.mean():.1%}).")
+    batches = [_digits.select(train, rows) for rows in np.arange(TRAINING).reshape(-1, BATCH_SIZE)]
+    fisher = attribution.fisher(_digits.loss_fn, params, batches)
+    ranking = np.argsort(
+        -attribution.self_influence(_digits.loss_fn, params, batches, fisher=fisher)
+    )
+    print(f"{wrong.sum()} of {TRAINING} labels are wrong.")
     for count in (50, 100, wrong.sum(), 250):
-        found = wrong[ranking[:count]].sum()
-        print(
-            f"The {count} largest norms hold {found} of them: "
-            f"precision {found / count:.1%}, recall {found / wrong.sum():.1%}"
-        )
-    predictions = np.asarray(_digits.predict(params, digits.images))
-    _digits.save(draw(digits, predictions, norms, ranking[: wrong.sum()], wrong), "suspects.png")
+        print(f"The {count} of most influence on themselves hold {wrong[ranking[:count]].sum()}.")
+
+    predictions = np.asarray(_digits.predict(params, test.images))
+    missed = predictions != test.labels
+    mistakes = _digits.select(test, missed)
+    scores = attribution.influence(_digits.loss_fn, params, batches, mistakes, fisher=fisher)
+    print(
+        f"Of {missed.sum()} mistakes on test digits, {wrong[scores.argmin(0)].sum()} are hurt most "
+        "by a wrong label."
+    )
+    _digits.save(draw(train, wrong, mistakes, predictions[missed], scores), "influence.png")
 
 
 if __name__ == "__main__":

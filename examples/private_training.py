@@ -14,10 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax_privacy import accounting, batch_selection, noise_addition
+from jax_privacy import accounting, batch_selection, clipping, noise_addition
 from sklearn.datasets import load_digits
 
 import optax_sam
+from optax_sam import privacy
 
 CLIP_NORM, DELTA, WIDTH = 1.0, 1e-5, 128
 
@@ -50,10 +51,6 @@ def accuracy(params, x, y):
     return float(np.mean(jax.jit(logits)(params, x).argmax(-1) == y))
 
 
-def is_real(batch):
-    return batch["real"]
-
-
 def clip_by_layer(grads):
     """Each layer gets an equal share of the squared limit, so the whole stays within it."""
     limit = CLIP_NORM / math.sqrt(len(grads))
@@ -66,21 +63,24 @@ def clip_by_layer(grads):
     return list(map(clip, grads, norms)), jnp.stack(norms)
 
 
-# Each method gives the sum of the clipped gradients, and the norms that it logs, if any.
-def dp_sgd(params, batch, rho):
-    clipped = optax_sam.clipped_grad_sum(loss_fn, CLIP_NORM, example_weights=is_real)
-    return clipped(params, batch), None
+# Each method makes a function that sums clipped gradients, and knows its own sensitivity.
+def dp_sgd(rho, clipped_grad=privacy.clipped_grad):
+    return clipped_grad(loss_fn, l2_clip_norm=CLIP_NORM)
 
 
-def dp_sgd_by_layer(params, batch, rho):
-    options = {"reduce": ("sum", "stack"), "example_weights": is_real}
-    return optax_sam.per_example_map(loss_fn, clip_by_layer, **options)(params, batch)
+def dp_sam(rho, clipped_grad=privacy.clipped_grad):
+    return clipped_grad(optax_sam.sam_loss(loss_fn, rho), l2_clip_norm=CLIP_NORM)
 
 
-def dp_sam(params, batch, rho):
-    sharp_loss = optax_sam.sam_loss(loss_fn, rho)
-    clipped = optax_sam.clipped_grad_sum(sharp_loss, CLIP_NORM, example_weights=is_real)
-    return clipped(params, batch), None
+def dp_sgd_by_layer(rho):
+    sum_and_norms = optax_sam.per_example_map(
+        loss_fn, clip_by_layer, reduce=("sum", "stack"), example_weights=lambda batch: batch["real"]
+    )
+
+    def grad_fn(params, batch, *, is_padding_example):
+        return sum_and_norms(params, batch | {"real": ~is_padding_example})
+
+    return clipping.BoundedSensitivityCallable(grad_fn, CLIP_NORM, has_aux=True)
 
 
 METHODS = {"DP-SGD": dp_sgd, "DP-SGD by layer": dp_sgd_by_layer, "DP-SAM": dp_sam}
@@ -98,9 +98,10 @@ def noise_for(epsilon, steps, batch_size, count):
     )
 
 
-def optimizer(run, key=0):
+def optimizer(method, run, key=0):
+    stddev = run.noise_multiplier * method(run.rho).sensitivity()
     return optax.chain(
-        noise_addition.gaussian_privatizer(stddev=run.noise_multiplier * CLIP_NORM, prng_key=key),
+        noise_addition.gaussian_privatizer(stddev=stddev, prng_key=key),
         optax.scale(1 / run.batch_size),  # Not the batch's own size, which would leak.
         optax.sgd(run.learning_rate, momentum=0.9),
     )
@@ -108,8 +109,10 @@ def optimizer(run, key=0):
 
 @functools.partial(jax.jit, static_argnums=0)
 def train_step(method, run, params, state, batch):
-    total, norms = method(params, batch, run.rho)
-    updates, state = optimizer(run).update(total, state)
+    grad_fn = method(run.rho)
+    result = grad_fn(params, batch, is_padding_example=batch["rows"] < 0)
+    total, norms = result if grad_fn.has_aux else (result, None)
+    updates, state = optimizer(method, run).update(total, state)
     return optax.apply_updates(params, updates), state, norms
 
 
@@ -119,17 +122,17 @@ def poisson_batches(x, y, run, seed):
     room = run.batch_size + 4 * math.isqrt(run.batch_size)
     for rows in sampling.batch_iterator(len(x), seed):
         rows = batch_selection.pad_to_multiple_of(rows, room)
-        yield {"x": x[rows], "y": y[rows], "real": rows >= 0}
+        yield {"x": x[rows], "y": y[rows], "rows": rows}
 
 
 def train(method, x, y, run, seed):
     """The parameters, and the last batch's norms. Privacy needs a seed that stays secret."""
     init_key, noise_key = jax.random.split(jax.random.key(seed))
     params = init(init_key, x.shape[1])
-    state = optimizer(run, noise_key).init(params)
+    state = optimizer(method, run, noise_key).init(params)
     for batch in poisson_batches(x, y, run, seed):
         params, state, norms = train_step(method, run, params, state, batch)
-    return params, None if norms is None else np.asarray(norms)[batch["real"]]
+    return params, None if norms is None else np.asarray(norms)[batch["rows"] >= 0]
 
 
 def main():

@@ -16,6 +16,7 @@ import optax_sam
 # For each precision of matrix products. By default a GPU keeps 11 bits of an input, and a TPU 8.
 FLOAT32 = {"highest": 1e-4, "default": 3e-2}
 BFLOAT16 = {"default": 6e-2}
+_MATRICES = ("embed", "qkv", "up", "down")
 
 
 class Check(NamedTuple):
@@ -72,8 +73,41 @@ def _per_example(args, truth):
         "Variance": (rows.var(0), lambda *args: moments(*args)[1]),
         "Norms by leaf": ([np.linalg.norm(x, axis=1) for x in truth.leaves(rows)], by_leaf),
     }
-    for title, (expected, fn) in cases.items():
+    for title, (expected, fn) in (cases | _products(args[0], truth)).items():
         yield title, _equals(expected, fn, args)
+
+
+def _products(params, truth):
+    """Products of gradients: with others in stored blocks, with given matrices, with themselves."""
+    rows = truth.jacobian
+    leaves = dict(zip(sorted(params), truth.leaves(rows), strict=True))
+    matrices = [leaves[name].reshape(-1, *params[name].shape) for name in _MATRICES]
+    sides = np.float32(np.random.default_rng(0).normal(size=(2 * oracle.WIDTH, 8)))
+
+    def projections(matrices):
+        return [sides[: g.shape[-2]].T @ g @ sides[: g.shape[-1]] for g in matrices]
+
+    def covariances(matrices):
+        return [g @ g.mT for g in matrices] + [g.mT @ g for g in matrices]
+
+    def mapped(fn, reduce):
+        return optax_sam.per_example_map(
+            loss_fn, lambda grads: fn([grads[name] for name in _MATRICES]), reduce=reduce
+        )
+
+    def cross_gram(params, batch):
+        few = jax.tree.map(lambda x: x[:5], batch)
+        return optax_sam.per_example_cross_gram(loss_fn, microbatch_size=3)(params, batch, few)
+
+    return {
+        "Gram matrix in blocks": (
+            rows @ rows.T,
+            optax_sam.per_example_gram(loss_fn, microbatch_size=3),
+        ),
+        "Gram matrix of two batches": (rows @ rows[:5].T, cross_gram),
+        "Projections": (projections(matrices), mapped(projections, "stack")),
+        "Covariances": ([x.sum(0) for x in covariances(matrices)], mapped(covariances, "sum")),
+    }
 
 
 def _bound():
@@ -155,8 +189,8 @@ def _bfloat16_compute(args, truth):
             yield f"{title}: {name}", _equals(expected, fn, args, BFLOAT16)
 
 
-def _minsr():
-    args, tx = oracle.minsr_problem(), optax_sam.minsr(oracle.log_psi, 1e-3)
+def _minsr(hidden, count):
+    args, tx = oracle.minsr_problem(hidden, count), optax_sam.minsr(oracle.log_psi, 1e-3)
 
     def step(params, samples, energies):
         return tx.update(None, tx.init(params), params, samples=samples, local_energies=energies)[0]
@@ -175,7 +209,8 @@ def make():
         "Automatic radius": _automatic_radius(args, truth),
         "bfloat16 parameters": _bfloat16_parameters(),
         **dict(_bfloat16_compute(args, truth)),
-        "minSR": _minsr(),
+        "minSR": _minsr(64, 48),
+        "minSR in parameter space": _minsr(2, 256),
     }
 
 

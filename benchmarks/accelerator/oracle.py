@@ -89,11 +89,11 @@ def log_psi(params, spins):
     return jnp.sum(jnp.log(jnp.cosh(spins @ params["w"] + params["b"])))
 
 
-def minsr_problem():
+def minsr_problem(hidden, count):
     """The parameters of `log_psi`, samples and their local energies."""
     rng = np.random.default_rng(0)
-    params = {"b": rng.normal(size=64), "w": rng.normal(size=(32, 64)) / 20}
-    problem = params, rng.choice([-1, 1], size=(48, 32)), rng.normal(size=48)
+    params = {"b": rng.normal(size=hidden), "w": rng.normal(size=(32, hidden)) / 20}
+    problem = params, rng.choice([-1, 1], size=(count, 32)), rng.normal(size=count)
     return jax.tree.map(np.float32, problem)
 
 

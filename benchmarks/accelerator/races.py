@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from speed import baselines, steps, timing
+import numpy as np
+from speed import baselines, language, steps, timing
 
 import optax_sam
 
@@ -34,9 +35,28 @@ SECTIONS = {
         Row("automatic SAM step", "SAM step", 1.03),
         Row("automatic SAM step, stride 4", "Adam step", 1.4),
         Row("norms by leaf", "gradient", 1.3),
+        Row("projections", "gradient", 1.3),
+        Row("covariances", "gradient", 2),
+        Row("Gram matrix", "gradient", 5),
     ],
 }
 SCAN_STEPS = 8
+
+
+def _matrices(grads):
+    return [g.reshape(-1, g.shape[-1]) for g in jax.tree.leaves(grads) if g.ndim in (2, 4)]
+
+
+def _projections(grads):
+    def side(size):
+        return np.random.default_rng(size).standard_normal((size, language.SKETCH), np.float32)
+
+    return [side(len(g)).T @ g @ side(g.shape[1]) for g in _matrices(grads)]
+
+
+def _covariances(grads):
+    sides = [x for g in _matrices(grads) for x in (g, g.T) if len(x) <= language.LONGEST_SIDE]
+    return [g @ g.T for g in sides]
 
 
 def _programs(loss_fn, params, batch):
@@ -59,6 +79,9 @@ def _programs(loss_fn, params, batch):
         "norms by leaf": optax_sam.per_example_map(
             loss_fn, lambda grads: jax.tree.map(jnp.linalg.norm, grads)
         ),
+        "projections": optax_sam.per_example_map(loss_fn, _projections),
+        "covariances": optax_sam.per_example_map(loss_fn, _covariances, reduce="sum"),
+        "Gram matrix": optax_sam.per_example_gram(loss_fn),
     }
     methods = {
         "SAM step": optax_sam.sam(0.05),

@@ -53,5 +53,5 @@ def compare(models, seconds):
         functions = jax.grad(loss_fn), optax_sam.clipped_grad_sum(loss_fn, 1.0)
         sides = [timing.function(fn, params, batch) for fn in functions], _in_torch(name, batch)
         timing.race([*sides[0], *sides[1]], 2 * seconds)
-        cells = [(f"{plain.ms:.0f}", f"{timing.ratio(own, plain):.2f}") for plain, own in sides]
+        cells = [list(map(timing.rough, (x.ms, timing.ratio(own, x)))) for x, own in sides]
         row(name, *cells[0], *cells[1])

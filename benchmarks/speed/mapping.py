@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import real_models
 from speed import timing
-from speed.timing import MODELS, against, ratio
+from speed.timing import MODELS, against, ratio, rough
 from workloads import WORKLOADS
 
 import optax_sam
@@ -109,9 +109,9 @@ def functions(models, seconds, *, peers=True):
                 by_hand = _by_hand(loss_fn, fn, reduce, in_loop=in_loop)
                 peer = timing.function(by_hand, *args, given)
                 timing.race([gradient, peer], 0)
-                cell += f"; {ratio(peer, gradient):.1f} ({peer.mib:.0f})"
+                cell += f"; {rough(ratio(peer, gradient))} ({peer.mib:.0f})"
             cells.append(cell)
-        row(name, f"{gradient.ms:.1f}", *cells)
+        row(name, rough(gradient.ms), *cells)
 
 
 def functions_alone(models, seconds):
@@ -132,4 +132,4 @@ def cross_gram(models, seconds):
         ours = timing.function(optax_sam.per_example_cross_gram(loss_fn), params, many, few)
         timing.race([gradient, ours], seconds / 4)
         count = len(jax.tree.leaves(many)[0])
-        row(name, count, f"{ratio(ours, gradient) / copies:.2f}", f"{ours.mib:.0f}")
+        row(name, count, rough(ratio(ours, gradient) / copies), f"{ours.mib:.0f}")

@@ -6,7 +6,7 @@ import jax
 import matplotlib.pyplot as plt
 import numpy as np
 from speed import baselines, timing
-from speed.timing import MODELS, WORKLOADS, against, ratio
+from speed.timing import MODELS, WORKLOADS, against, ratio, rough
 
 import optax_sam
 
@@ -19,7 +19,7 @@ GOALS = {
     "tied": (2, 2, 2.5, None),
     "scanned": (2, 2, 2.5, None),
 }
-CHUNKS = (1, 4, 16)
+CHUNKS = (1, 2, 4, 8, 16)
 
 
 def ours(loss_fn, params, batch):
@@ -48,8 +48,8 @@ def engine(models, seconds):
         rows = zip(own, (whole, gradient, gradient), goals, strict=True)
         row(
             name,
-            f"{gradient.ms:.1f}",
-            f"{whole.ms:.1f}",
+            rough(gradient.ms),
+            rough(whole.ms),
             *(against(ratio(candidate, baseline), goal) for candidate, baseline, goal in rows),
             against(own[0].mib, mib or 3 * whole.mib, digits=0),
             f"{whole.mib:.0f}",
@@ -74,19 +74,19 @@ def groups(models, seconds):
         row(name, ", ".join(cells))
 
 
-def _peers(loss_fn, size):
+def peers_of(loss_fn, size):
     """For each of our three functions, its peers, each at several chunk sizes."""
     sam, norm = baselines.sam_grad(loss_fn), baselines.grad_norm(loss_fn)
-    clipped = baselines.clipped_grad(loss_fn)
+    clipped, chunks = baselines.clipped_grad(loss_fn), [n for n in CHUNKS if n < size]
 
     def summing(fn):
-        scans = {chunk: baselines.scan_sum(fn, chunk=chunk) for chunk in CHUNKS}
+        scans = {chunk: baselines.scan_sum(fn, chunk=chunk) for chunk in chunks}
         return {"vmap": {size: baselines.vmap_sum(fn)}, "scan": scans}
 
-    maps = {chunk: baselines.mapped(norm, None if chunk == 1 else chunk) for chunk in CHUNKS}
+    maps = {chunk: baselines.mapped(norm, None if chunk == 1 else chunk) for chunk in chunks}
     libraries = {
-        "micro_grad": {chunk: baselines.micro_grad(loss_fn, chunk) for chunk in CHUNKS},
-        "jax-privacy": {chunk: baselines.jax_privacy_clipped(loss_fn, chunk) for chunk in CHUNKS},
+        "micro_grad": {chunk: baselines.micro_grad(loss_fn, chunk) for chunk in chunks},
+        "jax-privacy": {chunk: baselines.jax_privacy_clipped(loss_fn, chunk) for chunk in chunks},
     }
     return {
         "m=1 SAM": summing(sam),
@@ -101,7 +101,7 @@ def peers(models, seconds):
     measured = {}
     for name in models or WORKLOADS:
         loss_fn, params, batch = MODELS[name]()
-        tasks = _peers(loss_fn, baselines.batch_size(batch))
+        tasks = peers_of(loss_fn, baselines.batch_size(batch))
         for own, (task, rivals) in zip(ours(loss_fn, params, batch), tasks.items(), strict=True):
             best = {"ours": own}
             for rival, settings in rivals.items():
@@ -109,7 +109,7 @@ def peers(models, seconds):
                 best[rival] = tried[timing.fastest(tried)]
             timing.race(best.values(), seconds / 2)
             measured.setdefault(task, {})[name] = {rival: c.ms for rival, c in best.items()}
-            cells = {rival: f"{c.ms:.1f} ({c.mib:.0f})" for rival, c in best.items()}
+            cells = {rival: f"{rough(c.ms)} ({c.mib:.0f})" for rival, c in best.items()}
             row(name, task, *(cells.get(rival, "") for rival in names))
     _plot(measured, names)
 
@@ -139,7 +139,7 @@ def scaling(models, seconds):
         small, large = ours(*problem), ours(*MODELS[name](10 * size))
         timing.race([*small, *large], seconds)
         pairs = zip(small, large, strict=True)
-        row(name, size, *(f"{ratio(b, a):.1f} ({a.mib:.0f}, {b.mib:.0f})" for a, b in pairs))
+        row(name, size, *(f"{rough(ratio(b, a))} ({a.mib:.0f}, {b.mib:.0f})" for a, b in pairs))
 
 
 def gpt2(models, seconds):
@@ -154,4 +154,4 @@ def gpt2(models, seconds):
     tasks |= zip(("`m=1` SAM", "norms", "clipped sum"), ours(loss_fn, params, batch), strict=True)
     timing.race(tasks.values(), seconds)
     for task, candidate in tasks.items():
-        row(task, f"{candidate.ms / 1e3:.2f}", f"{candidate.mib:.0f}")
+        row(task, rough(candidate.ms / 1e3), f"{candidate.mib:.0f}")

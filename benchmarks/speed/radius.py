@@ -4,7 +4,7 @@ import jax
 import real_models
 from speed import timing
 from speed.steps import adam_step, library_step
-from speed.timing import MODELS, against, ratio
+from speed.timing import MODELS, against, ratio, rough
 
 import optax_sam
 
@@ -24,8 +24,8 @@ def step_time(models, seconds):
         timing.race([adam, *ours], 5 * seconds)
         row(
             name,
-            f"{adam.ms:.0f}",
-            f"{ratio(fixed, adam):.2f}",
+            rough(adam.ms),
+            rough(ratio(fixed, adam)),
             against(ratio(auto, fixed), 1.03),
             *(against(ratio(candidate, adam), 1.4) for candidate in strided),
         )
@@ -51,5 +51,6 @@ def operations(models, seconds):
         plain, cells = _operations(jax.grad(loss_fn), params, batch), []
         for method, goal in methods.values():
             fn = optax_sam.stateful_value_and_grad(loss_fn, method)
-            cells.append(against(_operations(fn, method.init(params), params, batch) / plain, goal))
+            count = _operations(fn, method.init(params), params, batch)
+            cells.append(against(count / plain, goal, digits=2))
         row(name, *cells)

@@ -1,12 +1,10 @@
 """Per-example work on models of real size: its time, and the time to compile it."""
 
-import time
-
 import jax
 import numpy as np
 import real_models
 from speed import baselines, per_example, timing, whole_batch
-from speed.timing import MODELS, against, ratio
+from speed.timing import MODELS, against, ratio, rough
 
 import optax_sam
 
@@ -26,7 +24,7 @@ def engine(models, seconds):
         timing.race([gradient, sam, gradient_in_parts, sam_in_parts, *ours], 5 * seconds)
         row(
             name,
-            f"{min(gradient.ms, gradient_in_parts.ms):.0f}",
+            rough(min(gradient.ms, gradient_in_parts.ms)),
             size if gradient_in_parts.ms < gradient.ms else "none",
             against(ratio(groups, sam, sam_in_parts), 1.15),
             *(against(ratio(x, gradient, gradient_in_parts), 1.15) for x in (norms, clipped)),
@@ -38,31 +36,26 @@ def engine(models, seconds):
 
 def loops(models, seconds):
     row = timing.table(
-        "Real sizes: time of the same result by `scan`, and by `vmap`, over ours",
+        "Real sizes: time of `vmap` in a `scan`, at its best chunk size (in brackets), over ours",
         *("Model", "`m=1` SAM", "Norms", "Clipped sum"),
     )
     for name in models or real_models.MODELS:
         loss_fn, params, batch = problem = MODELS[name]()
-        sam, clipped = baselines.sam_grad(loss_fn), baselines.clipped_grad(loss_fn)
-        norm, size = baselines.grad_norm(loss_fn), baselines.batch_size(batch)
-        peers = [
-            (baselines.scan_sum(sam), baselines.vmap_sum(sam)),
-            (baselines.mapped(norm), baselines.mapped(norm, size)),
-            (baselines.scan_sum(clipped), baselines.vmap_sum(clipped)),
-        ]
-        cells = []
-        for ours, pair in zip(per_example.ours(*problem), peers, strict=True):
-            rivals = [timing.function(fn, params, batch) for fn in pair]
-            timing.race([ours, *rivals], seconds)
-            cells.append(", ".join(f"{ratio(rival, ours):.1f}" for rival in rivals))
+        tasks, cells = per_example.peers_of(loss_fn, baselines.batch_size(batch)), []
+        for ours, rivals in zip(per_example.ours(*problem), tasks.values(), strict=True):
+            ways = rivals["scan"] | rivals["vmap"]
+            tried = {chunk: timing.function(fn, params, batch) for chunk, fn in ways.items()}
+            chunk = timing.fastest(tried)
+            timing.race([ours, tried[chunk]], seconds)
+            cells.append(f"{rough(ratio(tried[chunk], ours))} ({chunk})")
         row(name, *cells)
 
 
 def _seconds_to_lower(fn, *args):
     jax.clear_caches()
-    start = time.perf_counter()
+    start = timing.clock()
     jax.jit(fn).lower(*args)
-    return time.perf_counter() - start
+    return timing.clock() - start
 
 
 def tracing(models, seconds):

@@ -3,7 +3,7 @@
 import jax
 import optax
 from speed import timing
-from speed.timing import MODELS, WORKLOADS, against, ratio
+from speed.timing import MODELS, WORKLOADS, against, ratio, rough
 
 import optax_sam
 
@@ -77,7 +77,7 @@ def sam_step(models, seconds):
         timing.race([ours, *peers], 2 * seconds)
         copy = sum(x.nbytes for x in jax.tree.leaves(problem[1])) / 2**20
         extra = (ours.mib - min(peer.mib for peer in peers)) / copy
-        times = [f"{candidate.ms:.1f}" for candidate in (ours, *peers)]
+        times = [rough(candidate.ms) for candidate in (ours, *peers)]
         row(name, *times, against(ratio(ours, *peers), 1.05), against(extra, 1))
 
 
@@ -105,4 +105,4 @@ def cheap_methods(models, seconds):
         timing.race([adam, *ours, by_hand], 5 * seconds)
         goals = [goal for _, goal in methods.values()]
         ratios = [against(ratio(c, adam), goal) for c, goal in zip(ours, goals, strict=True)]
-        row(name, f"{adam.ms / steps:.1f}", *ratios, f"{ratio(by_hand, adam):.2f}")
+        row(name, rough(adam.ms / steps), *ratios, rough(ratio(by_hand, adam)))

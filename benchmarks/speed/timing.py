@@ -13,6 +13,7 @@ import real_models
 from workloads import MORE_WORKLOADS, WORKLOADS
 
 MODELS = WORKLOADS | MORE_WORKLOADS | real_models.MODELS
+clock = time.perf_counter  # `--cpu-time` replaces it.
 
 
 @dataclasses.dataclass
@@ -25,9 +26,9 @@ class Candidate:
 
     def time(self):
         self.prepare()
-        start = time.perf_counter()
+        start = clock()
         jax.block_until_ready(self.run())
-        return time.perf_counter() - start
+        return clock() - start
 
     @property
     def ms(self):
@@ -35,9 +36,9 @@ class Candidate:
 
 
 def _compile(fn, args, **options):
-    start = time.perf_counter()
+    start = clock()
     compiled = jax.jit(fn, **options).lower(*args).compile()
-    seconds = time.perf_counter() - start
+    seconds = clock() - start
     return compiled, compiled.memory_analysis().temp_size_in_bytes / 2**20, seconds
 
 
@@ -100,8 +101,15 @@ def ratio(candidate, *baselines):
     return float(np.median(np.divide(candidate.times, best.times)))
 
 
-def against(value, goal, digits=2):
-    return f"{value:.{digits}f}" + ("" if value <= goal else f" (goal {goal:.3g})")
+def rough(value):
+    """A time or a ratio of times, in the two digits at most that a rerun repeats."""
+    return f"{value:.1f}" if value < 9.95 else f"{float(f'{value:.2g}'):,.0f}"
+
+
+def against(value, goal, digits=None):
+    """A measured time, or with `digits` a count, and the goal if it misses that."""
+    text = rough(value) if digits is None else f"{value:.{digits}f}"
+    return text + ("" if value <= goal else f" (goal {goal:.3g})")
 
 
 def table(title, *columns):

@@ -1,6 +1,8 @@
-"""Adds SAM to a tuned optimizer on ten small tasks. Run the same command again to resume."""
+"""Trains the runs that the study lacks, and prints its tables. Run it again to resume."""
 
 import argparse
+import functools
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -9,10 +11,14 @@ import jax
 from tqdm import tqdm
 
 from . import report
-from .files import DataError
-from .protocol import TaskStudy
+from .files import DataError, Table
+from .methods import METHODS, NAMED
+from .protocol import BASES, POINTS, ROWS, Study
 from .task import Sources
-from .tasks import TASKS
+from .tasks import COMPARED, TASKS
+from .training import Trainer
+
+RUNS = Path(__file__).with_name("runs.csv")
 
 
 def parse_arguments(argv):
@@ -26,38 +32,49 @@ def parse_arguments(argv):
     )
     add("--etth1", type=Path, help="the file ETTh1.csv")
     add("--trec", type=Path, help="the folder of trec_train.label and trec_test.label")
-    add("--tasks", nargs="+", choices=TASKS, default=TASKS, help="by default, all")
-    add("--rows", nargs="+", choices=report.ROWS, default=report.ROWS, help="by default, all")
-    add(
-        "--output",
-        type=Path,
-        default="outputs/study",
-        help="the folder for the runs, the tables and the plot (default: %(default)s)",
-    )
+    parts = {"tasks": TASKS, "bases": BASES, "rows": ROWS, "points": POINTS, "methods": NAMED}
+    for name, choices in parts.items():
+        add(f"--{name}", nargs="+", choices=choices, default=choices, help="by default, all")
+    add("--report", action="store_true", help="train nothing, which needs no data")
+    add("--forget", nargs="+", choices=TASKS | METHODS, help="first drop the runs of these")
+    add("--runs", type=Path, default=RUNS, help="the table of runs (default: the repository's)")
+    add("--output", type=Path, default="outputs/study", help="(default: %(default)s)")
     return parser.parse_args(argv)
+
+
+def _train(trainer, key):
+    return trainer.run(METHODS[key.method], key.value, key.learning_rate, key.seed)
+
+
+def train(table, arguments):
+    sources, work = Sources(arguments.fashion, arguments.etth1, arguments.trec), []
+    # All the data is read before any training, so that a wrong path is an error at once.
+    for name in arguments.tasks:
+        trainer = Trainer(TASKS[name], TASKS[name].load(sources))
+        study = Study(name, TASKS[name], table, functools.partial(_train, trainer))
+        if name in COMPARED:
+            work += [(study.cell, name, (base, "base", "last")) for base in arguments.bases]
+            work += [(study.compared, name, (method,)) for method in arguments.methods]
+        else:
+            cells = itertools.product(arguments.bases, arguments.rows, arguments.points)
+            work += [(study.cell, name, cell) for cell in cells]
+    with tqdm(work, unit="cell") as progress:
+        for fill, name, cell in progress:
+            progress.set_description(", ".join((name, *cell)))
+            fill(*cell)
 
 
 def main(argv=None):
     arguments = parse_arguments(argv)
-    sources = Sources(arguments.fashion, arguments.etth1, arguments.trec)
-    rows = [row for row in report.ROWS if row == "base" or row in arguments.rows]
-    # All the data is read before any training, so that a wrong path is an error at once.
-    studies = {
-        name: TaskStudy(name, task, sources, arguments.output)
-        for name, task in TASKS.items()
-        if name in arguments.tasks
-    }
-    results = {name: {} for name in studies}
-    work = [(name, row) for name in studies for row in rows]
-    work += [(name, "published") for name in studies if TASKS[name].published]
-    with tqdm(work, unit="row") as progress:
-        for name, row in progress:
-            progress.set_description(f"{name}, {row}")
-            results[name][row] = studies[name].result(row)
-
-    text = report.text(results, rows)
+    table = Table(arguments.runs)
+    if arguments.forget:
+        table.forget(arguments.forget)
+    if not arguments.report:
+        train(table, arguments)
+    text = report.text(table)
+    arguments.output.mkdir(parents=True, exist_ok=True)
     (arguments.output / "tables.md").write_text(text, encoding="utf-8")
-    report.plot(results, rows).savefig(arguments.output / "study.png", dpi=90)
+    report.plot(table).savefig(arguments.output / "study.png", dpi=90)
     print(text, f"Saved tables.md and study.png in {arguments.output}.", sep="\n")
 
 

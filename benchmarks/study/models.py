@@ -8,21 +8,21 @@ from flax import nnx
 
 
 class MLP(nnx.Module):
-    def __init__(self, widths, rngs):
+    def __init__(self, widths, rngs, dropout=0.0):
+        self.dropout = nnx.Dropout(dropout)
         self.layers = nnx.List(nnx.Linear(*pair, rngs=rngs) for pair in itertools.pairwise(widths))
 
-    def __call__(self, images, rngs=None):
-        x = images.reshape(len(images), -1)
+    def __call__(self, inputs, rngs=None):
+        x = inputs.reshape(len(inputs), -1)
         for layer in self.layers[:-1]:
-            x = nnx.relu(layer(x))
+            x = self.dropout(nnx.relu(layer(x)), deterministic=rngs is None, rngs=rngs)
         return self.layers[-1](x)
 
 
 class CNN(nnx.Module):
     """Three convolutions of stride 2 with BatchNorm, for images of 28 by 28 pixels."""
 
-    def __init__(self, rngs):
-        channels = (1, 8, 32, 64)
+    def __init__(self, rngs, channels=(1, 8, 32, 64)):
         self.convolutions = nnx.List(
             nnx.Conv(*pair, (3, 3), strides=2, use_bias=False, rngs=rngs)
             for pair in itertools.pairwise(channels)

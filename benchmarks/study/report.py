@@ -1,40 +1,72 @@
-"""The study's tables in Markdown, its verdicts and its plot. Results go by task, then by row."""
+"""The tables, in Markdown, and the plot. They show every cell whose runs are all finished."""
+
+import contextlib
+import itertools
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
+from scipy import stats
 
-from .tasks import DESIGN, HELD_OUT, TASKS
+from .methods import NAMED, STRIDE
+from .protocol import BASES, POINTS, ROWS, NotRun, Study
+from .tasks import COMPARED, DESIGN, HELD_OUT, TASKS
 
-# Each row's title, and its gradients for each step of the base run, apart from setting a radius.
-ROWS = {
-    "base": ("Base", 1),
-    "twice": ("Twice the steps", 2),
-    "default": ("`rho=0.05`", 2),
-    "sweep": ("Best of a sweep", 2),
-    "auto": ('`"auto"`', 2),
-    "stride": ('`"auto"`, stride 4', 1.25),
-    "momentum": ('`momentum_sam("auto")`', 1),
+TITLES = {
+    "sam": "`rho=0.05`",
+    "sweep": "Best of a sweep",
+    "auto": '`"auto"`',
+    "validation": '`"validation"`',
+    "stride": f"With stride {STRIDE}",
 }
+BASE_TITLES = {"first": "First try", "tuned": "Tuned"}
+POINT_TITLES = {"last": "last epoch", "best": "best validation point"}
+MISSING = "–"
 
 
-def gain(name, results, row):
-    """How far the row's mean test score is ahead of the base's, and their pooled deviation."""
-    scores, base = (results[name][key].of_seeds("test") for key in (row, "base"))
-    spread = np.sqrt((scores.var(ddof=1) + base.var(ddof=1)) / 2)
-    return TASKS[name].objective.sign * (scores.mean() - base.mean()), spread
+class Difference(NamedTuple):
+    """The mean over seeds of a difference of test scores, and half of its 95% interval."""
+
+    mean: float
+    margin: float
+    sign: int  # Of a difference that is a gain.
+
+    @property
+    def verdict(self):
+        """1 if the interval shows a gain, -1 if it shows a loss or a run diverged, or 0."""
+        gain = self.sign * self.mean
+        return 1 if gain > self.margin else 0 if gain >= -self.margin else -1
 
 
-def verdict(name, results, row):
-    """1 if the row is ahead of the base by more than the seeds' spread, -1 if behind, or 0."""
-    ahead, spread = gain(name, results, row)
-    return 1 if ahead > spread else 0 if ahead >= -spread else -1  # NaN counts as behind.
+def paired(name, result, base):
+    differences = result.scores() - base.scores()
+    margin = stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences)
+    return Difference(differences.mean(), margin, TASKS[name].objective.sign)
 
 
-def share_of_sweep(names, results, row):
-    """The mean share of the sweep's gain, over the tasks where it is clear. None if none is."""
-    clear = [name for name in names if verdict(name, results, "sweep") == 1]
-    shares = [gain(name, results, row)[0] / gain(name, results, "sweep")[0] for name in clear]
-    return np.mean(shares) if clear else None
+def finished(table, name):
+    """A task's results, by base, row and point."""
+    study, cells = Study(name, TASKS[name], table), {}
+    for cell in itertools.product(BASES, ROWS, POINTS):
+        with contextlib.suppress(NotRun):
+            cells[cell] = study.cell(*cell)
+    return cells
+
+
+def against_base(name, cells, base, row, point):
+    """None if either is not finished."""
+    pair = [cells.get((base, key, point)) for key in (row, "base")]
+    return paired(name, *pair) if all(pair) else None
+
+
+def shares_of_sweep(results, row):
+    """On the first try's last epoch, for each task where a sweep clearly gains."""
+    shares = []
+    for name, cells in results.items():
+        own, sweep = (against_base(name, cells, "first", key, "last") for key in (row, "sweep"))
+        if own and sweep and sweep.verdict == 1:
+            shares.append(own.mean / sweep.mean)
+    return shares
 
 
 def _markdown(header, lines):
@@ -43,108 +75,139 @@ def _markdown(header, lines):
 
 
 def _title(name):
-    return TASKS[name].title + " †" * (name in DESIGN)
+    objective = TASKS[name].objective
+    return (
+        TASKS[name].title + f" ({objective.name})" * (objective.sign < 0) + " †" * (name in DESIGN)
+    )
 
 
 def _score(name, result):
-    scores, decimals = result.of_seeds("test"), TASKS[name].objective.decimals
-    return f"{scores.mean():.{decimals}f} ± {scores.std(ddof=1):.{decimals}f}"
+    return f"{result.scores().mean():.{TASKS[name].objective.decimals}f}" if result else MISSING
 
 
-def scores_table(results, rows):
-    def cell(name, row):
-        mark = {1: "**", 0: "", -1: "*"}[verdict(name, results, row)]
-        return f"{mark}{_score(name, results[name][row])}{mark}"
+def _difference(name, difference):
+    if difference is None:
+        return MISSING
+    mark, decimals = {1: "**", 0: "", -1: "*"}[difference.verdict], TASKS[name].objective.decimals
+    return f"{mark}{difference.mean:+z.{decimals}f}±{difference.margin:.{decimals}f}{mark}"
 
+
+def scores_table(results, base, point):
     lines = [
-        [f"{_title(name)} ({TASKS[name].objective.name})", *(cell(name, row) for row in rows)]
-        for name in results
+        [
+            _title(name),
+            _score(name, cells[base, "base", point]),
+            *(_difference(name, against_base(name, cells, base, row, point)) for row in TITLES),
+        ]
+        for name, cells in results.items()
+        if (base, "base", point) in cells
     ]
-    return _markdown(["Task", *(ROWS[row][0] for row in rows)], lines)
+    return _markdown(["Task", "Base", *TITLES.values()], lines)
 
 
-def costs_table(results, rows):
-    def seconds(result):
-        return f"{result.of_seeds('cpu_seconds').mean():.1f}"
-
-    lines = [[_title(name), *(seconds(results[name][row]) for row in rows)] for name in results]
-    gradients = ["Gradients for each step of the base", *(f"{ROWS[row][1]:g}" for row in rows)]
-    return _markdown(["CPU seconds a run", *(ROWS[row][0] for row in rows)], [gradients, *lines])
-
-
-def settings_table(results, rows):
-    def rate(result):
-        return f"{result.setting.learning_rate:.2g}"
-
-    def radius(result):
-        is_fixed = result.setting.method == "sam"
-        return f"{result.setting.value if is_fixed else np.median(result.of_seeds('radii')):.2g}"
-
-    shown = {row: rate if row in ("base", "twice") else radius for row in rows if row != "default"}
-    lines = [
-        [_title(name), *(f(results[name][row]) for row, f in shown.items())] for name in results
-    ]
-    header = [f"{ROWS[row][0]}: {f.__name__}" for row, f in shown.items()]
+def one_run_table(results):
+    """One steered run on the first try, against the base with its learning rate tuned."""
+    lines = []
+    for name, cells in results.items():
+        line = [_title(name)]
+        for point in POINTS:
+            tuned, own = (
+                cells.get(("tuned", "base", point)),
+                cells.get(("first", "validation", point)),
+            )
+            line += [
+                f"{_score(name, tuned)} ({tuned.tuning_runs})" if tuned else MISSING,
+                _difference(name, paired(name, own, tuned) if own and tuned else None),
+            ]
+        if set(line[1:]) != {MISSING}:
+            lines.append(line)
+    header = ["Tuned base (runs)", "One run", "Both stopped early: tuned (runs)", "One run"]
     return _markdown(["Task", *header], lines)
 
 
-def summary_table(names, results, rows):
-    def cells(row):
-        verdicts = [verdict(name, results, row) for name in names]
-        share = share_of_sweep(names, results, row) if "sweep" in rows else None
-        counts = (str(verdicts.count(value)) for value in (1, 0, -1))
-        return [ROWS[row][0], *counts, "–" if share is None else f"{share:.0%}"]
+def summary_table(results):
+    def line(row):
+        differences = [
+            against_base(name, cells, "first", row, "last") for name, cells in results.items()
+        ]
+        verdicts = [difference.verdict for difference in differences if difference]
+        shares = shares_of_sweep(results, row)
+        costs = [
+            cells["first", row, "last"].gradients_per_step
+            for cells in results.values()
+            if ("first", row, "last") in cells
+        ]
+        return [
+            TITLES[row],
+            *(str(verdicts.count(verdict)) for verdict in (1, 0, -1)),
+            f"{np.minimum(shares, 1).mean():.0%} (of {len(shares)})" if shares else MISSING,
+            f"{min(costs):.2f} to {max(costs):.2f}" if costs else MISSING,
+        ]
 
-    header = ["Against the base", "Ahead", "Level", "Behind", "Share of the sweep's gain"]
-    return _markdown(header, [cells(row) for row in rows if row != "base"])
+    header = ["", "Ahead", "Level", "Behind", "Share of the sweep's gain", "Gradients a step"]
+    return _markdown(header, map(line, TITLES))
 
 
-def text(results, rows):
-    sections = [
-        "## Test scores",
-        scores_table(results, rows),
-        "Bold is ahead of the base by more than the seeds' spread, and italic is behind by more. "
-        "† marks the tasks on which the automatic radius was designed.",
-    ]
-    for title, group in {"Design tasks": DESIGN, "Held-out tasks": HELD_OUT}.items():
-        if names := [name for name in results if name in group]:
-            sections += [f"## {title}", summary_table(names, results, rows)]
-    sections += [
-        "## Cost",
-        costs_table(results, rows),
-        "## Settings",
-        settings_table(results, rows),
-    ]
-    for name in results:
-        if published := TASKS[name].published:
-            sections.append(
-                f"{TASKS[name].title}, at the paper's learning rate of {published.learning_rate} "
-                f"and rho of {published.rho}: {_score(name, results[name]['published'])}. The "
-                f"paper reports {published.score}."
+def methods_table(table):
+    """Each named method against the first try, at the last epoch, with its radius in brackets."""
+    lines = {title: [title] for title in ("Adam", "Adam, tuned", *(f"`{m}`" for m in NAMED))}
+    for name in COMPARED:
+        study, column = Study(name, TASKS[name], table), {}
+        with contextlib.suppress(NotRun):
+            base = study.cell("first", "base", "last")
+            column["Adam"] = _score(name, base)
+            column["Adam, tuned"] = _difference(
+                name, paired(name, study.cell("tuned", "base", "last"), base)
             )
-    return "\n\n".join(sections) + "\n"
+        for method in NAMED if column else ():
+            with contextlib.suppress(NotRun):
+                result = study.compared(method)
+                gain = _difference(name, paired(name, result, base))
+                column[f"`{method}`"] = f"{gain} ({result.setting.value:g})"
+        for title, line in lines.items():
+            line.append(column.get(title, MISSING))
+    return _markdown(["Method", *(TASKS[name].title for name in COMPARED)], lines.values())
 
 
-def plot(results, rows):
-    """A panel for each task, with a dot for each seed. Further right is always better."""
-    columns = min(5, len(results))
-    lines = -(-len(results) // columns)
-    figure = Figure(figsize=(2 + 2.1 * columns, 2.3 * lines), layout="constrained")
+def _results(table, names):
+    return {name: cells for name in names if (cells := finished(table, name))}
+
+
+def text(table):
+    held_out, design = _results(table, HELD_OUT), _results(table, DESIGN)
+    sections = {
+        "Held-out tasks: first try, last epoch": summary_table(held_out),
+        "Design tasks (†): first try, last epoch": summary_table(design),
+        "One run against tuning": one_run_table(held_out | design),
+    }
+    for base, point in itertools.product(BASES, POINTS):
+        title = f"{BASE_TITLES[base]}, {POINT_TITLES[point]}"
+        sections[title] = scores_table(held_out | design, base, point)
+    sections["The named methods"] = methods_table(table)
+    return "\n".join(f"## {title}\n\n{body}\n" for title, body in sections.items())
+
+
+def plot(table):
+    """A panel for each held-out task, with a dot for each seed. Further right is always better."""
+    results = _results(table, HELD_OUT)
+    rows = {("first", "base"): "First try", ("tuned", "base"): "Tuned, no SAM"}
+    rows |= {("first", row): title.replace("`", "") for row, title in TITLES.items()}
+    columns = 3
+    lines = max(1, -(-len(results) // columns))
+    figure = Figure(figsize=(10, 2.4 * lines), layout="constrained")
     axes = figure.subplots(lines, columns, sharey=True, squeeze=False).ravel()
-    for ax, name in zip(axes, results, strict=False):
-        for height, row in enumerate(rows):
-            scores = results[name][row].of_seeds("test")
-            color = (
-                "tab:blue" if results[name][row].setting.method not in ("base", "sam") else "0.4"
-            )
-            ax.plot(scores, [height] * len(scores), ".", color=color, alpha=0.5)
-            ax.plot(scores.mean(), height, "|", color=color, markersize=12, markeredgewidth=2)
-        ax.axvline(results[name]["base"].of_seeds("test").mean(), color="0.7", zorder=0, lw=1)
+    for ax, (name, cells) in zip(axes, results.items(), strict=False):
+        for height, (base, row) in enumerate(rows):
+            if result := cells.get((base, row, "last")):
+                scores, color = result.scores(), "C0" if row in ("validation", "stride") else "0.4"
+                ax.plot(scores, [height] * len(scores), ".", color=color, alpha=0.5)
+                ax.plot(scores.mean(), height, "|", color=color, markersize=12, markeredgewidth=2)
         ax.xaxis.set_inverted(TASKS[name].objective.sign < 0)
-        ax.set_title(_title(name), size="medium")
-        ax.set_xlabel(f"Test {TASKS[name].objective.name}")
-    axes[0].set_yticks(range(len(rows)), [ROWS[row][0].replace("`", "") for row in rows])
+        ax.locator_params("x", nbins=5)
+        ax.set_title(TASKS[name].title, size="medium")
+        ax.set_xlabel(f"Test {TASKS[name].objective.name}, last epoch")
+    axes[0].set_yticks(range(len(rows)), rows.values())
     axes[0].invert_yaxis()
-    for ax in axes[len(results) :]:
+    for ax in axes[max(1, len(results)) :]:
         ax.remove()
     return figure

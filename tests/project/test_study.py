@@ -1,19 +1,19 @@
-"""The study: its data, its tuning, resuming, and its verdicts."""
+"""The study: its training, its tuning, resuming, and its verdicts."""
 
 import dataclasses
+import re
 
 import numpy as np
 import optax
 import pytest
 from flax import nnx
 
-import optax_sam
 from benchmarks.study import __main__ as command
-from benchmarks.study import automatic, protocol, report, task, tasks, training
-from benchmarks.study.data import ett, trec
-from benchmarks.study.files import DataError
-from benchmarks.study.tasks import samformer
-from optax_sam._step import radius
+from benchmarks.study import protocol, report, task, tasks, training
+from benchmarks.study.files import DataError, Key, Run, Table
+from benchmarks.study.methods import METHODS, NAMED
+from benchmarks.study.tasks import language
+from examples import _gpt2
 
 
 class Line(nnx.Module):
@@ -30,20 +30,35 @@ def load_lines(_):
     return task.Data(task.Examples(x, 2 * x), task.Examples(x, x), task.Examples(x, 0 * x))
 
 
-LINE = task.Task("Line", load_lines, Line, 0.2, 8, 4, task.SQUARED_ERROR, optax.sgd)
+LINE = task.Task("Line", load_lines, Line, 8, 4, task.SQUARED_ERROR, optax.sgd, 0.2, validations=8)
 
 
-@pytest.mark.parametrize("rho", [0.0, 0.5])
-def test_a_run_is_tested_where_validation_is_best(rho):
+@pytest.mark.parametrize(("method", "rho", "in_xla"), [("base", 0.0, False), ("sam", 0.5, True)])
+def test_a_run_is_tested_at_its_end_and_where_validation_is_best(method, rho, in_xla):
     slopes = [0.0]
     for step in range(8):
         rate = 0.1 * (1 + np.cos(np.pi * step / 8)) / 2
         slopes.append(slopes[-1] - rate * 2 * (slopes[-1] - rho - 2))
-    epoch = np.argmin(abs(np.array(slopes) - 1))
-    trainer = training.Trainer(LINE, load_lines(None))
-    run = trainer.run(optax_sam.sam if rho else None, rho, 0.1, epochs=8, seed=0, patience=2)
-    assert (run["epoch"], len(run["validation_curve"])) == (epoch, epoch + 2)
-    assert run["test"] == pytest.approx(slopes[epoch] ** 2, rel=1e-5)
+    best = min(slopes[1:], key=lambda slope: abs(slope - 1))
+    trainer = training.Trainer(dataclasses.replace(LINE, loops_in_xla=in_xla), load_lines(None))
+    run = trainer.run(METHODS[method], rho, 0.1, seed=0)
+    expected = (slopes[-1] - 1) ** 2, slopes[-1] ** 2, (best - 1) ** 2, best**2, rho > 0, rho
+    assert run[:-1] == pytest.approx(np.array(expected), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_gpt2_trains_in_the_harness():
+    config, params, _ = _gpt2.tiny(["a b c"])
+    examples = task.Examples(*np.broadcast_to([[[1, 2, 3]], [[2, 3, 1]]], (2, 16, 3)))
+    gpt2 = dataclasses.replace(tasks.TASKS["distilgpt2"], epochs=20, model=language.GPT2)
+    trainer = training.Trainer(gpt2, task.Data(examples, examples, examples, (config, params)))
+    assert trainer.run(METHODS["base"], 0.0, 0.02, seed=0).last_test < 0.5 * np.log(4)
+
+
+def test_the_compared_tasks_start_late_sam_halfway():
+    for name in tasks.COMPARED:
+        steps = tasks.TASKS[name].epochs * 2048 // tasks.TASKS[name].batch_size
+        assert NAMED["late_sam"].build.keywords == {"start": steps // 2}
 
 
 @pytest.fixture
@@ -51,122 +66,101 @@ def trained(monkeypatch):
     """Replaces training by scores whose best values differ on validation and on test."""
     runs = []
 
-    def run(self, method, rho, learning_rate, epochs, seed):
+    def run(self, method, value, learning_rate, seed):
         runs.append(method)
-        validation = abs(np.log(learning_rate / 1.5)) + abs(rho - 0.2)
-        validation -= 0.15 * (rho == 0.1 and seed == 0)  # Luck, which the other seeds undo.
-        validation = np.nan if rho == 0.4 else validation
-        test = learning_rate + rho + seed
-        return {"validation": validation, "test": test, "cpu_seconds": 1, "radii": [0.3]}
+        validation = abs(np.log(learning_rate / 1.5)) + abs(value - 0.2)
+        validation -= 0.15 * (value == 0.1 and seed == 0)  # Luck, which the other seeds undo.
+        validation = np.nan if value == 0.4 else validation
+        return Run(validation, learning_rate + value + seed, learning_rate, 0, 1, value, 1)
 
     monkeypatch.setattr(training.Trainer, "run", run)
-    monkeypatch.setattr(automatic, "fingerprint", lambda name: "first")
+    for module in (command, report):
+        monkeypatch.setattr(module, "TASKS", tasks.TASKS | {"vit": LINE})
+    monkeypatch.setattr(report.Figure, "savefig", lambda *_, **__: None)
     return runs
 
 
-def test_sam_is_added_to_the_base_that_validation_chose(trained, tmp_path):
-    study = protocol.TaskStudy("line", LINE, None, tmp_path)
-    assert {row: study.setting(row) for row in ("base", "twice", "default", "sweep", "auto")} == {
-        "base": ("base", 1.6, 0, 1),
-        "twice": ("base", 1.6, 0, 2),
-        "default": ("sam", 1.6, 0.05, 1),
-        "sweep": ("sam", 1.6, 0.2, 1),
-        "auto": ("auto", 1.6, optax_sam.auto_rho().strength, 1),
-    }
+def run_command(folder, *more):
+    paths = "--output", str(folder), "--runs", str(folder / "runs.csv")
+    command.main([*paths, "--tasks", "vit", *more])
+    return (folder / "tables.md").read_text(encoding="utf-8")
 
 
-def test_a_new_rule_reruns_only_the_automatic_rows(trained, tmp_path, monkeypatch):
-    def rerun(task=LINE):
-        trained.clear()
-        monkeypatch.setattr(command, "TASKS", {"mlp": task})
-        command.main(["--output", str(tmp_path), "--rows", "sweep", "stride"])
-        return trained.copy()
-
-    every_run = rerun()
-    assert "| Fashion, MLP † (accuracy, %) | 2.6 ± 1.0 | 2.8 ± 1.0 |" in (
-        (tmp_path / "tables.md").read_text(encoding="utf-8")
-    )
-    assert rerun() == []
-    monkeypatch.setattr(automatic, "fingerprint", lambda name: "second")
-    assert rerun() == [automatic.METHODS["stride"]] * 3
-    assert rerun(dataclasses.replace(LINE, epochs=9)) == every_run
+def test_validation_alone_tunes_and_for_the_point_that_is_judged(trained, tmp_path):
+    run_command(tmp_path)
+    study = protocol.Study("vit", LINE, Table(tmp_path / "runs.csv"))
+    assert study.cell("first", "sam", "last").setting == ("sam", 0.05, 0.2)
+    assert study.cell("tuned", "sweep", "last").setting == ("sam", 0.2, 1.6)
+    assert study.cell("tuned", "base", "last").tuning_runs == 6 + 2 * 4
+    assert study.cell("tuned", "base", "best").setting.learning_rate == 0.2 / 32
 
 
-@pytest.mark.slow
-def test_the_fingerprint_follows_the_rule(monkeypatch):
-    fingerprint = automatic.fingerprint.__wrapped__
-    before = fingerprint("auto")
-    monkeypatch.setattr(radius, "_FIRST_GAIN", 0.1)
-    assert fingerprint("auto") != before
+def test_a_study_resumes_and_forgets_only_what_is_named(trained, tmp_path):
+    part = run_command(tmp_path, "--bases", "first", "--rows", "base", "stride")
+    assert "| Line (MSE) | 2.200 | – | – | – | – | *+1.000±0.000* |" in part
+    assert trained == [METHODS["base"]] * 5 + [METHODS["stride"]] * 5
+    whole = run_command(tmp_path)
+    assert len(trained) == len(Table(tmp_path / "runs.csv").runs)
+    trained.clear()
+    assert run_command(tmp_path) == whole
+    assert run_command(tmp_path, "--report", "--forget", "auto") != whole
+    assert not trained
+    assert run_command(tmp_path) == whole
+    assert set(trained) == {METHODS["auto"]}
+
+
+def test_a_damaged_row_is_named(tmp_path):
+    Table(path := tmp_path / "runs.csv").add(Key("a", "sam", 0.1, 0.1, 0), Run(*range(7)))
+    path.write_text(path.read_text() + "a,sam,0.1,0.1,1,5\n")
+    with pytest.raises(DataError, match="Line 3"):
+        Table(path)
+
+
+def result(*scores):
+    return protocol.Result(None, [Run(0, score, 0, 0, 0, 0, 0) for score in scores], "last", 0)
+
+
+def test_the_interval_is_of_paired_differences():
+    base = result(10, 20, 30, 40, 50)
+    # Student's t for four degrees of freedom is 2.776, and the differences' variance is 2.5.
+    ahead = report.paired("cnn", result(11, 22, 33, 44, 55), base)
+    assert ahead[:2] == pytest.approx((3, 2.776 * (2.5 / 5) ** 0.5), rel=1e-3)
+    assert ahead.verdict == 1
+    assert report.paired("ett_mlp", result(11, 22, 33, 44, 55), base).verdict == -1
+    assert report.paired("cnn", result(9, 20, 31, 42, 53), base).verdict == 0
+    assert report.paired("cnn", result(11, 22, 33, 44, np.nan), base).verdict == -1
 
 
 def test_only_clear_gains_count_and_a_lower_error_is_a_gain():
-    def rows(**means):
-        return {
-            row: protocol.Result(None, [{"test": mean + offset} for offset in (-1, 0, 1)])
-            for row, mean in means.items()
-        }
+    def cells(**rows):
+        return {("first", row, "last"): result(*scores) for row, scores in rows.items()}
 
     results = {
-        "cnn": rows(base=80, sweep=84, auto=83),
-        "vit": rows(base=80, sweep=80.5, auto=78),
-        "samformer": rows(base=10, sweep=8, auto=9.5),
+        "cnn": cells(base=(80, 81), sweep=(84, 85), auto=(83, 84)),
+        "vit": cells(base=(80, 81), sweep=(80, 83), auto=(78, 79)),
+        "ett_mlp": cells(base=(10, 11), sweep=(8, 9), auto=(9.5, 10.5)),
     }
-    assert [report.verdict(name, results, "auto") for name in results] == [1, -1, 0]
-    assert report.share_of_sweep(results, results, "auto") == pytest.approx((3 / 4 + 1 / 4) / 2)
+    assert report.shares_of_sweep(results, "auto") == [3 / 4, 1 / 4]
 
 
 def test_at_most_half_of_the_tasks_design_the_rule():
     assert len(tasks.DESIGN) <= len(set(tasks.HELD_OUT) - set(tasks.DESIGN))
 
 
-def test_the_parts_are_apart_and_only_training_labels_are_noisy():
-    examples = task.Examples(np.arange(6000), np.arange(6000) % 10)
-    parts = task.split(examples, 4000, 1000, noise=0.4)
-    assert sorted(np.concatenate([part.inputs for part in parts])) == list(range(6000))
-    wrong = [np.mean(part.targets != part.inputs % 10) for part in parts]
-    assert wrong == [pytest.approx(0.36, abs=0.03), 0, 0]
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["validation", "stride"])
+def test_one_steered_run_gains_on_noisy_digits_what_the_saved_one_did(method):
+    digits, saved = tasks.TASKS["digits_noisy"], Table(command.RUNS).runs
+    run = training.Trainer(digits, digits.load(None)).run(METHODS[method], 1.0, 1e-3, seed=0)
+    assert run.last_test > saved["digits_noisy", "base", 0, 1e-3, 0].last_test + 6
+    assert run.last_test == pytest.approx(
+        saved["digits_noisy", method, 1, 1e-3, 0].last_test, abs=3
+    )
 
 
-def test_forecasts_stay_within_their_part(monkeypatch):
-    hours = np.arange(14400.0)
-    monkeypatch.setattr(ett, "read", lambda *_: hours[:, None])
-    spans = [
-        part.targets[[0, -1], 0, [0, -1]] * hours[:8640].std() + hours[:8640].mean()
-        for part in samformer.load(task.Sources())[:3]
-    ]
-    np.testing.assert_allclose(spans, [[512, 8639], [8640, 11519], [11520, 14399]])
-
-
-ETT = "date,HUFL,HULL,MUFL,MULL,LUFL,LULL,OT\n2016-07-01 00:00:00,1,2,3,4,5,6,7.5\n"
-
-
-@pytest.mark.parametrize("text", [ETT, ETT.replace(",", "; ").lower().replace("\n", "\r\n \r\n")])
-def test_reads_the_hourly_readings(tmp_path, text):
-    (tmp_path / "a.csv").write_text(text, encoding="utf-8-sig")
-    assert ett.read(tmp_path / "a.csv", 1).tolist() == [[1, 2, 3, 4, 5, 6, 7.5]]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("", "no column HUFL"),
-        (ETT, "has 1 rows of readings, but 2"),
-        (ETT.replace("7.5", "7,5"), "Line 2"),
-        (ETT.replace("7.5", "nan"), "Line 2"),
-    ],
-)
-def test_bad_readings_are_errors(tmp_path, text, message):
-    (tmp_path / "a.csv").write_text(text)
-    with pytest.raises(DataError, match=message):
-        ett.read(tmp_path / "a.csv", 2)
-
-
-def test_reads_the_questions(tmp_path):
-    (tmp_path / "trec_test.label").write_bytes(b"HUM:desc Who was Zo\xeb ?\r\n\nLOC:city Where ?")
-    np.testing.assert_equal(trec.read(tmp_path, "test"), (["Who was Zoë ?", "Where ?"], [3, 4]))
-    with pytest.raises(DataError, match=r"trec_train\.label cannot be read"):
-        trec.read(tmp_path, "train")
-    (tmp_path / "trec_train.label").write_text("<html> Not found")
-    with pytest.raises(DataError, match="Line 1"):
-        trec.read(tmp_path, "train")
+def test_the_manual_shows_the_saved_runs():
+    docs = command.RUNS.parents[2] / "docs"
+    pages = [(docs / name).read_text(encoding="utf-8") for name in ("study.md", "choosing-rho.md")]
+    shown = [line for page in pages for line in page.splitlines() if re.match(r"\|.*\d±\d", line)]
+    assert len(shown) > 40
+    assert set(shown) <= set(report.text(Table(command.RUNS)).splitlines())

@@ -41,6 +41,11 @@ def read(folder, part):
     return Examples(np.array(questions), np.array(labels, np.int32))
 
 
+def read_text(folder):
+    """The training questions, one to a line."""
+    return "\n".join(read(folder, "train").inputs)
+
+
 def load_for_minilm(sources, noise=0.0):
     """Tokens, and the encoder's first layers with only the embeddings of those tokens."""
     train, validation, rest = split(read(sources.trec, "train"), TRAIN_SIZE, VALIDATION_SIZE, noise)

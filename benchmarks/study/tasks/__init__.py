@@ -1,8 +1,34 @@
-"""The tasks. The automatic radius is designed on the first group, and judged on the second."""
+"""The tasks. The rules for the radius are designed on the first half, and judged on the second."""
 
-import importlib
+from . import forecasts, images, language, questions, tables
 
-DESIGN = ("digits_noisy", "mlp", "cnn_noisy_sgd", "characters", "minilm_noisy")
-HELD_OUT = ("mlp_noisy_sgd", "cnn", "vit", "samformer", "minilm_lora")
+DESIGN = (
+    "digits_noisy",
+    "digits_few",
+    "diabetes",
+    "mlp",
+    "next_character",
+    "next_character_once",
+    "cnn_noisy_sgd",
+    "characters",
+    "minilm_noisy",
+    "full_cnn",
+)
+HELD_OUT = (
+    "mlp_noisy_sgd",
+    "mlp_regularised",
+    "words_noisy",
+    "ett_mlp",
+    "characters_once",
+    "cnn",
+    "vit",
+    "samformer",
+    "minilm_lora",
+    "full_cnn_noisy",
+    "distilgpt2",
+)
+# Those on which the named methods are compared.
+COMPARED = ("small_mlp", "small_mlp_noisy")
 
-TASKS = {name: importlib.import_module(f"{__name__}.{name}").TASK for name in DESIGN + HELD_OUT}
+_ALL = forecasts.TASKS | images.TASKS | language.TASKS | questions.TASKS | tables.TASKS
+TASKS = {name: _ALL[name] for name in DESIGN + HELD_OUT + COMPARED}

@@ -1,4 +1,4 @@
-"""SAMformer (Ilbert et al., arXiv 2402.10198) forecasts 96 hours of ETTh1 from the last 512."""
+"""Forecasts of ETTh1, whose later months differ from those that are trained on."""
 
 import itertools
 
@@ -8,14 +8,15 @@ import numpy as np
 from flax import nnx
 
 from ..data import ett
-from ..task import SQUARED_ERROR, Data, Examples, Published, Task
+from ..models import MLP
+from ..task import SQUARED_ERROR, Data, Examples, MLPTask, Task
 
 LOOK_BACK, HORIZON, HEAD_SIZE = 512, 96, 16
 ENDS = 8640, 11520, 14400  # The hours at which training, validation and test end.
 
 
 class SAMformer(nnx.Module):
-    """One residual attention head across the channels and a linear layer, on normalised windows."""
+    """Ilbert et al., arXiv 2402.10198: one attention head across channels, and a linear layer."""
 
     def __init__(self, _, rngs):
         self.gain = nnx.Param(jnp.ones((1, len(ett.COLUMNS), 1)))
@@ -37,27 +38,33 @@ class SAMformer(nnx.Module):
         return (self.forecast(x) - shift) / gain * deviation + mean
 
 
-def load(sources):
+class ChannelMLP(nnx.Module):
+    """Forecasts the next day of each channel from its last four, less their mean."""
+
+    def __init__(self, _, rngs):
+        self.mlp = MLP((96, 128, 128, 24), rngs)
+
+    def __call__(self, past, rngs=None):
+        mean = past.mean(-1, keepdims=True)
+        return self.mlp((past - mean).reshape(-1, 96)).reshape(*past.shape[:2], 24) + mean
+
+
+def load(sources, look_back=LOOK_BACK, horizon=HORIZON, every=1):
     readings = ett.read(sources.etth1, ENDS[-1])
     readings = (readings - readings[: ENDS[0]].mean(0)) / readings[: ENDS[0]].std(0)
 
     def windows(start, end):
         # A window may look back into an earlier part, but forecasts only its own.
-        hours = readings[max(0, start - LOOK_BACK) : end]
-        both = np.lib.stride_tricks.sliding_window_view(hours, LOOK_BACK + HORIZON, axis=0)
-        return Examples(both[..., :LOOK_BACK], both[..., LOOK_BACK:])
+        hours = readings[max(0, start - look_back) : end]
+        both = np.lib.stride_tricks.sliding_window_view(hours, look_back + horizon, axis=0)[::every]
+        return Examples(both[..., :look_back], both[..., look_back:])
 
     return Data(*itertools.starmap(windows, itertools.pairwise((0, *ENDS))))
 
 
-TASK = Task(
-    "ETTh1, SAMformer",
-    load,
-    SAMformer,
-    learning_rate=8e-3,
-    epochs=4,
-    batch_size=32,
-    objective=SQUARED_ERROR,
-    validations=4,
-    published=Published(learning_rate=1e-3, rho=0.5, epochs=300, patience=5, score=0.381),
-)
+TASKS = {
+    "samformer": Task("ETTh1, SAMformer", load, SAMformer, 20, 32, SQUARED_ERROR),
+    "ett_mlp": MLPTask(
+        "ETTh1, MLP", lambda sources: load(sources, 96, 24, 13), ChannelMLP, 30, 16, SQUARED_ERROR
+    ),
+}

@@ -1,0 +1,1 @@
+"""Attribution against retraining, beside kronfluence."""
