@@ -41,37 +41,27 @@ nav:
   - index.md
   - Training with SAM:
       - getting-started.md
-      - flax.md
-      - stacks.md
+      - frameworks.md
       - choosing-rho.md
       - study.md
       - chains.md
-      - precision.md
       - large-batches.md
-      - migrating.md
-  - Methods:
-      - methods.md
-      - choosing-a-method.md
-      - methods-compared.md
-      - writing-a-method.md
-  - Per-example work:
-      - per-example.md
-      - recipes.md
-      - factored-engine.md
-      - minsr.md
-  - Looking inside:
       - diagnose.md
+      - writing-a-method.md
+  - Studying gradients:
+      - per-example.md
+      - attribution.md
+      - privacy.md
+      - minsr.md
       - sharpness.md
-  - The project:
       - performance.md
-      - accelerators.md
-      - limits.md
-      - architecture.md
+  - architecture.md
   - API reference:
       - api/sam.md
       - api/methods.md
       - api/parts.md
       - api/per-example.md
+      - api/attribution.md
       - api/minsr.md
       - api/flax.md
       - api/keras.md

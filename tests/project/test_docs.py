@@ -14,7 +14,17 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
     p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(p.read_text())
 ]
-MODULES = ["", ".parts", ".sharpness", ".plot", ".linen", ".nnx", ".keras"]
+MODULES = [
+    "",
+    ".parts",
+    ".sharpness",
+    ".attribution",
+    ".plot",
+    ".linen",
+    ".nnx",
+    ".keras",
+    ".privacy",
+]
 
 
 @pytest.mark.slow

@@ -14,9 +14,9 @@ LAYERS = [
     ["_loss", "_factored"],
     ["_batching"],
     ["_step", "_per_example"],
-    ["_methods", "_minsr", "sharpness", "_diagnostics"],
+    ["_methods", "_minsr", "sharpness", "attribution", "_diagnostics"],
     ["parts"],
-    ["linen", "nnx", "keras", "plot"],
+    ["linen", "nnx", "keras", "privacy", "plot"],
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 
