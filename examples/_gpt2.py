@@ -96,7 +96,7 @@ def tokenize(model, texts, length):
     return {"tokens": rows[:, :-1], "targets": rows[:, 1:], "mask": mask}
 
 
-def hidden(config, params, tokens, key=None):
+def hidden(config, params, tokens, key=None, unroll=False):
     """The last layer's output. A `key` turns on dropout, of the embeddings and the branches."""
 
     def norm(x, w):
@@ -122,12 +122,13 @@ def hidden(config, params, tokens, key=None):
         return x + dropout(linear(wide, w["mlp.c_proj"]), 2 * number + 2), None
 
     x = dropout(params["wte"][tokens] + params["wpe"][: tokens.shape[1]], 0)
-    x, _ = jax.lax.scan(layer, x, (jnp.arange(len(params["h"]["ln_1"]["bias"])), params["h"]))
+    numbers = jnp.arange(len(params["h"]["ln_1"]["bias"]))
+    x, _ = jax.lax.scan(layer, x, (numbers, params["h"]), unroll=unroll)
     return norm(x, params["ln_f"])
 
 
-def logits(config, params, tokens, key=None):
-    return hidden(config, params, tokens, key) @ params["wte"].T
+def logits(config, params, tokens, key=None, unroll=False):
+    return hidden(config, params, tokens, key, unroll) @ params["wte"].T
 
 
 def token_losses(config, params, batch, key=None):

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax.numpy as jnp
 from flax import nnx
 
 from ..data import fashion
@@ -23,15 +24,21 @@ class ViT(nnx.Module):
 
 
 class LeNet(nnx.Module):
-    """Two strided convolutions and an MLP. On a CPU it is faster than `CNN`."""
+    """Two strided convolutions and an MLP. On a CPU, a product with patches beats `nnx.Conv`."""
 
     def __init__(self, _, rngs):
-        self.first = nnx.Conv(1, 16, (7, 7), strides=3, padding="VALID", rngs=rngs)
-        self.second = nnx.Conv(16, 64, (2, 2), strides=2, padding="VALID", rngs=rngs)
+        self.first = nnx.Linear(7 * 7, 16, rngs=rngs)
+        self.second = nnx.Linear(2 * 2 * 16, 64, rngs=rngs)
         self.mlp = MLP((4 * 4 * 64, 256, 10), rngs)
 
     def __call__(self, images, rngs=None):
-        return self.mlp(nnx.relu(self.second(nnx.relu(self.first(images[..., None])))))
+        starts = range(0, 22, 3)
+        rows = jnp.stack([images[:, i : i + 7] for i in starts], axis=1)
+        patches = jnp.stack([rows[..., i : i + 7] for i in starts], axis=2)
+        x = nnx.relu(self.first(patches.reshape(-1, 7 * 7)))
+        patches = x.reshape(-1, 4, 2, 4, 2, 16).swapaxes(2, 3)
+        x = nnx.relu(self.second(patches.reshape(-1, 2 * 2 * 16)))
+        return self.mlp(x.reshape(len(images), -1))
 
 
 def mlp(_, rngs):

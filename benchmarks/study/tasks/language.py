@@ -1,8 +1,10 @@
 """Language models on the text of the TREC questions: some overfit it, and some see it once."""
 
 from functools import partial
+from operator import itemgetter
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -39,14 +41,19 @@ class CharacterTransformer(nnx.Module):
 
 
 class GPT2(nnx.Module):
+    """Its layers are held apart and unrolled, which saves a CPU from copying their weights."""
+
     def __init__(self, pretrained, rngs):
         config, params = pretrained
         self.config = tuple((name, config[name]) for name in _GPT2_CONFIG)
-        self.params = nnx.data(jax.tree.map(nnx.Param, params))
+        layers = [jax.tree.map(itemgetter(i), params["h"]) for i in range(config["n_layer"])]
+        self.params = nnx.data(jax.tree.map(nnx.Param, params | {"h": layers}))
 
     def __call__(self, tokens, rngs=None):
         key = None if rngs is None else rngs.dropout()
-        return _gpt2.logits(dict(self.config), nnx.as_pure(self.params), tokens, key)
+        params = nnx.as_pure(self.params)
+        params |= {"h": jax.tree.map(lambda *layers: jnp.stack(layers), *params["h"])}
+        return _gpt2.logits(dict(self.config), params, tokens, key, unroll=True)
 
 
 def _characters(sources):
@@ -78,7 +85,7 @@ def load_for_gpt2(sources):
     """The vocabulary is cut to the text's own tokens, which halves the time of a run."""
     config, params, tokenizer = _gpt2.load()
     (encoding,) = tokenizer.compile().encode_batch([trec.read_text(sources.trec)])
-    sizes = 160, 48, 192
+    sizes = 80, 48, 192
     used, tokens = np.unique(encoding.ids[: sum(sizes) * LENGTH + 1], return_inverse=True)
     params |= {"wte": params["wte"][used], "wpe": params["wpe"][:LENGTH]}
     parts = _windows(tokens.astype(np.int32), LENGTH, LENGTH, sizes)
@@ -112,7 +119,7 @@ TASKS = {
         "Questions, distilgpt2",
         load_for_gpt2,
         GPT2,
-        epochs=5,
+        epochs=10,
         batch_size=16,
         optimizer=optax.adamw,
         learning_rate=5e-5,
