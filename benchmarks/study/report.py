@@ -70,8 +70,8 @@ def shares_of_sweep(results, row):
 
 
 def _markdown(header, lines):
-    rule = ["---"] + ["--:"] * (len(header) - 1)
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines))
+    titles, *rows = (f"| {' | '.join(cells)} |" for cells in (header, *lines))
+    return "\n".join([titles, "|---|" + "--:|" * (len(header) - 1), *rows])
 
 
 def _title(name):
@@ -141,10 +141,10 @@ def summary_table(results):
             TITLES[row],
             *(str(verdicts.count(verdict)) for verdict in (1, 0, -1)),
             f"{np.minimum(shares, 1).mean():.0%} (of {len(shares)})" if shares else MISSING,
-            f"{min(costs):.2f} to {max(costs):.2f}" if costs else MISSING,
+            f"{max(costs):.2f}" if costs else MISSING,
         ]
 
-    header = ["", "Ahead", "Level", "Behind", "Share of the sweep's gain", "Gradients a step"]
+    header = ["", "Ahead", "Level", "Behind", "Share of the sweep's gain", "Most gradients a step"]
     return _markdown(header, map(line, TITLES))
 
 
