@@ -23,7 +23,7 @@ import optax_sam
 
 MOST_FOR_VALIDATION = 500
 VALIDATIONS, SAVE_EVERY = 10, 50
-SAM = optax_sam.sam("validation", ascent_stride=4)
+SAM = optax_sam.sam("validation")
 
 
 def parse_arguments(argv):
