@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
@@ -12,6 +12,7 @@ from optax_sam._base.trees import PyTree
 from optax_sam._loss import weights
 from optax_sam._loss.call import BatchArgnums, check_batch_argnums
 
+Reduction = Literal["mean", "sum"] | None
 AuxReduce = PyTree
 AUX_MODES = ("mean", "sum", "concat", "state")
 AUX_FIX = (
@@ -34,6 +35,7 @@ class Settings:
     aux_reduce: AuxReduce = None
     # Multiplies the loss in each backward pass. Gradients come back unscaled, and widened.
     loss_scale: Any = None
+    reduction: Reduction = None
 
     def __post_init__(self) -> None:
         checks.function("loss_fn", self.loss_fn, f"{self.name}(loss_fn)")
@@ -41,6 +43,7 @@ class Settings:
         checks.flag("keep_batch_dim", self.keep_batch_dim)
         check_batch_argnums(self.batch_argnums)
         check_batching(self.microbatch_size, self.example_weights, self.factored)
+        check_reduction(self.reduction)
         for mode in jax.tree.leaves(self.aux_reduce):
             if not (isinstance(mode, str) and mode in AUX_MODES):
                 raise ValueError(f"aux_reduce must hold only {AUX_MODES}, got {mode!r}. {AUX_FIX}")
@@ -66,3 +69,11 @@ def check_batching(microbatch_size: Any, example_weights: Any, factored: Any) ->
         checks.static_count("microbatch_size", microbatch_size, "microbatch_size=8")
     weights.check_function(example_weights)
     checks.flag("factored", factored)
+
+
+def check_reduction(reduction: Any) -> None:
+    if not (reduction is None or (isinstance(reduction, str) and reduction in ("mean", "sum"))):
+        raise ValueError(
+            f'reduction must be None, "mean" or "sum", got {reduction!r}. Leave it out to have '
+            "the library read it from the loss."
+        )

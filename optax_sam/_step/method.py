@@ -109,7 +109,7 @@ class Method:
         return (step % _STRIDE_PERIOD == 0, _STRIDE_PERIOD) if self.stride else (True, 1)
 
     def settings(self, name: str, loss_fn: Any, **of_function: Any) -> Settings:
-        shared = ("microbatch_size", "example_weights", "axis_name", "factored")
+        shared = ("microbatch_size", "reduction", "example_weights", "axis_name", "factored")
         options: Any = self.options
         return Settings(name, loss_fn, **{x: options[x] for x in shared}, **of_function)
 

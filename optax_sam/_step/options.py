@@ -46,6 +46,12 @@ class Options(TypedDict, total=False):
         "Takes the ascent from examples 0, n, 2n, ... of the batch, or of each group, so that a "
         "step costs `1 + 1/n` gradients. The descent, the value and aux are the whole batch's.",
     ]
+    reduction: Annotated[
+        settings.Reduction,
+        None,
+        '`"mean"` or `"sum"` is your word that the examples are independent, and that the loss is '
+        "their mean or their sum. By default that is proved from the loss, or it is an error.",
+    ]
     example_weights: Annotated[
         weights.ExampleWeights,
         None,
@@ -82,6 +88,7 @@ def complete(given: Mapping[str, Any]) -> Options:
             checks.static_count(name, options[name], f"{name}={8 if name == 'm' else 4}")
     checks.flag("second_order", options["second_order"])
     settings.check_batching(*map(options.get, ("microbatch_size", "example_weights", "factored")))
+    settings.check_reduction(options["reduction"])
     return options
 
 
