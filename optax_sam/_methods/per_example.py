@@ -12,7 +12,7 @@ from optax_sam._batching.objective import Objective
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.bound import Pass
 from optax_sam._loss.call import BatchArgnums
-from optax_sam._loss.settings import Settings
+from optax_sam._loss.settings import Reduction, Settings
 from optax_sam._loss.weights import ExampleWeights
 from optax_sam._per_example.examples import Examples
 from optax_sam._per_example.gradients import stacking
@@ -33,6 +33,7 @@ def per_example_sam_grad(
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
     microbatch_size: int | None = None,
+    reduction: Reduction = None,
     example_weights: ExampleWeights = None,
     keep_batch_dim: bool = True,
     axis_name: AxisName = None,
@@ -57,7 +58,7 @@ def per_example_sam_grad(
         Generalization](https://arxiv.org/abs/2010.01412), 2021.
     """
     batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings("per_example_sam_grad", loss_fn, has_aux, *batching)
+    settings = Settings("per_example_sam_grad", loss_fn, has_aux, *batching, reduction=reduction)
     # Only what differs from its default is passed on, since `method` admits no options beside it.
     options = Options()
     if not (isinstance(p, (int, float)) and p == 2):

@@ -11,7 +11,7 @@ from optax_sam._base.trees import PyTree
 from optax_sam._batching import pairs
 from optax_sam._loss import batch as batches
 from optax_sam._loss.call import BatchArgnums, Call, batch_slots, check_batch_argnums
-from optax_sam._loss.settings import Settings
+from optax_sam._loss.settings import Reduction, Settings
 from optax_sam._loss.weights import ExampleWeights
 from optax_sam._per_example.examples import bind, evaluate
 
@@ -59,6 +59,7 @@ def per_example_cross_gram(
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
     microbatch_size: int | None = None,
+    reduction: Reduction = None,
     example_weights: ExampleWeights = None,
     keep_batch_dim: bool = True,
     axis_name: AxisName = None,
@@ -90,7 +91,9 @@ def per_example_cross_gram(
         Descent](https://arxiv.org/abs/2002.08484), 2020.
     """
     batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings("per_example_cross_gram", loss_fn, has_aux, *batching, factored)
+    settings = Settings(
+        "per_example_cross_gram", loss_fn, has_aux, *batching, factored, reduction=reduction
+    )
 
     def run(*calls: Call) -> tuple[PyTree, PyTree]:
         first, second = (bind(settings, call) for call in calls)

@@ -12,7 +12,7 @@ from optax_sam._base.trees import PyTree
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.call import BatchArgnums
-from optax_sam._loss.settings import Settings
+from optax_sam._loss.settings import Reduction, Settings
 from optax_sam._loss.weights import ExampleWeights
 from optax_sam._per_example.examples import Examples, as_row, per_example_function
 
@@ -47,6 +47,7 @@ def per_example_grad(
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
     microbatch_size: int | None = None,
+    reduction: Reduction = None,
     example_weights: ExampleWeights = None,
     keep_batch_dim: bool = True,
     axis_name: AxisName = None,
@@ -63,6 +64,8 @@ def per_example_grad(
             that has an array with an axis; no other may then look like part of the batch.
         microbatch_size: Examples held in memory at once. By default it is chosen from the memory
             that one example takes.
+        reduction: `"mean"` or `"sum"` is your word that the examples are independent, and that the
+            batch's loss combines theirs in this way. `None` has the library prove it or refuse.
         example_weights: A function from the batch to `(B,)` weights. An example of weight 0
             gives zeros, even if its loss is NaN.
         keep_batch_dim: Whether `loss_fn` gets batches of one. Pass `False` for a loss that is
@@ -84,5 +87,5 @@ def per_example_grad(
         [[1.0, 0.0], [0.0, 9.0]]
     """
     batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings("per_example_grad", loss_fn, has_aux, *batching)
+    settings = Settings("per_example_grad", loss_fn, has_aux, *batching, reduction=reduction)
     return stacking(settings, Examples.differentiate)

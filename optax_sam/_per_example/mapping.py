@@ -16,7 +16,7 @@ from optax_sam._batching import any_size, explicit
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.call import BatchArgnums, Call
-from optax_sam._loss.settings import Settings
+from optax_sam._loss.settings import Reduction, Settings
 from optax_sam._loss.weights import ExampleWeights
 from optax_sam._per_example.examples import Examples, as_row, bind, evaluate
 from optax_sam._per_example.gradients import stacked_specs
@@ -126,6 +126,7 @@ def per_example_map(
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
     microbatch_size: int | None = None,
+    reduction: Reduction = None,
     example_weights: ExampleWeights = None,
     keep_batch_dim: bool = True,
     axis_name: AxisName = None,
@@ -162,7 +163,9 @@ def per_example_map(
         [1. 1.] [4.  0.5]
     """
     batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings("per_example_map", loss_fn, has_aux, *batching, factored)
+    settings = Settings(
+        "per_example_map", loss_fn, has_aux, *batching, factored, reduction=reduction
+    )
     check(fn, reduce)
     is_local = set(jax.tree.leaves(reduce)) == {"stack"}
 

@@ -18,7 +18,7 @@ from optax_sam._batching import pairs
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.call import BatchArgnums
-from optax_sam._loss.settings import Settings
+from optax_sam._loss.settings import Reduction, Settings
 from optax_sam._loss.weights import ExampleWeights
 from optax_sam._per_example import mapping
 from optax_sam._per_example.examples import Examples, as_row, per_example_function
@@ -34,6 +34,7 @@ def per_example_grad_norms(
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
     microbatch_size: int | None = None,
+    reduction: Reduction = None,
     example_weights: ExampleWeights = None,
     keep_batch_dim: bool = True,
     axis_name: AxisName = None,
@@ -61,7 +62,9 @@ def per_example_grad_norms(
         Computations](https://arxiv.org/abs/1510.01799), 2015.
     """
     batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings("per_example_grad_norms", loss_fn, has_aux, *batching, factored)
+    settings = Settings(
+        "per_example_grad_norms", loss_fn, has_aux, *batching, factored, reduction=reduction
+    )
     norms = functools.partial(mapping.compute, fn=lambda g: trees.norm(leaves.trainable(g)))
     return per_example_function(settings, norms, _by_example, is_local=True)
 
@@ -91,6 +94,7 @@ def clipped_grad_sum(
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
     microbatch_size: int | None = None,
+    reduction: Reduction = None,
     example_weights: ExampleWeights = None,
     keep_batch_dim: bool = True,
     axis_name: AxisName = None,
@@ -125,7 +129,9 @@ def clipped_grad_sum(
         Privacy](https://arxiv.org/abs/1607.00133), 2016.
     """
     batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings("clipped_grad_sum", loss_fn, has_aux, *batching, factored)
+    settings = Settings(
+        "clipped_grad_sum", loss_fn, has_aux, *batching, factored, reduction=reduction
+    )
     checks.number("clip_norm", clip_norm, "clip_norm=1.0", high=math.inf, open_high=False)
     if dtype is not None:
         _check_dtype(dtype)
@@ -153,6 +159,7 @@ def per_example_gram(
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
     microbatch_size: int | None = None,
+    reduction: Reduction = None,
     example_weights: ExampleWeights = None,
     keep_batch_dim: bool = True,
     axis_name: AxisName = None,
@@ -182,7 +189,9 @@ def per_example_gram(
         Networks](https://arxiv.org/abs/1806.07572), 2018.
     """
     batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings("per_example_gram", loss_fn, has_aux, *batching, factored)
+    settings = Settings(
+        "per_example_gram", loss_fn, has_aux, *batching, factored, reduction=reduction
+    )
 
     def compute(examples: Examples) -> tuple[PyTree, PyTree]:
         batch, devices = examples.loss.batch, examples.loss.devices
@@ -203,6 +212,7 @@ def per_example_grad_moments(
     has_aux: bool = False,
     batch_argnums: BatchArgnums = None,
     microbatch_size: int | None = None,
+    reduction: Reduction = None,
     example_weights: ExampleWeights = None,
     keep_batch_dim: bool = True,
     axis_name: AxisName = None,
@@ -230,7 +240,9 @@ def per_example_grad_moments(
         [2. 2.] [1. 4.]
     """
     batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings("per_example_grad_moments", loss_fn, has_aux, *batching, factored)
+    settings = Settings(
+        "per_example_grad_moments", loss_fn, has_aux, *batching, factored, reduction=reduction
+    )
 
     def compute(examples: Examples) -> tuple[PyTree, PyTree]:
         def of_example(example: Batch) -> Outputs:
