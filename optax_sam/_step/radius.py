@@ -1,15 +1,15 @@
 """The radius as a part of a method: fixed, scheduled, or set by how the ascent acts."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from optax_sam._base import checks, trees
-from optax_sam._base.trees import Scalar
-from optax_sam._step import response, sketch
+from optax_sam._base.trees import PyTree, Scalar
+from optax_sam._step import response
 from optax_sam._step.options import value_at
 from optax_sam._step.steering import SteeredRho
 
@@ -25,15 +25,39 @@ _MIX_THAT_HALVES = 0.08
 _HISTORY_SCALE = 1.2
 
 
+class Rule(Protocol):
+    """How a method gets its radius. Other modules know a radius by this interface alone."""
+
+    adapts: ClassVar[bool]  # Whether it keeps state, and sets the radius itself.
+    reads_validation: ClassVar[bool]
+
+    @property
+    def value(self) -> optax.ScalarOrSchedule:
+        """What the user gave: the strength if the rule adapts, and otherwise the radius."""
+
+    def init(self, dtype: Any, *, from_history: bool) -> PyTree:
+        """The first state, which is None unless the rule adapts."""
+
+    def radius(self, state: Any, step: Any) -> tuple[Scalar, Any]:
+        """This step's radius, and whether to take an ascent at all."""
+
+    def update(self, state: Any, step: jax.Array, seen: response.Seen) -> PyTree:
+        """The state after a step."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class FixedRho:
-    rho: optax.ScalarOrSchedule
+    value: optax.ScalarOrSchedule
+    adapts: ClassVar[bool] = False
+    reads_validation: ClassVar[bool] = False
+
+    rho = property(lambda self: self.value)
 
     def init(self, dtype: Any, *, from_history: bool) -> None:
         return None
 
     def radius(self, state: None, step: jax.Array) -> tuple[Scalar, Any]:
-        return value_at("rho", self.rho, step), True
+        return value_at("rho", self.value, step), True
 
     def update(self, state: None, step: jax.Array, seen: response.Seen) -> None:
         return None
@@ -62,15 +86,19 @@ def _allowed_share(agreement: jax.Array) -> jax.Array:
 class AutoRho:
     """What `auto_rho` returns. It is not callable, so that nothing takes it for a schedule."""
 
-    strength: optax.ScalarOrSchedule
+    value: optax.ScalarOrSchedule
+    adapts: ClassVar[bool] = True
+    reads_validation: ClassVar[bool] = False
+
+    strength = property(lambda self: self.value)
 
     def init(self, dtype: Any, *, from_history: bool) -> RadiusState:
         scalars = _FIRST_RHO_PER_STRENGTH, 0, 0 if from_history else _FIRST_AGREEMENT
         ratio, settled, agreement = (jnp.full((), x, dtype) for x in scalars)
-        return RadiusState(ratio, settled, agreement, jnp.zeros(sketch.SIZE, dtype))
+        return RadiusState(ratio, settled, agreement, jnp.zeros(response.SKETCH_SIZE, dtype))
 
     def _target(self, state: RadiusState, step: jax.Array) -> jax.Array:
-        strength = jnp.asarray(value_at("strength", self.strength, step), state.sam_agreement.dtype)
+        strength = jnp.asarray(value_at("strength", self.value, step), state.sam_agreement.dtype)
         return strength * _allowed_share(state.sam_agreement)
 
     def radius(self, state: RadiusState, step: jax.Array) -> tuple[Scalar, Any]:
@@ -139,7 +167,7 @@ def auto_rho(
     return SteeredRho(strength) if validation else AutoRho(strength)
 
 
-def rule_of(rho: Any) -> response.Rule:
+def rule_of(rho: Any) -> Rule:
     if isinstance(rho, optax.GradientTransformation):
         raise TypeError(
             "rho must be a number or a schedule, got an optimizer. SAM wraps none; chain them, as "

@@ -1,12 +1,18 @@
 """What an ascent does to the gradient, and how a radius follows from that."""
 
-from typing import Any, NamedTuple, Protocol
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_sam._base import trees
 from optax_sam._base.trees import PyTree, Scalar
+from optax_sam._batching import explicit
+from optax_sam._batching.objective import Objective
 
 # The gain falls from the first value to the last, and has halved after so many settled steps.
 _FIRST_GAIN, _HALVING_STEPS = 0.3, 10
@@ -15,14 +21,19 @@ _NOISE = 2e-3
 # The longest perturbation, without curvature and with it, and as a share of the parameters' norm.
 _LONGEST_IF_FLAT, _LONGEST = (1.0, 0.02), (4.0, 2.0)
 _SMALLEST_RATIO = 1e-12
+# Checkpoints hold a sketch, so its size is fixed.
+SKETCH_SIZE = 4096
+_MOST_LEAVES = 64
+# Its multiples spread evenly over a leaf, and fall into step with no axis.
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 class Response(NamedTuple):
     """What one ascent did. Over groups, each field is averaged."""
 
-    squared_change: Any  # Of the gradient, in any unit. Infinite if the ascent overshot.
-    squared_gradient: Any  # In that unit. 0 if not measured, and NaN if the step failed.
-    length: Any  # Of the perturbation.
+    squared_change: Any = 0  # Of the gradient, in any unit. Infinite if the ascent overshot.
+    squared_gradient: Any = 0  # In that unit. 0 if not measured, and NaN if the step failed.
+    length: Any = 0  # Of the perturbation.
 
     @property
     def change(self) -> jax.Array:
@@ -39,6 +50,9 @@ class Response(NamedTuple):
         return (self.squared_gradient > 0) & (self.squared_change == jnp.inf)
 
 
+Rule = Any  # Moved to `radius.py`.
+
+
 class Seen(NamedTuple):
     """What a step tells its radius."""
 
@@ -48,18 +62,6 @@ class Seen(NamedTuple):
     sketch: jax.Array | None  # Of the first gradient; None for a method that takes none.
     loss: jax.Array  # Before the ascent, on the ascent's examples. It may be NaN.
     validation_loss: jax.Array | None
-
-
-class Rule(Protocol):
-    """A radius, as a part of a method."""
-
-    def init(self, dtype: Any, *, from_history: bool) -> PyTree:
-        """The first state, or None for a radius that takes no notice of the steps."""
-
-    def radius(self, state: Any, step: Any) -> tuple[Scalar, Any]:
-        """This step's radius, and whether to take an ascent at all."""
-
-    def update(self, state: Any, step: jax.Array, seen: Seen) -> PyTree: ...
 
 
 def adapt(
@@ -103,3 +105,64 @@ def adapt(
     is_measured &= jnp.isfinite(moved)
     ratio = jnp.where(is_measured, moved, jnp.where(response.overshot, ratio / 2, ratio))
     return jnp.maximum(ratio, _SMALLEST_RATIO), jnp.where(is_measured, calmer, settled)
+
+
+def compare(first: PyTree, second: PyTree, length: jax.Array, objective: Objective) -> Response:
+    norm = trees.norm(first)
+    if objective.is_group:  # The difference of factored gradients would double their rank.
+        change = trees.norm(second) ** 2 - 2 * trees.inner(first, second) + norm**2
+        return Response(jnp.maximum(change, 0), norm**2, length)
+    relative = trees.scale(1 / trees.as_divisor(norm), trees.add(second, first, -1.0))
+    return Response(trees.inner(relative, relative), jnp.sign(norm), length)
+
+
+def when(
+    measures: Any, measure: Callable[[], Response], length: jax.Array, objective: Objective
+) -> Response:
+    """A response that takes a pass of its own is measured on some steps only."""
+    unmeasured = Response(jnp.zeros_like(length), jnp.zeros_like(length), length)
+    if isinstance(measures, bool):
+        return measure() if measures else unmeasured
+    return objective.branch(
+        measures, lambda: trees.cast_like(measure(), unmeasured), lambda: unmeasured
+    )
+
+
+def judged(
+    measured: Response, losses: tuple[Any, Any], whole: Objective, *, saw_all: bool = True
+) -> Response:
+    """Tells an ascent that went too far from a step that was not finite anyway."""
+    was_finite, is_finite = map(jnp.isfinite, losses)
+    failed = ~is_finite
+    if whole.loss.settings.loss_scale is None:  # Or else the scale may have overflowed.
+        failed |= ~jnp.isfinite(measured.squared_change)
+    overshot = failed & was_finite & jnp.isfinite(measured.squared_gradient)
+    if not saw_all:  # The first pass may have missed a bad example.
+        data = [x for x in whole.batch.data if trees.is_floating(x)]
+        overshot &= whole.devices.sum(jnp.int32(~trees.all_finite(data))) == 0
+    too_far = Response(jnp.inf, 1, measured.length)
+    return trees.where(overshot, too_far, trees.nan_unless(is_finite | ~was_finite, measured))
+
+
+def _entries(leaf: jax.Array, count: int) -> jax.Array:
+    leaf = jnp.atleast_1d(leaf)
+    positions = (np.arange(count) * _GOLDEN_RATIO % 1 * leaf.size).astype(np.int64)
+    at, mesh = leaf.at[np.unravel_index(positions, leaf.shape)], explicit.mesh_of(leaf)
+    entries = at.get(out_sharding=None if mesh is None else NamedSharding(mesh, PartitionSpec()))
+    return entries.real + entries.imag
+
+
+def sketch(grads: PyTree) -> jax.Array:
+    """A unit vector, or zero. Two sketches' product estimates the cosine of their gradients."""
+    dtype = trees.real_dtype(grads)
+    leaves = [x for x in jax.tree.leaves(trees.widen(grads)) if x.size]
+    leaves = sorted(leaves, key=lambda x: -x.size)[:_MOST_LEAVES]
+    if not leaves:
+        return jnp.zeros(SKETCH_SIZE, dtype)
+    norms = jnp.array([trees.overflow_free_leaf_norm(x) for x in leaves], dtype)[:, None]
+    rows = jnp.array([_entries(x, SKETCH_SIZE // len(leaves)) for x in leaves], dtype)
+    # Each leaf counts by its true norm: a few entries misjudge a sparse one, such as an embedding.
+    rows /= trees.as_divisor(norms)
+    rows /= trees.as_divisor(jnp.linalg.norm(rows, axis=1, keepdims=True))
+    flat = (rows * (norms / trees.unit_scale(norms))).ravel()
+    return jnp.pad(flat / trees.as_divisor(jnp.linalg.norm(flat)), (0, SKETCH_SIZE - flat.size))

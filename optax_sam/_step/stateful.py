@@ -5,16 +5,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import checks, leaves, states, trees
+from optax_sam._base import checks, devices, leaves, states, trees
 from optax_sam._base.trees import PyTree
+from optax_sam._loss.batch import ABSENT
 from optax_sam._loss.call import Call
 from optax_sam._loss.settings import Settings
 from optax_sam._step import record, step
 from optax_sam._step.ascent import Inputs, Outcome, Wanted
 from optax_sam._step.method import Memory, Method, descending
+from optax_sam._step.radius import Rule
 from optax_sam._step.record import AutoSamState, SamState, State
+from optax_sam._step.record import get_info as get_info
 from optax_sam._step.response import Seen
-from optax_sam._step.steering import SteeredRho
 
 
 def init(method: Method, params: PyTree) -> State:
@@ -29,28 +31,32 @@ def init(method: Method, params: PyTree) -> State:
     return state if radius is None else AutoSamState(*state, radius)
 
 
-def _check(method: Method, state: Any, validation_loss: Any) -> None:
-    is_steered = isinstance(method.rule, SteeredRho)
-    first = jax.eval_shape(lambda: method.rule.init(jnp.float32, from_history=False))
+def _check_state(rule: Rule, state: Any) -> None:
+    first = jax.eval_shape(lambda: rule.init(jnp.float32, from_history=False))
     if not isinstance(state, (SamState, AutoSamState)) or type(first) is not type(_radius(state)):
-        kind = "a steered" if is_steered else "a fixed" if first is None else "an automatic"
+        kind = (
+            "a steered" if rule.reads_validation else "an automatic" if rule.adapts else "a fixed"
+        )
         raise TypeError(
             f"state must be that of a method with {kind} radius, got a {type(state).__name__}. "
             "Make it with this method's init(params)."
         )
-    if is_steered and validation_loss is None:
+
+
+def _latest(validation_loss: Any, axis_name: devices.AxisName, dtype: Any) -> jax.Array:
+    """The validation loss as a mean over the devices that have one. NaN is no news."""
+    if validation_loss is ABSENT:
         raise TypeError(
             'rho is "validation", but validation_loss is missing. Pass the latest one at every '
-            "step, as in validation_loss=latest, and NaN until there is one. Without validation "
-            'data, use rho="auto".'
+            "step, as in validation_loss=latest, and None or NaN until there is one. Without "
+            'validation data, use rho="auto".'
         )
-    if validation_loss is not None and not is_steered:
-        raise TypeError(
-            f"validation_loss={checks.describe(validation_loss)} is given, but this radius does "
-            'not read it. Use rho="validation", or leave it out.'
-        )
-    if is_steered:
-        checks.scalar("validation_loss", validation_loss, "validation_loss=jnp.mean(losses)")
+    latest = jnp.nan if validation_loss is None else validation_loss
+    checks.scalar("validation_loss", latest, "validation_loss=jnp.mean(losses)")
+    latest = jnp.asarray(latest, dtype)
+    is_given = ~jnp.isnan(latest)
+    pair = jnp.where(is_given, latest, 0), is_given.astype(dtype)
+    return jnp.divide(*devices.find(axis_name, latest).sum(pair))
 
 
 def _radius(state: State) -> PyTree:
@@ -63,10 +69,13 @@ def advance(
     call: Call,
     settings: Settings,
     wanted: Wanted,
-    validation_loss: Any = None,
+    validation_loss: Any = ABSENT,
 ) -> tuple[Outcome, State]:
     """One step, and the next state."""
-    _check(method, state, validation_loss)
+    _check_state(method.rule, state)
+    latest = None
+    if method.rule.reads_validation:
+        latest = _latest(validation_loss, settings.axis_name, state.sam_readings.dtype)
     count, radius = state.sam_step, _radius(state)
     rho, ascends = method.rule.radius(radius, count)
     if method.when is not None:
@@ -88,8 +97,6 @@ def advance(
     )
     new = record.next_state(state, outcome.memory, info)
     if isinstance(new, AutoSamState) and outcome.response is not None:
-        seen = Seen(
-            outcome.response, period, params_norm, outcome.sketch, info.loss, validation_loss
-        )
+        seen = Seen(outcome.response, period, params_norm, outcome.sketch, info.loss, latest)
         new = new._replace(sam_radius=method.rule.update(radius, count, seen))
     return outcome, new

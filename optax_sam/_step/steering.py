@@ -1,7 +1,7 @@
 """A radius that grows as the run overfits, and takes no ascent until it does."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +56,11 @@ def _largest_ratio(state: SteeringState, target: jax.Array, seen: response.Seen)
 class SteeredRho:
     """What `auto_rho(validation=True)` returns."""
 
-    strength: optax.ScalarOrSchedule
+    value: optax.ScalarOrSchedule
+    adapts: ClassVar[bool] = True
+    reads_validation: ClassVar[bool] = True
+
+    strength = property(lambda self: self.value)
 
     def init(self, dtype: Any, *, from_history: bool) -> SteeringState:
         ratio, settled, target, change = (
@@ -65,7 +69,7 @@ class SteeredRho:
         return SteeringState(ratio, settled, target, change, overfitting.init(dtype))
 
     def _target(self, state: SteeringState, step: jax.Array) -> jax.Array:
-        strength = jnp.asarray(value_at("strength", self.strength, step), state.sam_target.dtype)
+        strength = jnp.asarray(value_at("strength", self.value, step), state.sam_target.dtype)
         return strength * _unscaled_target(state)
 
     def radius(self, state: SteeringState, step: jax.Array) -> tuple[Scalar, Any]:

@@ -1,5 +1,6 @@
 """SAM with state, for trainers that take a loss of an NNX model and nothing else."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,12 +9,16 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jax.extend import core
+from jax.interpreters import batching, mlir
 
-from optax_sam._base import checks, nnx_models
-from optax_sam._base.trees import Scalar
-from optax_sam._loss.call import BatchArgnums
+from optax_sam._base import checks, devices, nnx_models
+from optax_sam._base.trees import PyTree, Scalar
+from optax_sam._loss import bound, formula, refusals
+from optax_sam._loss.call import BatchArgnums, Call
+from optax_sam._loss.settings import Settings
 from optax_sam._loss.snapshot import Snapshot
-from optax_sam._step import given_gradient, steering, transformation
+from optax_sam._step import given_gradient, transformation
 from optax_sam.nnx._sam import stateful_value_and_grad
 
 _FIX = (
@@ -24,8 +29,52 @@ _FIX = (
 
 class _State(NamedTuple):
     method: Any
-    validation_total: jax.Array  # Of the evaluations since the last step.
-    validation_count: jax.Array
+    validation_total: jax.Array  # The weighted sum of the evaluations since the last step.
+    validation_count: jax.Array  # The sum of their weights.
+
+
+# The identity, which calls a function as it is compiled. JAX compiles only what a result needs.
+_if_needed = core.Primitive("optax_sam_if_needed")
+_if_needed.def_impl(lambda x, call: x)
+_if_needed.def_abstract_eval(lambda x, call: x)
+mlir.register_lowering(_if_needed, lambda _, x, call: call() or [x])
+batching.defvectorized(_if_needed)
+
+
+def _require_kept(total: jax.Array, result: PyTree) -> tuple[jax.Array, PyTree]:
+    """Returns both, and refuses to compile a program that needs `result` but drops `total`."""
+    kept = []
+
+    def check() -> None:
+        if not kept:
+            raise ValueError(
+                'rho is "validation", but what this evaluation writes to model.sam_state is thrown '
+                "away, as under jax.jit, so the radius would never see it. Evaluate under nnx.jit, "
+                "or return the model. For a loss that should not steer, call loss_fn itself."
+            )
+
+    total = _if_needed.bind(total, call=lambda: kept.append(True))
+    return total, jax.tree.map(lambda x: _if_needed.bind(x, call=check), result)
+
+
+def _weight(call: Call, settings: Settings) -> Any:
+    """What a batch's loss counts for among other batches: its labels, or 1 if it is their sum."""
+    loss = bound.bind(call, settings, devices.Devices(), cuts=False)
+    loss, analysis = refusals.likely_batch(loss, 1, choose=not loss.slots)
+    if not loss.slots or settings.reduction == "sum" or (analysis and analysis.is_plain_sum):
+        return 1
+    weights = loss.weights
+    if weights is None and analysis and formula.can_follow(analysis):
+        weights = formula.Formula(loss, analysis).token_counts(0)
+    return loss.batch.size if weights is None else weights.sum()
+
+
+def _with_evaluation(state: _State, value: jax.Array, call: Call, settings: Settings) -> _State:
+    weight = jnp.asarray(_weight(call, settings), state.validation_count.dtype)
+    term = jnp.where(weight > 0, weight * jnp.asarray(value, weight.dtype), 0)
+    with contextlib.suppress(ValueError):  # Unlike a step, it may run outside the devices' axes.
+        term, weight = devices.find(settings.axis_name, value).sum((term, weight))
+    return _State(state.method, state.validation_total + term, state.validation_count + weight)
 
 
 def stateful_loss(
@@ -40,8 +89,9 @@ def stateful_loss(
     """`loss_fn` with the gradient of any method, whose state is added to `model` as `sam_state`.
 
     A call that is differentiated is a step. Any other call is an evaluation, which costs a forward
-    pass. `sam("validation")` steers by the mean of the evaluations between two steps, and needs
-    one before the first.
+    pass. `sam("validation")` steers by the evaluations between two steps, and needs one before the
+    first. It takes them as one batch: a mean counts by its labels, or by its examples if the labels
+    cannot be read from the loss. Evaluations are kept in the model, so use `nnx.jit` for them.
 
     Args:
         loss_fn: Maps `(model, *args, **kwargs)` to a scalar, or to any pytree whose first leaf is
@@ -79,7 +129,9 @@ def stateful_loss(
     if found != jax.tree.structure(first):  # A restored one is kept.
         model.sam_state = nnx.data(jax.tree.map(nnx.Variable, first))
 
-    steers = isinstance(transformation.method_of(method).rule, steering.SteeredRho)
+    recipe = transformation.method_of(method)
+    settings = recipe.settings("stateful_loss", loss_fn, has_aux=True, batch_argnums=batch_argnums)
+    steers = recipe.rule.reads_validation
     evaluations = 0  # Those that were traced.
 
     @functools.wraps(loss_fn, updated=())
@@ -91,12 +143,16 @@ def stateful_loss(
         def run(fn: Callable[..., Any], params: Any, args: Any, kwargs: Any) -> Any:
             return snapshot.pure(fn, has_aux=True)(params, *args, **kwargs)
 
-        def plain(params: Any, state: _State, *arguments: Any) -> Any:
+        def plain(params: Any, state: _State, args: Any, kwargs: Any) -> Any:
             nonlocal evaluations
             evaluations += 1
-            value, aux = run(with_aux, params, *arguments)
-            total = state.validation_total + jnp.asarray(value, state.validation_total.dtype)
-            return value, (aux, _State(state.method, total, state.validation_count + 1))
+            call = Call(snapshot.pure(with_aux, has_aux=True), params, args, kwargs)
+            value, (aux, changes) = call()
+            if steers:
+                state = _with_evaluation(state, value, call, settings)
+                total, (value, aux) = _require_kept(state.validation_total, (value, aux))
+                state = state._replace(validation_total=total)
+            return value, ((aux, changes), state)
 
         def step(params: Any, state: _State, *arguments: Any) -> Any:
             if steers and not evaluations:
@@ -106,10 +162,11 @@ def stateful_loss(
                     'train(train_ds, eval_ds) does. Without such data, use rho="auto".'
                 )
             mean = state.validation_total / state.validation_count  # 0 / 0 is no news.
-            latest = {"validation_loss": mean} if steers else {}
 
             def of_model(*args: Any, **kwargs: Any) -> Any:
-                (value, aux), grads, new = value_and_grad(state.method, *args, **kwargs, **latest)
+                (value, aux), grads, new = value_and_grad(
+                    state.method, *args, **kwargs, validation_loss=mean
+                )
                 return value, (aux, nnx.as_pure(grads), new)
 
             value, ((aux, grads, new), changes) = run(of_model, params, *arguments)

@@ -85,3 +85,62 @@ def test_evaluations_steer_as_a_validation_loss_does():
             m.w[...] *= 0.9
     assert_close(optax_sam.get_steering(model.sam_state), optax_sam.get_steering(state), 1e-4)
     assert optax_sam.get_info(state).rho > 0
+
+
+ROWS = np.random.default_rng(1).normal(size=(12, 3)).astype("float32") * np.arange(12)[:, None]
+MASK = np.float32([1, 1, 0, 1, 1, 1, 1, 0, 0, 0, 0, 1])
+SQUARES = (ROWS.astype(float) @ W) ** 2
+
+
+def squares(model, batch):
+    return (batch[0] @ model.w[...]) ** 2
+
+
+def masked_mean(least):
+    return lambda model, batch: (
+        squares(model, batch) @ batch[1] / jnp.maximum(batch[1].sum(), least)
+    )
+
+
+def validation_loss_seen(loss_fn, evaluate, **options):
+    """What the first step takes for the validation loss, after `evaluate(loss, model)`."""
+    model, method = Model(), optax_sam.sam("validation", **options)
+    loss = stateful_loss(loss_fn, method, model, wrt=nnx.LoRAParam)
+    model = evaluate(loss, model) or model
+    batch = np.ones((2, 3), "float32"), np.ones(2, "float32")
+    nnx.jit(nnx.grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam)))(model, batch)
+    return optax.tree.get(nnx.as_pure(model.sam_state), "sam_latest_validation")
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "options", "expected"),
+    [
+        (lambda model, batch: squares(model, batch).mean(), {}, SQUARES.mean()),
+        (masked_mean(0), {}, SQUARES @ MASK / MASK.sum()),
+        (masked_mean(1), {}, SQUARES @ MASK / MASK.sum()),
+        (masked_mean(1), {"example_weights": lambda batch: batch[1]}, SQUARES @ MASK / MASK.sum()),
+        (lambda model, batch: squares(model, batch) @ batch[1], {}, SQUARES @ MASK / 3),
+    ],
+    ids=["mean", "masked", "guarded", "weights", "sum"],
+)
+def test_uneven_and_empty_batches_count_as_one_batch(loss_fn, options, expected):
+    def evaluate(loss, model):
+        for rows in (slice(7), slice(7, 11), slice(11, 12)):  # The second has no labels.
+            nnx.jit(loss)(model, (ROWS[rows], MASK[rows]))
+
+    np.testing.assert_allclose(validation_loss_seen(loss_fn, evaluate, **options), expected, 1e-5)
+
+
+def test_an_evaluation_whose_state_is_thrown_away_is_refused():
+    def dropped(loss, model):
+        jax.jit(loss)(model, (ROWS, MASK))
+
+    def returned(loss, model):
+        return jax.jit(lambda model: (loss(model, (ROWS, MASK)), model))(model)[1]
+
+    with pytest.raises(ValueError, match=r"thrown away.*nnx\.jit"):
+        validation_loss_seen(masked_mean(0), dropped)
+    seen = validation_loss_seen(masked_mean(0), returned)
+    np.testing.assert_allclose(seen, SQUARES @ MASK / MASK.sum(), 1e-5)
+    model = Model()  # No other radius needs its evaluations.
+    dropped(stateful_loss(masked_mean(0), optax_sam.sam(0.5), model, wrt=nnx.LoRAParam), model)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from helpers import device_layouts as layouts
 from helpers.named_methods import METHODS, make
 
 import optax_sam
@@ -186,3 +187,41 @@ def test_a_saved_state_still_opens():
     assert state[0].sam_step == 102
     np.testing.assert_allclose(rho[0], optax_sam.get_info(saved[1]).rho, rtol=0.1)
     assert rho[0] > 0
+
+
+@pytest.mark.parametrize("rho", [0.0, 0.05, "auto", "validation"])
+def test_one_train_step_serves_every_radius(rho):
+    tx = optax_sam.sam(rho)
+
+    def update(latest):
+        extras = {"value_fn": loss_fn, "batch": FEW, "validation_loss": latest}
+        return tx.update(None, tx.init(START), START, **extras)
+
+    with_none, with_nan, with_number = jax.jit(lambda: [*map(update, (None, jnp.nan, 3.0))])()
+    chex.assert_trees_all_equal(with_none, with_nan)
+    is_same = jax.tree.all(jax.tree.map(np.array_equal, with_none, with_number))
+    assert is_same == (rho != "validation")
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param(x, marks=() if x == "shard_map" else pytest.mark.slow) for x in layouts.MAPPED],
+)
+def test_the_devices_validation_losses_are_averaged(layout):
+    def run(w, batch, **options):
+        tx, (*train, own) = optax_sam.sam("validation", **options), batch
+        own = own[0] if options else jnp.nanmean(own)
+
+        def step(carry, i):
+            extras = {"value_fn": loss_fn, "batch": train, "validation_loss": own + i // 5 / 10}
+            grads, state = tx.update(None, carry[1], carry[0], **extras)
+            return (carry[0] - 0.02 * grads, state), None
+
+        w, state = jax.lax.scan(step, (w, tx.init(w)), jnp.arange(40))[0]
+        return w, optax_sam.get_info(state).rho, optax_sam.get_steering(state).gap
+
+    batch = *FEW, np.repeat(np.float32([2, 3, np.nan, 7]), 8)
+    on_devices = functools.partial(run, axis_name=layouts.MAPPED[layout])
+    results = layouts.common(layouts.on_each_device(layout, on_devices, START, batch))
+    assert results[1] > 0
+    chex.assert_trees_all_close(results, jax.jit(run)(START, batch), rtol=2e-3, atol=1e-5)
