@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from optax_sam._base import checks, devices, eager, leaves, trees
+from optax_sam._base import checks, compiled, devices, leaves, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import aux_data, explicit, objective
 from optax_sam._batching.cut import MODES
@@ -43,8 +43,8 @@ def step(method: Method, call: Call, settings: Settings, inputs: Inputs, wanted:
 
     def run(method: Method, call: Call, inputs: Inputs) -> Outcome:
         whole, params = bind(method, call, settings)
-        take = functools.partial(_take, method, whole, params, inputs, wanted)
-        return eager.run(take) if compiles else take()
+        take = functools.partial(_take, method, whole, inputs=inputs, wanted=wanted)
+        return compiled.run(take, params) if compiles else take(params)
 
     def on_mesh(method: Method) -> Outcome:
         def out_specs() -> Outcome:

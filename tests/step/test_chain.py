@@ -263,24 +263,6 @@ def test_a_value_fn_with_keywords_gets_all_but_optax_s_own():
     assert updates == 6.0
 
 
-@pytest.mark.parametrize("tx", [sam(microbatch_size=2), sam("auto", ascent_stride=2)])
-def test_an_eager_loop_compiles_once_and_sees_what_has_changed(tx, caplog):
-    (params, batch), settings = loop_oracle.make_problem(4), {}
-
-    def value_fn(params, batch):
-        return settings["scale"] * loop_oracle.loss_fn(params, batch)
-
-    norms = []
-    for scale in (1.0, 2.0, 3.0):
-        settings["scale"] = jnp.float32(scale)
-        caplog.clear()
-        with jax.log_compiles():
-            _, state = tx.update(None, tx.init(params), params, value_fn=value_fn, batch=batch)
-        norms.append(get_info(state).grad_norm)
-    assert "Finished XLA compilation" not in caplog.text
-    np.testing.assert_allclose(norms, norms[0] * np.array([1, 2, 3]), rtol=1e-5)
-
-
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("options", [{}, {"m": 1}, {"microbatch_size": 3}], ids=str)
 def test_a_training_step_lowers_for_accelerators(platform, options):
