@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_sam._base import eager
+from optax_sam._base import compiled
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import any_size
 
@@ -68,10 +68,10 @@ def in_pieces(fn: Callable[..., PyTree], operands: tuple[Any, ...], out_specs: O
         return fn(*operands)
     of_arrays, arrays = _of_arrays(fn, operands), _arrays(operands)
     try:
-        return eager.run(lambda: jax.jit(of_arrays)(arrays))
+        return compiled.run(jax.jit(of_arrays), arrays)
     except (ValueError, TypeError):  # A mistake of the caller's is raised again below.
         unsharded = any_size.unsharded(of_arrays, arrays, mesh)
-    return eager.run(lambda: _automatic(unsharded, mesh, out_specs())(arrays))
+    return compiled.run(_automatic(unsharded, mesh, out_specs()), arrays)
 
 
 def with_auto_axes(
@@ -83,7 +83,7 @@ def with_auto_axes(
         return fn(*operands)
     automatic = _automatic(_of_arrays(fn, operands), mesh, out_specs())
     try:
-        return eager.run(lambda: automatic(_arrays(operands)))
+        return compiled.run(automatic, _arrays(operands))
     except (ValueError, TypeError) as error:
         # A mistake of the caller's is raised again by this second attempt.
         result = in_pieces(fn, operands, out_specs)

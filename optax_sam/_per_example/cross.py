@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
-from optax_sam._base import checks, eager
+from optax_sam._base import checks, compiled
 from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import pairs
@@ -96,10 +96,14 @@ def per_example_cross_gram(
     )
 
     def run(*calls: Call) -> tuple[PyTree, PyTree]:
-        first, second = (bind(settings, call) for call in calls)
-        sides = [(x.gradient_and_aux, x.loss.batch) for x in (first, second)]
-        options = first.loss.devices, microbatch_size, factored
-        return eager.run(lambda: pairs.cross_gram(sides[0], sides[1], *options))
+        both = [bind(settings, call) for call in calls]
+
+        def at(trainable: PyTree) -> tuple[PyTree, PyTree]:
+            sides = [(x._replace(trainable=trainable).gradient_and_aux, x.loss.batch) for x in both]
+            options = both[0].loss.devices, microbatch_size, factored
+            return pairs.cross_gram(sides[0], sides[1], *options)
+
+        return compiled.run(at, both[0].trainable)
 
     def cross_gram(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         calls = _calls(Call(loss_fn, params, args, kwargs), batch_argnums)
