@@ -310,14 +310,16 @@ def _differences(got, want):
     return "; ".join(found)
 
 
-def is_refusal(error):
-    """Whether the library itself raised `error`, and named `reduction` as the way out."""
+def is_librarys_own(error):
+    """Whether the library itself raised `error`, as a ValueError or a TypeError."""
     file = pathlib.Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-    return (
-        isinstance(error, ValueError | TypeError)
-        and file.is_relative_to(pathlib.Path(optax_sam.__file__).parent)
-        and re.search(r"reduction=|`reduction`", str(error)) is not None
-    )
+    package = pathlib.Path(optax_sam.__file__).parent
+    return isinstance(error, ValueError | TypeError) and file.is_relative_to(package)
+
+
+def is_refusal(error):
+    """Whether `error` is the library's own, and names `reduction` as the way out."""
+    return is_librarys_own(error) and re.search(r"reduction=|`reduction`", str(error)) is not None
 
 
 def compiled(fn, *args):
