@@ -1,7 +1,8 @@
 """Pictures of sharpness, of what a radius does, of per-example gradient norms and of attribution.
 
-Each function draws on `ax`, or on a new figure, and returns the `Axes`. Curves with the same `ax`
-and different `label`s overlay. Values that cannot be drawn are counted on the picture.
+Each function draws on `ax`, or on a new figure, and returns the `Axes`. To compare curves, give
+them the same `ax` and different `label`s. A note on the picture counts the values that cannot be
+drawn.
 """
 
 try:
@@ -12,10 +13,9 @@ except ImportError as error:
     ) from error
 
 from optax_sam.plot._attribution import influence, token_influence
-from optax_sam.plot._norms import norm_histogram
-from optax_sam.plot._probe import probe
 from optax_sam.plot._sharpness import loss_contour, loss_line, loss_surface, spectrum
 from optax_sam.plot._steering import steering
+from optax_sam.plot._tuning import norm_histogram, probe
 
 __all__ = [
     "influence",

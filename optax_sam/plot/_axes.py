@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.text import Text
 
-_NOTE = "optax_sam-note"
+_NOTE = "optax_sam-note"  # Marks the note, so that a later curve on the same axes can add to it.
 
 
 def require_result(name: str, value: Any, kind: type, of: str) -> None:
@@ -16,6 +16,7 @@ def require_result(name: str, value: Any, kind: type, of: str) -> None:
 
 
 def given_or_new(ax: Any, projection: str | None = None) -> Axes:
+    """Returns `ax` if it has the right projection, or the axes of a new figure if it is None."""
     if ax is None:
         return plt.figure(layout="constrained").add_subplot(projection=projection)
     if not isinstance(ax, Axes) or (ax.name == "3d") != (projection == "3d"):
@@ -28,6 +29,7 @@ def given_or_new(ax: Any, projection: str | None = None) -> Axes:
 
 
 def note_missing(ax: Axes, missing: np.ndarray, what: str, label: str | None = None) -> None:
+    """Counts the True entries of `missing` in a corner, as in "SAM: 2 of 30 norms are zero"."""
     if not missing.any():
         return
     note = f"{f'{label}: ' if label else ''}{missing.sum()} of {missing.size} {what}"
@@ -42,6 +44,7 @@ def note_missing(ax: Axes, missing: np.ndarray, what: str, label: str | None = N
 
 
 def with_legend(ax: Axes, style: dict[str, Any]) -> Axes:
+    """Returns `ax`, with a legend if `style` has a label."""
     if style.get("label"):
         ax.legend()
     return ax

@@ -57,10 +57,11 @@ def spectrum(
     curve = peak * np.exp(-0.5 * ((grid[:, None] - nodes) / width) ** 2) @ weights
 
     ax = given_or_new(ax)
-    # The tails fall for ever, so the view ends just below the lightest peak that matters.
+    # A Gaussian's tails have no floor on a log scale, so the axis ends below the lowest peak.
+    # Nodes of negligible weight count as no peak.
     at_nodes = np.interp(nodes[weights > 1e-12], grid, curve)
     bottom, top = at_nodes.min() / 30, curve.max() * 3
-    if ax.lines and ax.get_yscale() == "log":
+    if ax.lines and ax.get_yscale() == "log":  # Keeps an earlier spectrum in view.
         bottom, top = min(bottom, ax.get_ylim()[0]), max(top, ax.get_ylim()[1])
     ax.plot(grid, curve, **style)
     ax.set(yscale="log", ylim=(bottom, top), xlabel="Hessian eigenvalue", ylabel="Density")
@@ -137,13 +138,13 @@ def loss_surface(plane: Surface, ax: Axes | None = None, **style: Any) -> Axes:
     space.plot_surface(*np.meshgrid(offsets, offsets, indexing="ij"), losses, **style)
     space.set(xlabel="First direction", ylabel="Second direction", zlabel="Loss")
     space.locator_params(nbins=4)
-    space.set_box_aspect(None, zoom=0.85)  # Or the label of the vertical axis is cut off.
+    space.set_box_aspect(None, zoom=0.85)  # At full size, the loss's label is cut off.
     note_missing(space, np.isnan(losses), "losses are not finite")
     return space
 
 
 def _grid(name: str, surface: Any, rank: int) -> tuple[np.ndarray, np.ndarray]:
-    """The offsets and the losses, with NaN for every loss that is not finite."""
+    """Returns the offsets and the losses, with NaN for every loss that is not finite."""
     require_result(name, surface, Surface, "sharpness.loss_surface")
     offsets, losses = np.asarray(surface.offsets, float), np.asarray(surface.losses, float)
     if losses.shape != offsets.shape * rank or offsets.ndim != 1:

@@ -1,12 +1,13 @@
-"""A picture of what SAM does over a range of radii."""
+"""Pictures that help to choose a setting: SAM's radius, or the threshold for clipping."""
 
 from typing import Any, Literal
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
+from optax_sam._base import checks
 from optax_sam._diagnostics.probe_report import HARMFUL_CHANGE, WEAK_CHANGE, Probe
 from optax_sam.plot._axes import given_or_new, note_missing, require_result, with_legend
 
@@ -17,7 +18,7 @@ _TITLES = {
     "shares": "Share of the ascent",
 }
 _MOST_LEAVES, _LONGEST_NAME = 8, 32
-_BAND = "optax_sam-band"
+_BAND = "optax_sam-band"  # Marks the green band, so that overlaid curves draw it only once.
 
 
 def probe(
@@ -33,7 +34,8 @@ def probe(
         report: The result of `optax_sam.probe`.
         ax: Where to draw one panel. By default a new figure.
         show: The panel to draw. By default all four on a new figure, and `"change"` on `ax`.
-        **style: Passed to `Axes.plot`, such as `label` and `color`. The bars take those two.
+        **style: Passed to `Axes.plot`, such as `label` and `color`. The bars of the
+            `"shares"` panel take only those two.
 
     Returns:
         The axes of the panel, or of the first of four.
@@ -60,7 +62,7 @@ def probe(
 
 def _panel(report: Probe, ax: Axes, name: str, style: dict[str, Any]) -> Axes:
     if name == "shares":
-        _bars(report, ax, style)
+        _share_bars(report, ax, style)
         return with_legend(ax, style)
     radii, values = report.radii[report.radii > 0], getattr(report, name)[report.radii > 0]
     (line,) = ax.plot(radii, values, **style)
@@ -79,11 +81,11 @@ def _panel(report: Probe, ax: Axes, name: str, style: dict[str, Any]) -> Axes:
     return with_legend(ax, style)
 
 
-def _bars(report: Probe, ax: Axes, style: dict[str, Any]) -> None:
+def _share_bars(report: Probe, ax: Axes, style: dict[str, Any]) -> None:
     names, shares = zip(*report.largest_shares(_MOST_LEAVES), strict=True)
     options = {name: style[name] for name in ("label", "color") if name in style}
     ax.barh(names[::-1], shares[::-1], alpha=0.7, **options)
-    # Paths differ at their ends, so a long one loses its start.
+    # Parameters' paths differ at their ends, so a long path is shortened from the start.
     name_at = ax.yaxis.get_major_formatter()
     ax.yaxis.set_major_formatter(lambda *tick: _shortened(name_at(*tick)))
     ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
@@ -93,3 +95,60 @@ def _bars(report: Probe, ax: Axes, style: dict[str, Any]) -> None:
 
 def _shortened(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"
+
+
+def norm_histogram(
+    norms: Any,
+    ax: Axes | None = None,
+    *,
+    clip_norm: float | None = None,
+    bins: int = 30,
+    **style: Any,
+) -> Axes:
+    r"""Draws a histogram of per-example gradient norms \(\|g_i\|\), on a logarithmic axis.
+
+    Args:
+        norms: A `(B,)` array, as from `per_example_grad_norms`.
+        clip_norm: A clipping threshold to mark, with the share of the examples above it.
+        bins: How many bins to use.
+        **style: Passed to `Axes.hist`, such as `label` and `color`.
+
+    Examples:
+        >>> from optax_sam import plot
+        >>> ax = plot.norm_histogram([0.1, 0.5, 0.7, 4.0], clip_norm=1.0)
+        >>> ax.get_legend().get_texts()[0].get_text()
+        '25% above 1'
+    """
+    checks.static_count("bins", bins, "bins=30")
+    if clip_norm is not None:
+        checks.number("clip_norm", clip_norm, "clip_norm=1.0", open_low=True)
+    norms = np.asarray(norms)
+    if norms.ndim != 1 or norms.dtype.kind in "cOU" or np.any(norms < 0):
+        raise ValueError(
+            f"norms must be a vector of non-negative numbers, got {checks.describe(norms)}. Pass "
+            "per_example_grad_norms(loss_fn)(params, batch)."
+        )
+    norms = norms.astype(np.float64)
+    shown = norms[np.isfinite(norms) & (norms > 0)]
+    if not shown.size:
+        raise ValueError(
+            f"norms has no positive finite value among its {norms.size}, so there is nothing to "
+            "draw. Run optax_sam.diagnose to see what is wrong with the gradients."
+        )
+    ax = given_or_new(ax)
+    # The axis spans a factor of 3 at least, since the ticks' labels overlap on a narrower one.
+    margin = max(1.05, np.sqrt(3 * shown.min() / shown.max()))
+    edges = np.geomspace(shown.min() / margin, shown.max() * margin, bins + 1)
+    ax.hist(shown, edges.tolist(), **{"alpha": 0.7, **style})
+    ax.set(xscale="log", xlabel="Gradient norm", ylabel="Examples")
+    ax.xaxis.set_minor_formatter(LogFormatter())
+    ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    label = style.get("label")
+    note_missing(ax, norms == 0, "norms are zero", label)
+    note_missing(ax, ~np.isfinite(norms), "norms are not finite", label)
+    if clip_norm is None:
+        return with_legend(ax, style)
+    share = f"{100 * np.mean(norms > clip_norm):.3g}% above {clip_norm:g}"
+    share = f"{label}: {share}" if label else share
+    ax.axvline(clip_norm, color=plt.rcParams["text.color"], linestyle="--", label=share)
+    return with_legend(ax, {"label": share})
