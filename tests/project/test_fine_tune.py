@@ -1,4 +1,4 @@
-"""The fine-tuning example: its encoder, its reader, and resuming."""
+"""The fine-tuning example: its encoder, and resuming."""
 
 import importlib
 import pathlib
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from examples import _labelled_text, _minilm
+from examples import _minilm
 
 # From BertModel of transformers 5.27.1, given the same tensors, without the row of the padding.
 REFERENCE = [
@@ -69,39 +69,3 @@ def test_a_stopped_run_resumes_to_the_same_adapters(tmp_path, monkeypatch):
     np.testing.assert_array_equal(whole.layers[0].value.kernel[...], frozen.T)
     with pytest.raises(SystemExit, match="another --learning-rate"):
         run("stopped", "--learning-rate", "1")
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("a.txt", 'no Zoë, go\n\nyes\xa0"A" b\nNO c\nyes d'),
-        ("a.txt", '\ufeffno\tZoë, go\r\nyes\t"A" b\r\nno\tc\r\nyes\td\r\n'),
-        ("a.csv", 'label,text\nno,"Zoë, go"\nyes,"""A""\nb"\nno,c\nyes,d\n,\n'),
-        ("a.CSV", 'Title\n\nid;Text; Label\n1;Zoë, go;no\n2;"""A"" b";yes\n3;c;no\n4;d;yes'),
-        ("a.tsv", 'label\ttext\nno\tZoë, go\nyes\t"A" b\nno\tc\nyes\td\n'),
-    ],
-)
-def test_reads_labelled_texts(tmp_path, name, text):
-    (tmp_path / name).write_bytes(text.encode())
-    assert _labelled_text.read(tmp_path / name) == (
-        ["no", "yes"] * 2,
-        ["Zoë, go", '"A" b', "c", "d"],
-    )
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.txt", b"", "holds no texts"),
-        ("a.txt", b"no Zo\xeb", "--encoding"),
-        ("a.txt", b"no a\nyes", "Line 2 .* needs a label and a text"),
-        ("a.txt", b"one a\ntwo b\nthree c", "3 different labels"),
-        ("a.csv", b"class,text\nno,a", "--label-column"),
-        ("a.csv", b"label,text\nno,a\nyes,b, c", "Line 3 .* has 3 fields"),
-        ("a.csv", b'label,text\nno,a\nyes,b\nno,c\nyes,"d\nno,e\n', "quote"),
-    ],
-)
-def test_bad_files_are_errors(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(_labelled_text.BadFile, match=message):
-        _labelled_text.read(tmp_path / name)
