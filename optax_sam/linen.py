@@ -41,7 +41,7 @@ class TrainState(train_state.TrainState):
         value_fn: Callable[..., Any],
         batch: Any = ABSENT,
         extra_args: Mapping[str, Any] | None = None,
-        validation_loss: Any = None,
+        validation_loss: Any = ABSENT,
         **fields: Any,
     ) -> Self:
         """Takes one training step.
@@ -52,7 +52,8 @@ class TrainState(train_state.TrainState):
             batch: The batch.
             extra_args: More arguments for the optimizer, such as a dropout key that `value_fn`
                 names, or the `value` that `reduce_on_plateau` needs.
-            validation_loss: The latest, for `sam("validation")`.
+            validation_loss: The latest one, or `None` or NaN for no news. Only `rho="validation"`
+                reads it.
             **fields: New values for the state's own fields, such as `batch_stats`.
 
         Returns:
@@ -61,7 +62,7 @@ class TrainState(train_state.TrainState):
         extras = dict(extra_args or {})
         if batch is not ABSENT:
             extras["batch"] = batch
-        if validation_loss is not None:
+        if validation_loss is not ABSENT:
             extras["validation_loss"] = validation_loss
         tx = optax.with_extra_args_support(self.tx)
         overwrites = isinstance(self.params, Mapping) and float8.COLLECTION in self.params

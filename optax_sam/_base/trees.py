@@ -176,13 +176,16 @@ def norm(tree: PyTree) -> jax.Array:
 def normalize(tree: PyTree) -> PyTree:
     r"""The unit vector \(x / \|x\|_2\) over all leaves, and zero for a zero tree.
 
+    Every entry is NaN if one was not finite.
+
     Examples:
         >>> import jax.numpy as jnp
         >>> from optax_sam import parts
         >>> print(parts.normalize(jnp.array([0.0, 2.0])))
         [0. 1.]
     """
-    return divide(tree, norm(tree))
+    length = norm(tree)
+    return divide(tree, jnp.where(length < jnp.inf, length, jnp.nan))
 
 
 def inner(tree: PyTree, other: PyTree) -> jax.Array:

@@ -11,7 +11,7 @@ import optax
 
 from optax_sam._base import checks, trees
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._step import norm_balls
+from optax_sam._step import formula
 
 Geometry = Callable[[Any], optax.GradientTransformation]
 
@@ -47,7 +47,7 @@ def scaled_ball(scale_fn: Callable[[PyTree, PyTree], PyTree]) -> Geometry:
             def times_scales(tree: PyTree) -> PyTree:
                 return jax.tree.map(lambda t, x: jnp.asarray(t, x.dtype) * x, scales, tree)
 
-            return times_scales(norm_balls.unit_ascent(times_scales(direction), p))
+            return times_scales(formula.unit_ascent(times_scales(direction), p))
 
         return optax.stateless(stretch)
 
@@ -105,9 +105,9 @@ def projected_ascent(steps: int, step_size: Scalar | None = None) -> Geometry:
             direction: PyTree, state: Any, params: PyTree, *, rho: Scalar, grad_fn: Any, **_: Any
         ) -> tuple[PyTree, Any]:
             stride = 2 / steps if step_size is None else step_size / jnp.where(rho == 0, 1, rho)
-            unit = project(trees.scale(stride, norm_balls.unit_ascent(direction, p)))
+            unit = project(trees.scale(stride, formula.unit_ascent(direction, p)))
             for _step in range(steps - 1):
-                uphill = norm_balls.unit_ascent(grad_fn(trees.scale(rho, unit)), p)
+                uphill = formula.unit_ascent(grad_fn(trees.scale(rho, unit)), p)
                 unit = project(trees.add(unit, uphill, stride))
             return trees.nan_unless(ok, unit), state
 

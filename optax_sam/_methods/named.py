@@ -15,7 +15,7 @@ from optax_sam._base.trees import Scalar
 from optax_sam._methods import combinations, directions, geometries, schedules
 from optax_sam._step.options import Options, takes_options
 from optax_sam._step.radius import Radius
-from optax_sam._step.sam import assemble
+from optax_sam._step.transformation import assemble
 
 
 @takes_options
@@ -33,7 +33,7 @@ def asam(
     \]
 
     Args:
-        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
         eta: Keeps weights of zero perturbed.
         scale_biases: Whether biases are scaled too; otherwise their \(T\) is 1. A bias is a leaf
             with "bias" in its name, or a vector or scalar not named like a weight (`weight`,
@@ -69,7 +69,7 @@ def fisher_sam(
     \]
 
     Args:
-        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
         eta: The weight of the Fisher diagonal; 0 is SAM.
         **options: See `Options`.
 
@@ -99,7 +99,7 @@ def usam(rho: Radius, **options: Unpack[Options]) -> optax.GradientTransformatio
     \]
 
     Args:
-        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
         **options: See `Options`.
 
     Examples:
@@ -124,7 +124,7 @@ def gsam(
     \]
 
     Args:
-        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
         alpha: The weight of the gap; 0 is SAM.
         **options: See `Options`.
 
@@ -150,7 +150,7 @@ def gnp(
     \]
 
     Args:
-        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
         alpha: The weight of the second gradient; 1 is SAM.
         **options: See `Options`.
 
@@ -176,7 +176,7 @@ def wsam(
     \]
 
     Args:
-        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
         gamma: The weight of the sharpness, below 1; 0.5 is SAM.
         **options: See `Options`.
 
@@ -204,7 +204,7 @@ def friendly_sam(
     \]
 
     Args:
-        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
         sigma: How much of the average to subtract; 0 is SAM.
         decay: The decay \(\lambda\) of the average, which starts at the first gradient.
         **options: See `Options`.
@@ -230,7 +230,7 @@ def vasso(
     \]
 
     Args:
-        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
         theta: The weight of the new gradient; 1 is SAM.
         **options: See `Options`.
 
@@ -258,7 +258,7 @@ def momentum_sam(
     \]
 
     Args:
-        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
         decay: The momentum \(\mu\). Match the base optimizer's `momentum` or `b1`.
         **options: See `Options`.
 
@@ -277,7 +277,7 @@ def momentum_sam(
 def look_sam(
     rho: Radius, *, alpha: Scalar, every: int, **options: Unpack[Options]
 ) -> optax.GradientTransformationExtraArgs:
-    r"""LookSAM, which takes SAM's step now and then, and reuses its sideways part in between.
+    r"""LookSAM, which takes SAM's step now and then, and reuses its sideways component in between.
 
     \[
     v \leftarrow g_1 - \frac{g_1 \cdot g_0}{g_0 \cdot g_0}\, g_0 \ \text{ on full steps}, \qquad
@@ -285,8 +285,8 @@ def look_sam(
     \]
 
     Args:
-        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
-        alpha: The weight of the reused part.
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
+        alpha: The weight of the reused vector.
         every: The period; 1 is SAM.
         **options: See `Options`.
 
@@ -313,7 +313,7 @@ def periodic_sam(
     \]
 
     Args:
-        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
         every: The period \(k\); 1 is SAM.
         **options: See `Options`.
 
@@ -339,7 +339,7 @@ def late_sam(
     \]
 
     Args:
-        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
         start: The first step \(t_0\) of SAM, counted from 0.
         **options: See `Options`.
 
@@ -370,7 +370,7 @@ def multi_step_sam(
     \]
 
     Args:
-        rho: The radius: a number, a schedule, `"auto"` or `auto_rho(...)`.
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
         steps: The number of ascent steps. An update takes `steps + 1` gradients.
         step_size: The step \(s\). `None` is `2 * rho / steps`.
         **options: See `Options`.

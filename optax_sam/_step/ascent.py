@@ -1,6 +1,7 @@
-"""SAM's formula, `grad(loss)(params + eps_hat(grad(loss)(params)))`, with a method's own parts."""
+"""What wraps the formula on one batch or group: a stride, a method's blocks, and second order."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,26 +12,44 @@ from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._batching import stride
 from optax_sam._batching.objective import Objective
 from optax_sam._loss.bound import Pass
-from optax_sam._step import observation, options, rounding, sketch
+from optax_sam._step import formula, response, rounding
 from optax_sam._step.method import Memory, Method
-from optax_sam._step.record import SamInfo
 from optax_sam._step.response import Response
 
 
+class SamInfo(NamedTuple):
+    """What the last update measured. NaN stands for a value not measured, or not finite.
+
+    Attributes:
+        rho: The radius; 0 on a step without an ascent.
+        grad_norm: The Euclidean norm of the first gradient, over the perturbed leaves. With `m`,
+            the mean over the groups.
+        loss: The loss at the unperturbed parameters; with a stride, on the ascent's examples.
+            `momentum_sam` gives the perturbed loss, the only one that it evaluates.
+        perturbed_loss: The loss on the same examples at the perturbed parameters. A stride does
+            not measure it.
+    """
+
+    rho: jax.Array
+    grad_norm: jax.Array
+    loss: jax.Array
+    perturbed_loss: jax.Array
+
+
 class Inputs(NamedTuple):
-    """What a step is given, besides the loss."""
+    """What a step is given, besides the loss. Any of it may be traced."""
 
     rho: Scalar
     memory: Memory
-    ascends: Any = True  # It may be traced, as may the next.
-    measures: Any = None  # Whether to measure the response. None if no step ever does.
+    ascends: Any = True  # If not, the step takes the plain gradient.
+    measures: Any = None  # Whether to measure the ascent for the radius. None if no step does.
 
 
 class Wanted(NamedTuple):
-    """What the caller uses of the plain call on the whole batch."""
+    """What the caller uses of the plain call, which is on the whole batch and unperturbed."""
 
-    value: bool = True
-    gradient: bool = False
+    value: bool = True  # The loss and aux.
+    gradient: bool = False  # To tell SAM's term from a gradient that the caller was given.
 
 
 class Outcome(NamedTuple):
@@ -54,144 +73,150 @@ def ascend(
     wanted: Wanted,
     plain: Pass | None = None,
 ) -> Outcome:
-    """The ascent from `params`, and the gradient from there. The caller may have `plain`."""
+    """A method's step on `whole`. `plain` is the plain call, if the caller has made it."""
     if plain is None:
         grads = needs_plain_gradient(method, wanted)
         takes_pass = grads or (wanted.value and not method.from_history)
         plain = whole.evaluate(params, aux=wanted.value, grads=grads) if takes_pass else Pass()
-    ascent = _Ascent(method, whole, params, inputs)
-    if method.from_history:
-        return ascent.from_history(wanted, plain)
-
-    start = ascent.start(plain)
-    eps, correction, (state, length) = ascent.perturbation(start)
-    moved = rounding.add(params, start.or_zeros(eps))
-    second = whole.evaluate(moved)
-
-    grads = trees.widen(second.grads)
-    if correction is not None:
-        grads = trees.add(grads, start.or_zeros(correction(grads)))
-    old = inputs.memory
-    grads, combined = method.combination.update(trees.widen(plain.grads), grads, old[1])
-    return Outcome(
-        trees.nan_unless(start.is_sound & ascent.has_valid_options(), grads),
-        Memory(start.or_else(state, old[0]), combined),
-        plain._replace(scales=(second if plain.grads is None else plain).scales),
-        SamInfo._make([*start.or_zeros((inputs.rho, start.norm)), start.first.loss, second.loss]),
-        *(() if inputs.measures is None else ascent.observe(start, moved, second, length)),
-    )
+    sample = stride.sample(whole, method.stride) if method.stride else whole
+    ascent = _Ascent(method, whole, sample, params, inputs)
+    return ascent.along_history(plain, wanted) if method.from_history else ascent.take(plain)
 
 
-class _Start(NamedTuple):
-    """The pass from which the ascent is taken."""
+class _Perturbed(NamedTuple):
+    """What comes with a perturbation."""
 
-    objective: Objective
-    first: Pass
-    norm: jax.Array  # Of its gradient, over the perturbed leaves.
-    ascends: Any  # If not, the step takes the plain gradient.
-    is_sound: Any  # If not, the step is NaN.
-
-    def or_else(self, tree: PyTree, other: PyTree) -> PyTree:
-        return tree if self.ascends is True else trees.where(self.ascends, tree, other)
-
-    def or_zeros(self, tree: PyTree) -> PyTree:
-        return self.or_else(tree, jax.tree.map(lambda _: 0, tree))
+    state: PyTree  # The next one of the direction and the geometry.
+    length: Any  # Euclidean, if the step measures the ascent.
 
 
 class _Ascent(NamedTuple):
     method: Method
     whole: Objective
+    sample: Objective  # The examples that the ascent is taken on: all, or a stride's.
     params: PyTree
     inputs: Inputs
+
+    def take(self, plain: Pass) -> Outcome:
+        """The ascent along this batch's gradient, and the descent from there."""
+        method, whole, sample, params, (rho, memory, _, measures) = self
+        first = sample.evaluate(params) if method.stride else plain
+        norm = trees.norm(self.chosen(first.grads))
+        is_finite = jnp.isfinite(norm)
+        if method.options["mask"] is not None:  # The other leaves' gradients are never computed.
+            is_finite &= jnp.isfinite(first.loss)
+        # A ReLU or a mask can hide a NaN of the first pass from the second, so the step is made
+        # NaN. A stride's sample that is not finite, or has no labels, only cancels the ascent.
+        is_sound = True if method.stride else is_finite
+
+        def unless_cancelled(tree: PyTree, other: PyTree = None) -> PyTree:
+            other = jax.tree.map(lambda _: 0, tree) if other is None else other
+            return trees.where(is_finite & (norm > 0), tree, other) if method.stride else tree
+
+        def perturb(grads: PyTree) -> tuple[PyTree, Any]:
+            eps, *extras = self.perturb_with_correction(grads)
+            return unless_cancelled(eps), extras
+
+        passes = formula.two_passes(whole.evaluate, params, rho, first, perturb)
+        second, (correction, perturbed) = passes.second, passes.extras
+        grads = trees.widen(second.grads)
+        if correction is not None:
+            grads = trees.add(grads, unless_cancelled(correction(grads)))
+        grads, combined = method.combination.update(
+            trees.widen(plain.grads), grads, memory.combination_state
+        )
+        outcome = Outcome(
+            trees.nan_unless(is_sound & formula.is_valid(rho, method.options["p"]), grads),
+            Memory(unless_cancelled(perturbed.state, memory.perturbation_state), combined),
+            plain._replace(scales=(second if plain.grads is None else plain).scales),
+            SamInfo._make([*unless_cancelled((rho, norm)), first.loss, second.loss]),
+        )
+        if measures is None:
+            return outcome
+        measured = self.measure(passes, perturbed.length)
+        return outcome._replace(
+            response=trees.nan_unless(is_sound, unless_cancelled(measured)),
+            sketch=None if whole.is_group else response.sketch(self.chosen(first.grads)),
+        )
+
+    def along_history(self, plain: Pass, wanted: Wanted) -> Outcome:
+        """The ascent along earlier steps' gradients, which takes no first pass."""
+        method, whole, _, params, (rho, memory, _, measures) = self
+        zeros = Pass(grads=jax.tree.map(jnp.zeros_like, params))
+        evaluate = functools.partial(whole.evaluate, aux=wanted.value)
+        _, second, _, perturbed = formula.two_passes(evaluate, params, rho, zeros, self.perturb)
+
+        def measure() -> Response:
+            first = whole.evaluate(params)
+            before, after = self.chosen(first.grads), self.chosen(second.grads)
+            measured = response.compare(before, after, perturbed.length, whole)
+            return response.judged(measured, (first.loss, second.loss), whole)
+
+        return Outcome(
+            trees.nan_unless(formula.is_valid(rho, method.options["p"]), second.grads),
+            memory._replace(perturbation_state=self.perturb(second.grads)[1].state),
+            second._replace(grads=plain.grads),
+            SamInfo._make([rho, jnp.nan, second.loss, second.loss]),
+            None if measures is None else response.when(measures, measure, perturbed.length, whole),
+        )
 
     def chosen(self, tree: PyTree) -> PyTree:
         """The leaves that are perturbed, widened."""
         return trees.widen(leaves.restrict(tree, self.method.chosen(self.whole.loss.params)))
 
-    def has_valid_options(self) -> jax.Array:
-        return options.is_valid_rho(self.inputs.rho) & (jnp.asarray(self.method.options["p"]) >= 1)
-
-    def start(self, plain: Pass) -> _Start:
-        n = self.method.stride
-        objective = stride.sample(self.whole, n) if n else self.whole
-        first = objective.evaluate(self.params) if n else plain
-        norm = trees.norm(self.chosen(first.grads))
-        is_finite = jnp.isfinite(norm)
-        if self.method.options["mask"] is not None:  # Its other gradients are never computed.
-            is_finite &= jnp.isfinite(first.loss)
-        if n:  # A sample that has no labels or is not finite says nothing against the batch.
-            return _Start(objective, first, norm, ascends=is_finite & (norm > 0), is_sound=True)
-        # A ReLU or a mask can hide a NaN of the first pass from the second.
-        return _Start(objective, first, norm, ascends=True, is_sound=is_finite)
-
-    def perturb(
-        self, objective: Objective, grads: PyTree, params: PyTree
-    ) -> tuple[PyTree, tuple[PyTree, Any]]:
-        """The perturbation, and then the parts' next state and the perturbation's length."""
+    def perturb(self, grads: PyTree) -> tuple[PyTree, _Perturbed]:
+        """The perturbation that the method's direction and geometry make of a gradient."""
+        method, _, sample, params, (rho, memory, _, measures) = self
 
         def grad_fn(eps: PyTree) -> PyTree:
             moved = rounding.add(params, eps)
-            if self.method.options["second_order"]:
-                return self.chosen(objective.gradient(moved))
-            return self.chosen(objective.evaluate(moved).grads)
+            if method.options["second_order"]:
+                return self.chosen(sample.gradient(moved))
+            return self.chosen(sample.evaluate(moved).grads)
 
-        rho, state = self.inputs.rho, self.inputs.memory.perturbation_state
-        unit, state = self.method.perturbation.update(
-            self.chosen(grads), state, self.chosen(params), rho=rho, grad_fn=grad_fn
+        unit, state = method.perturbation.update(
+            self.chosen(grads),
+            memory.perturbation_state,
+            self.chosen(params),
+            rho=rho,
+            grad_fn=grad_fn,
         )
         length = rho
-        if self.inputs.measures is not None and not self.method.has_round_ball:
+        if measures is not None and not method.has_round_ball:
             length = rho * jnp.sqrt(trees.inner(unit, unit)).astype(jnp.result_type(rho))
-        return trees.scale(rho, unit), (state, length)
+        return trees.scale(rho, unit), _Perturbed(state, length)
 
-    def perturbation(self, start: _Start) -> tuple[PyTree, Any, tuple[PyTree, Any]]:
-        """As `perturb`. In between, the map from the second gradient to its second-order term."""
-        perturb = functools.partial(self.perturb, start.objective)
+    def perturb_with_correction(
+        self, grads: PyTree
+    ) -> tuple[PyTree, Callable[[PyTree], PyTree] | None, _Perturbed]:
+        """Returns `(eps, correction, perturbed)`.
+
+        With `second_order`, `correction` maps the second gradient to the term that comes from
+        differentiating `eps` in the parameters. Otherwise it is None.
+        """
         if not self.method.options["second_order"]:
-            eps, extras = perturb(start.first.grads, self.params)
-            return eps, None, extras
-        eps, pull_back, extras = jax.vjp(perturb, start.first.grads, self.params, has_aux=True)
-
-        def correction(grads: PyTree) -> PyTree:
-            via_grads, via_params = pull_back(trees.conj(self.chosen(grads)))
-            product = start.objective.pull_back(self.params, via_grads)
-            return trees.conj(trees.add(product, via_params))
-
-        return eps, correction, extras
-
-    def observe(self, start: _Start, moved: PyTree, second: Pass, length: Any) -> tuple[Any, Any]:
-        """The response, and the sketch of the first gradient."""
-        before, saw_all = self.chosen(start.first.grads), start.objective is self.whole
-
-        def measure() -> Response:
-            # On other examples than the first gradient's, the change would be sampling noise.
-            after = second if saw_all else start.objective.evaluate(moved)
-            return observation.compare(before, self.chosen(after.grads), length, self.whole)
-
-        measured = observation.when(self.inputs.measures, measure, length, self.whole)
-        losses = start.first.loss, second.loss
-        measured = observation.judged(measured, losses, self.whole, saw_all=saw_all)
-        measured = trees.nan_unless(start.is_sound, start.or_zeros(measured))
-        return measured, None if self.whole.is_group else sketch.of(before)
-
-    def from_history(self, wanted: Wanted, plain: Pass) -> Outcome:
-        """The ascent along earlier steps' gradients, with the one pass that it takes."""
-        _, whole, params, inputs = self
-        eps, (_, length) = self.perturb(whole, jax.tree.map(jnp.zeros_like, params), params)
-        second = whole.evaluate(rounding.add(params, eps), aux=wanted.value)
-        _, (state, _) = self.perturb(whole, second.grads, params)
-
-        def measure() -> Response:
-            first = whole.evaluate(params)
-            before, after = self.chosen(first.grads), self.chosen(second.grads)
-            measured = observation.compare(before, after, length, whole)
-            return observation.judged(measured, (first.loss, second.loss), whole)
-
-        measures = inputs.measures
-        return Outcome(
-            trees.nan_unless(self.has_valid_options(), second.grads),
-            inputs.memory._replace(perturbation_state=state),
-            second._replace(grads=plain.grads),
-            SamInfo._make([inputs.rho, jnp.nan, second.loss, second.loss]),
-            None if measures is None else observation.when(measures, measure, length, whole),
+            eps, perturbed = self.perturb(grads)
+            return eps, None, perturbed
+        eps, pull_back, perturbed = jax.vjp(
+            lambda g, w: self._replace(params=w).perturb(g), grads, self.params, has_aux=True
         )
+
+        def correction(second: PyTree) -> PyTree:
+            via_grads, via_params = pull_back(trees.conj(self.chosen(second)))
+            return trees.conj(trees.add(self.sample.pull_back(self.params, via_grads), via_params))
+
+        return eps, correction, perturbed
+
+    def measure(self, passes: formula.Passes, length: Any) -> Response:
+        """How the ascent changed the gradient, for a radius that adapts."""
+        whole, saw_all = self.whole, self.sample is self.whole
+
+        def compare() -> Response:
+            # On other examples than the first gradient's, the change would be sampling noise.
+            after = passes.second if saw_all else self.sample.evaluate(passes.moved)
+            before = self.chosen(passes.first.grads)
+            return response.compare(before, self.chosen(after.grads), length, whole)
+
+        measured = response.when(self.inputs.measures, compare, length, whole)
+        losses = passes.first.loss, passes.second.loss
+        return response.judged(measured, losses, whole, saw_all=saw_all)

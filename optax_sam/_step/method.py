@@ -1,4 +1,4 @@
-"""What a method of the SAM family is made of."""
+"""A method of the SAM family: its radius, its options, and the blocks that it is built from."""
 
 import dataclasses
 import functools
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from optax_sam._base import checks, float8, leaves
+from optax_sam._base import checks, float8, leaves, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._loss.settings import Settings
-from optax_sam._step import norm_balls, radius, response, rounding
-from optax_sam._step.options import Options, check_p, complete
+from optax_sam._step import formula, radius, rounding
+from optax_sam._step.options import Options, complete
 
 
 def ball(p: Any = 2) -> optax.GradientTransformation:
@@ -28,8 +28,9 @@ def ball(p: Any = 2) -> optax.GradientTransformation:
         >>> print(geometry.update(jnp.array([3.0, -4.0]), geometry.init(None))[0])
         [ 1. -1.]
     """
-    check_p(p)
-    return optax.stateless(lambda direction, _: norm_balls.unit_ascent(direction, p))
+    formula.check_p(p)
+    # `eps_hat` takes a gradient as `jax.grad` returns it, which is the direction's conjugate.
+    return optax.stateless(lambda direction, _: formula.eps_hat(trees.conj(direction), 1.0, p=p))
 
 
 class Combination(NamedTuple):
@@ -57,22 +58,27 @@ class Combination(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """The state of a method's parts."""
+    """The state of a method's blocks."""
 
     perturbation_state: PyTree
     combination_state: PyTree
 
 
+# The direction and the combination of SAM itself.
+_GRADIENT = optax.identity()
 _SECOND_GRADIENT = Combination(
     lambda _: (), lambda first, second, _: (second, ()), lambda first, _: first
 )
-# A method that takes no first gradient, or none on all examples, measures once in so many steps.
+# Without a first gradient of the whole batch, measuring the ascent takes a pass of its own. Such
+# methods measure once in so many steps.
 _HISTORY_PERIOD, _STRIDE_PERIOD = 10, 4
 
 
 @dataclasses.dataclass(eq=False)
 class Method:
-    rule: response.Rule
+    """The checked arguments of `parts.sharpness_aware`."""
+
+    rule: radius.Rule
     direction: optax.GradientTransformation
     geometry: Callable[[Any], optax.GradientTransformation]
     combination: Combination
@@ -84,14 +90,14 @@ class Method:
     @functools.cached_property
     def perturbation(self) -> optax.GradientTransformationExtraArgs:
         """The transformation from the gradient to the perturbation at radius 1."""
-        parts = {"direction": self.direction, "geometry(p)": self.geometry(self.options["p"])}
-        for name, part in parts.items():
-            if not isinstance(part, optax.GradientTransformation):
+        blocks = {"direction": self.direction, "geometry(p)": self.geometry(self.options["p"])}
+        for name, block in blocks.items():
+            if not isinstance(block, optax.GradientTransformation):
                 raise TypeError(
-                    f"{name} must be an Optax transformation, got {checks.describe(part)}. Wrap a "
+                    f"{name} must be an Optax transformation, got {checks.describe(block)}. Wrap a "
                     "function of (direction, params) in optax.stateless."
                 )
-        return optax.chain(*parts.values())
+        return optax.chain(*blocks.values())
 
     @property
     def stride(self) -> int | None:
@@ -109,6 +115,7 @@ class Method:
         return (step % _STRIDE_PERIOD == 0, _STRIDE_PERIOD) if self.stride else (True, 1)
 
     def settings(self, name: str, loss_fn: Any, **of_function: Any) -> Settings:
+        """How `loss_fn` is called and cut: this method's options, and the function `name`'s."""
         shared = ("microbatch_size", "reduction", "example_weights", "axis_name", "factored")
         options: Any = self.options
         return Settings(name, loss_fn, **{x: options[x] for x in shared}, **of_function)
@@ -116,8 +123,14 @@ class Method:
     @property
     def has_round_ball(self) -> bool:
         """Whether the perturbation's Euclidean length is known to be the radius."""
-        p = self.options["p"]
-        return self.geometry is ball and not checks.is_traced(p) and bool(p == 2)
+        return self.geometry is ball and formula.is_euclidean(self.options["p"])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether an ascent is the formula as it stands: `eps_hat`, once, on the whole batch."""
+        has_blocks = self.direction is not _GRADIENT or self.combines or not self.has_round_ball
+        has_options = self.options["mask"] is not None or self.options["second_order"]
+        return not (has_blocks or has_options or self.cuts_batch)
 
     @property
     def cuts_batch(self) -> bool:
@@ -134,6 +147,7 @@ class Method:
         return dataclasses.replace(self, options={**self.options, "p": p})
 
     def chosen(self, params: PyTree) -> PyTree:
+        """The leaves that are perturbed."""
         return leaves.select(params, self.options["mask"])
 
     def init(self, params: PyTree) -> Memory:
@@ -181,20 +195,20 @@ def make(
     if combine is not None and not isinstance(combine, Combination):
         checks.function("combine", combine, "combine=parts.interpolate(0.8)")
         combination = _SECOND_GRADIENT._replace(update=lambda a, b, _: (combine(a, b), ()))
-    direction = optax.identity() if direction is None else direction
+    direction = _GRADIENT if direction is None else direction
     method = Method(rule, direction, geometry, combination, when, from_history, options)
-    _ = method.perturbation  # Its parts' errors belong here, not in the first step.
+    _ = method.perturbation  # Checks the blocks now, not in the first step.
     return method
 
 
-def _check_history(direction: Any, options: Options, **parts: Any) -> None:
+def _check_history(direction: Any, options: Options, **blocks: Any) -> None:
     if direction is None:
         raise ValueError(
             "from_history=True needs a direction that remembers earlier steps, got None. Try "
             "direction=parts.momentum(0.9)."
         )
     conflicts = {name: options.get(name) or None for name in ("m", "ascent_stride", "second_order")}
-    for name, value in (conflicts | parts).items():
+    for name, value in (conflicts | blocks).items():
         if value is not None:
             raise ValueError(
                 f"{name}={checks.describe(value)} makes no sense for a method that ascends along "

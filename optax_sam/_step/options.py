@@ -3,19 +3,16 @@
 import difflib
 import functools
 import inspect
-import math
 import textwrap
 import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ParamSpec, TypedDict, TypeVar
 
-import jax
-import jax.numpy as jnp
-
 from optax_sam._base import checks, leaves
 from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import Scalar
 from optax_sam._loss import settings, weights
+from optax_sam._step.formula import check_p
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -92,20 +89,11 @@ def complete(given: Mapping[str, Any]) -> Options:
     return options
 
 
-def check_p(p: Any) -> None:
-    checks.number("p", p, "p=2 or p=jnp.inf", low=1, high=math.inf, open_high=False)
-
-
 def value_at(name: str, value: Any, step: Any) -> Scalar:
     """A number, or a schedule's value at this step, checked."""
     value = value(step) if callable(value) else value
     checks.number(name, value, f"{name}={0.05 if name == 'rho' else 0.75}")
     return value
-
-
-def is_valid_rho(rho: Scalar) -> jax.Array:
-    """What cannot be checked of a traced radius."""
-    return (jnp.asarray(rho) >= 0) & jnp.isfinite(rho)
 
 
 def takes_options(fn: Callable[_P, _R]) -> Callable[_P, _R]:

@@ -4,20 +4,19 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax
-import jax.numpy as jnp
 import optax
 
-from optax_sam._base import checks, leaves, nnx_models, trees
+from optax_sam._base import leaves, nnx_models, trees
 from optax_sam._base.trees import PyTree, Scalar
+from optax_sam._loss.batch import ABSENT
 from optax_sam._loss.call import BatchArgnums, Call
 from optax_sam._loss.settings import AuxReduce, Settings
-from optax_sam._step import norm_balls, stateful, step, transformation
-from optax_sam._step import options as shared
+from optax_sam._step import stateful, step, transformation
 from optax_sam._step.ascent import Inputs, Outcome, Wanted
+from optax_sam._step.formula import eps_hat as eps_hat
 from optax_sam._step.method import Method, make
 from optax_sam._step.options import Options, takes_options
-from optax_sam._step.radius import FixedRho
-from optax_sam._step.record import State
+from optax_sam._step.stateful import State
 
 DEFAULT_RHO = 0.05
 _WITH_STATE = (
@@ -25,49 +24,6 @@ _WITH_STATE = (
     "stateful_value_and_grad(loss_fn, method). For an NNX trainer that takes only a loss, such as "
     "Tunix's, use optax_sam.nnx.stateful_loss(loss_fn, method, model)."
 )
-
-
-def eps_hat(
-    grads: PyTree, rho: Scalar = 0.05, *, p: Scalar = 2, mask: leaves.Mask = None
-) -> PyTree:
-    r"""The perturbation of p-norm `rho` that raises the loss most, to first order.
-
-    \[
-    \hat\epsilon = \rho\,\overline{\operatorname{sign}(g)}\,
-    \frac{|g|^{q-1}}{(\|g\|_q^q)^{1/p}}, \qquad \frac1p + \frac1q = 1
-    \]
-
-    One norm spans all leaves. A zero gradient gives zero, and for `p=1` entries that tie for the
-    largest share the step. A gradient that is not finite gives NaN.
-
-    Args:
-        grads: Gradients as `jax.grad` returns them: any pytree.
-        rho: The radius, which may be traced.
-        p: Norm of the ball, from 1 to infinity.
-        mask: The leaves to perturb: a tree or tree prefix of booleans, or a function of `grads`
-            that gives one. The others get zeros and do not count in the norm.
-
-    Returns:
-        A tree like `grads`.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> import optax_sam
-        >>> print(optax_sam.eps_hat(jnp.array([3.0, -4.0]), rho=0.5).round(3))
-        [ 0.3 -0.4]
-
-    References:
-        Foret et al., [Sharpness-Aware Minimization for Efficiently Improving
-        Generalization](https://arxiv.org/abs/2010.01412), 2021.
-    """
-    checks.number("rho", rho, "rho=0.05")
-    shared.check_p(p)
-    leaves.check_mask(mask)
-    leaves.require_trainable(grads, "grads")
-    chosen = leaves.select(grads, mask)
-    ok = shared.is_valid_rho(rho) & (jnp.asarray(p) >= 1) & trees.all_finite(chosen)
-    eps = trees.nan_unless(ok, trees.scale(rho, norm_balls.unit_ascent(trees.conj(chosen), p)))
-    return leaves.fill_zeros(trees.cast_like(eps, chosen), grads)
 
 
 def given_method(rho: Any, method: optax.GradientTransformation | None, options: Options) -> Method:
@@ -86,12 +42,12 @@ def stateless_method(
 ) -> Method:
     """The method that a pure function runs."""
     recipe = given_method(rho, method, options)
-    if not isinstance(recipe.rule, FixedRho):
+    if recipe.rule.adapts:
         raise TypeError(
             'rho is "auto" or "validation", which keeps state from step to step, but a pure '
-            f'function keeps none. Make method = sam("auto"). {_WITH_STATE}'
+            f"function keeps none. Make method = sam(rho). {_WITH_STATE}"
         )
-    if callable(recipe.rule.rho):
+    if callable(recipe.rule.value):
         raise TypeError(
             "rho is a schedule, but a pure function counts no steps. Pass its value, as in "
             f"sam_grad(loss_fn, schedule(step)), or make method = sam(schedule). {_WITH_STATE}"
@@ -121,7 +77,7 @@ def run(method: Method, call: Call, settings: Settings, value: bool = True) -> t
 
 
 def run_with_state(
-    method: Method, state: State, call: Call, settings: Settings, validation_loss: Any = None
+    method: Method, state: State, call: Call, settings: Settings, validation_loss: Any = ABSENT
 ) -> tuple[Any, PyTree, State]:
     """As `run`, for any method, and with its next state."""
     leaves.require_trainable(call.params)
@@ -257,7 +213,8 @@ def stateful_value_and_grad(
 
     Returns:
         A function of `(state, params, *args, **kwargs)` that returns `(loss, grads, state)`, or
-        `((loss, aux), grads, state)`. With `rho="validation"` it takes `validation_loss=` too.
+        `((loss, aux), grads, state)`. It takes `validation_loss=` too: the latest one, or `None`
+        or NaN for no news. Only `rho="validation"` reads it.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -273,7 +230,7 @@ def stateful_value_and_grad(
     settings = recipe.settings("stateful_value_and_grad", loss_fn, loss_scale=loss_scale, **own)
 
     def value_and_grad(
-        state: State, params: PyTree, /, *args: Any, validation_loss: Any = None, **kwargs: Any
+        state: State, params: PyTree, /, *args: Any, validation_loss: Any = ABSENT, **kwargs: Any
     ) -> tuple[Any, PyTree, State]:
         nnx_models.reject_stateful(params, "stateful_value_and_grad")
         call = Call(loss_fn, params, args, kwargs)

@@ -8,26 +8,8 @@ import optax
 
 from optax_sam._base import leaves, states
 from optax_sam._base.trees import PyTree
+from optax_sam._step.ascent import SamInfo as SamInfo
 from optax_sam._step.method import Memory
-
-
-class SamInfo(NamedTuple):
-    """What the last update measured. NaN stands for a value not measured, or not finite.
-
-    Attributes:
-        rho: The radius; 0 on a step without an ascent.
-        grad_norm: The Euclidean norm of the first gradient, over the perturbed leaves. With `m`,
-            the mean over the groups.
-        loss: The loss at the unperturbed parameters; with a stride, on the ascent's examples.
-            `momentum_sam` gives the perturbed loss, the only one that it evaluates.
-        perturbed_loss: The loss on the same examples at the perturbed parameters. A stride does
-            not measure it.
-    """
-
-    rho: jax.Array
-    grad_norm: jax.Array
-    loss: jax.Array
-    perturbed_loss: jax.Array
 
 
 class SamState(NamedTuple):

@@ -1,4 +1,4 @@
-"""One step of a method: its ascents, laid out over groups, microbatches and devices."""
+"""One step of a method: plain SAM, or its ascents laid out over groups, meshes and branches."""
 
 import functools
 from typing import Any
@@ -16,59 +16,33 @@ from optax_sam._loss import bound, refusals
 from optax_sam._loss.bound import Loss, Pass
 from optax_sam._loss.call import Call
 from optax_sam._loss.settings import Settings
-from optax_sam._step import sketch
-from optax_sam._step.ascent import Inputs, Outcome, Wanted, ascend, needs_plain_gradient
+from optax_sam._step import formula, response
+from optax_sam._step.ascent import Inputs, Outcome, SamInfo, Wanted, ascend, needs_plain_gradient
 from optax_sam._step.method import Method, descending
-from optax_sam._step.record import SamInfo
-from optax_sam._step.response import Response
-
-
-def bind(method: Method, call: Call, settings: Settings) -> tuple[Objective, PyTree]:
-    """The objective of the whole batch, and the parameters in which to differentiate it."""
-    mesh = devices.find(settings.axis_name, call._replace(params=None))
-    loss = bound.bind(call, settings, mesh, cuts=method.cuts_batch)
-    refusals.require_whole_parameters(loss)
-    whole = objective.of_batch(loss, method.options["m"], method.options["ascent_stride"])
-    params = descending(call.params)
-    return whole, params if mesh.names else mesh.local(params)
 
 
 def step(method: Method, call: Call, settings: Settings, inputs: Inputs, wanted: Wanted) -> Outcome:
-    """The gradient is for the leaves that descend, and points uphill."""
+    """One step. Its gradient is for the leaves that descend, and points uphill."""
     method.warn_of_rounding(call.params)
-    has_branches = inputs.ascends is not True or checks.is_array(inputs.measures)
-    compiles = has_branches or method.options["m"] or settings.microbatch_size
-    # As an array, a radius that changes from call to call is no part of the program.
-    inputs = inputs._replace(rho=jnp.asarray(inputs.rho)) if compiles else inputs
+    if not (method.is_plain and inputs.ascends is True and inputs.measures is None):
+        return _with_options(method, call, settings, inputs, wanted)
 
-    def run(method: Method, call: Call, inputs: Inputs) -> Outcome:
-        whole, params = bind(method, call, settings)
-        take = functools.partial(_take, method, whole, inputs=inputs, wanted=wanted)
-        return compiled.run(take, params) if compiles else take(params)
-
-    def on_mesh(method: Method) -> Outcome:
-        def out_specs() -> Outcome:
-            params, memory = explicit.specs_of((descending(call.params), inputs.memory))
-            other = PartitionSpec()
-            plain = Pass(other, other, params if wanted.gradient else None, other)
-            return Outcome(params, memory, plain, *[other] * 3)  # type: ignore[arg-type]
-
-        lay_out = explicit.with_auto_axes if method.options["m"] else explicit.in_pieces
-        return lay_out(functools.partial(run, method), (call, inputs), out_specs)
-
-    if not method.cuts_batch:
-        return run(method, call, inputs)
-    if checks.is_traced(p := method.options["p"]) and method.options["m"] and settings.factored:
-        # `optax.inject_hyperparams` traces even the default, which alone keeps the rank low.
-        return jax.lax.cond(p == 2, lambda: on_mesh(method.with_p(2)), lambda: on_mesh(method))
-    return on_mesh(method)
+    whole, params = _bind(method, call, settings, wanted)
+    evaluate = functools.partial(whole.evaluate, aux=wanted.value)
+    first, second, *_ = formula.two_passes(evaluate, params, inputs.rho)
+    # A ReLU can hide a NaN of the first pass from the second.
+    norm = trees.norm(first.grads)
+    grads = trees.nan_unless(jnp.isfinite(norm) & formula.is_valid(inputs.rho), second.grads)
+    info = SamInfo._make([inputs.rho, norm, first.loss, second.loss])
+    outcome = Outcome(grads, inputs.memory, _finished(whole, first, wanted), info)
+    return _typed(outcome, whole.loss, params, inputs)
 
 
 def value(method: Method, call: Call, settings: Settings) -> tuple[jax.Array, PyTree]:
     """The loss and aux that a step returns, from the forward pass alone."""
 
     def run(call: Call) -> tuple[jax.Array, PyTree]:
-        (whole, params), m = bind(method, call, settings), method.options["m"]
+        (whole, params), m = _bind(method, call, settings, Wanted()), method.options["m"]
         forward = functools.partial(Objective.evaluate, params=params, aux=True, grads=False)
         result = whole.over_groups(forward, Pass("mean", MODES), m, params) if m else forward(whole)
         return result.loss, whole.finish(result.aux)
@@ -76,35 +50,85 @@ def value(method: Method, call: Call, settings: Settings) -> tuple[jax.Array, Py
     return explicit.in_pieces(run, (call,), PartitionSpec) if method.cuts_batch else run(call)
 
 
-def _take(
+def returned(outcome: Outcome, grads: PyTree, params: PyTree) -> PyTree:
+    """A tree like `params`: `grads`, the float8 scales' next values, and zeros for the rest."""
+    return leaves.fill_zeros(leaves.merge(outcome.plain.scales, grads), params)
+
+
+def _bind(
+    method: Method, call: Call, settings: Settings, wanted: Wanted
+) -> tuple[Objective, PyTree]:
+    """The objective of the whole batch, and the parameters in which to differentiate it."""
+    mesh = devices.find(settings.axis_name, call._replace(params=None))
+    loss = bound.bind(call, settings, mesh, cuts=method.cuts_batch)
+    refusals.require_whole_parameters(loss)
+    whole = objective.of_batch(loss, method.options["m"], method.options["ascent_stride"])
+    is_mean = getattr(whole, "reduction", "mean") == "mean"
+    if wanted.gradient and mesh.count > 1 and not (is_mean or settings.reduction):
+        raise ValueError(
+            f"grads were given under axis_name={settings.axis_name!r}, but value_fn is not a mean "
+            "over the examples, so SAM cannot tell whether they stand for the devices' sum or "
+            "their mean. Pass grads=None. Or combine them first, and say how: jax.lax.psum with "
+            'reduction="sum", or jax.lax.pmean with reduction="mean".'
+        )
+    params = descending(call.params)
+    return whole, params if mesh.names else mesh.local(params)
+
+
+def _with_options(
+    method: Method, call: Call, settings: Settings, inputs: Inputs, wanted: Wanted
+) -> Outcome:
+    """Sets up what loops and branches need: a `jit`, and a mesh on which the batch can be cut."""
+    m, p = method.options["m"], method.options["p"]
+    has_branches = inputs.ascends is not True or checks.is_array(inputs.measures)
+    compiles = has_branches or m or settings.microbatch_size
+    # As an array, a radius that changes from call to call is no part of the program.
+    inputs = inputs._replace(rho=jnp.asarray(inputs.rho)) if compiles else inputs
+
+    def run(method: Method, call: Call, inputs: Inputs) -> Outcome:
+        whole, params = _bind(method, call, settings, wanted)
+        take = functools.partial(_ascend_or_skip, method, whole, inputs=inputs, wanted=wanted)
+        return compiled.run(take, params) if compiles else take(params)
+
+    def out_specs() -> Outcome:
+        params, memory = explicit.specs_of((descending(call.params), inputs.memory))
+        other = PartitionSpec()
+        plain = Pass(other, other, params if wanted.gradient else None, other)
+        return Outcome(params, memory, plain, *[other] * 3)  # type: ignore[arg-type]
+
+    def on_mesh(method: Method) -> Outcome:
+        lay_out = explicit.with_auto_axes if m else explicit.in_pieces
+        return lay_out(functools.partial(run, method), (call, inputs), out_specs)
+
+    if not method.cuts_batch:
+        return run(method, call, inputs)
+    if checks.is_traced(p) and m and settings.factored:
+        # Gradients stay factored only if p is known to be 2, and `optax.inject_hyperparams` traces
+        # even that default.
+        return jax.lax.cond(p == 2, lambda: on_mesh(method.with_p(2)), lambda: on_mesh(method))
+    return on_mesh(method)
+
+
+def _ascend_or_skip(
     method: Method, whole: Objective, params: PyTree, inputs: Inputs, wanted: Wanted
 ) -> Outcome:
-    loss, m, plain = whole.loss, method.options["m"], None
+    """The ascent of the batch or of each group, unless this step takes the plain gradient."""
+    m, plain = method.options["m"], None
     if m is None and needs_plain_gradient(method, wanted):
         # Outside any branch, where the compiler can merge it with the caller's own.
         plain = whole.evaluate(params, aux=wanted.value)
 
-    def tidy(outcome: Outcome) -> Outcome:
-        """Gives steps with and without an ascent the same types."""
-        memory = aux_data.restore_state(outcome.memory, inputs.memory)
-        if jax.tree.leaves(memory):
-            has_learned = trees.all_finite(outcome.grads) & _has_examples(loss)
-            memory = trees.where(has_learned, memory, inputs.memory)
-        numbers = jax.tree.map(lambda x: jnp.asarray(x, trees.real_dtype(params)), outcome[3:])
-        # A loss scale says that gradients underflow in the parameters' dtypes.
-        like = params if loss.settings.loss_scale is None else trees.widen(params)
+    def typed(outcome: Outcome) -> Outcome:
         kept = Pass() if plain else _as_wanted(outcome.plain, wanted)
-        return Outcome(trees.cast_like(outcome.grads, like), memory, kept, *numbers)
+        return _typed(outcome._replace(plain=kept), whole.loss, params, inputs)
+
+    def in_groups(measures: Any) -> Outcome:
+        given = inputs._replace(measures=measures)
+        return typed(_over_groups(method, whole, params, given, wanted))
 
     def with_ascent() -> Outcome:
         if m is None:
-            return tidy(ascend(method, whole, params, inputs, wanted, plain))
-
-        def in_groups(measures: Any) -> Outcome:
-            return tidy(
-                _over_groups(method, whole, params, inputs._replace(measures=measures), wanted)
-            )
-
+            return typed(ascend(method, whole, params, inputs, wanted, plain))
         if not checks.is_array(inputs.measures):
             return in_groups(inputs.measures)
         # Within the groups, a branch would make their gradients dense.
@@ -112,33 +136,23 @@ def _take(
 
     def without_ascent() -> Outcome:
         first = plain or whole.evaluate(params, aux=wanted.value)
-        grads = method.combination.on_skipped(trees.widen(first.grads), inputs.memory[1])
+        state = inputs.memory.combination_state
+        grads = method.combination.on_skipped(trees.widen(first.grads), state)
         info = SamInfo._make([0, jnp.nan, first.loss, jnp.nan])
         outcome = Outcome(grads, inputs.memory, first, info)
         if inputs.measures is not None:
-            nothing = None if method.from_history else jnp.zeros(sketch.SIZE)
-            outcome = outcome._replace(response=Response(0, 0, 0), sketch=nothing)
-        return tidy(outcome)
+            sketch = None if method.from_history else jnp.zeros(response.SKETCH_SIZE)
+            outcome = outcome._replace(response=response.Response(), sketch=sketch)
+        return typed(outcome)
 
     outcome = whole.branch(inputs.ascends, with_ascent, without_ascent)
-    plain = _as_wanted(plain, wanted) if plain else outcome.plain
-    return outcome._replace(plain=plain._replace(aux=whole.finish(plain.aux)))
-
-
-def _as_wanted(plain: Pass, wanted: Wanted) -> Pass:
-    loss, aux, grads, scales = plain
-    return Pass(loss if wanted.value else None, aux, grads if wanted.gradient else None, scales)
-
-
-def _has_examples(loss: Loss) -> Any:
-    if loss.weights is not None:
-        return loss.devices.sum(loss.weights.sum()) > 0
-    return not loss.slots or loss.batch.size > 0
+    return outcome._replace(plain=_finished(whole, plain or outcome.plain, wanted))
 
 
 def _over_groups(
     method: Method, whole: Objective, params: PyTree, inputs: Inputs, wanted: Wanted
 ) -> Outcome:
+    """The mean of the groups' steps, each with an ascent of its own."""
     params, rho, memory = whole.loss.devices.local((params, jnp.asarray(inputs.rho), inputs.memory))
 
     def of_group(group: Objective) -> Outcome:
@@ -150,11 +164,34 @@ def _over_groups(
     outcome = whole.over_groups(of_group, modes, method.options["m"] or 1, params)
     if inputs.measures is None:
         return outcome
-    # The groups' first gradients are never summed.
+    # The groups' first gradients are never summed, so the sketch is of the step's own.
     chosen = leaves.restrict(outcome.grads, method.chosen(whole.loss.params))
-    return outcome._replace(sketch=sketch.of(chosen))
+    return outcome._replace(sketch=response.sketch(chosen))
 
 
-def returned(outcome: Outcome, grads: PyTree, params: PyTree) -> PyTree:
-    """A tree like `params`: `grads`, the float8 scales' next values, and zeros for the rest."""
-    return leaves.fill_zeros(leaves.merge(outcome.plain.scales, grads), params)
+def _typed(outcome: Outcome, loss: Loss, params: PyTree, inputs: Inputs) -> Outcome:
+    """The outcome in the dtypes of the parameters and the state. A failed step keeps the memory."""
+    memory = aux_data.restore_state(outcome.memory, inputs.memory)
+    if jax.tree.leaves(memory):
+        has_learned = trees.all_finite(outcome.grads) & _has_examples(loss)
+        memory = trees.where(has_learned, memory, inputs.memory)
+    numbers = jax.tree.map(lambda x: jnp.asarray(x, trees.real_dtype(params)), outcome[3:])
+    # With a loss scale, unscaled gradients would underflow in the parameters' dtypes.
+    like = params if loss.settings.loss_scale is None else trees.widen(params)
+    return Outcome(trees.cast_like(outcome.grads, like), memory, outcome.plain, *numbers)
+
+
+def _has_examples(loss: Loss) -> Any:
+    if loss.weights is not None:
+        return loss.devices.sum(loss.weights.sum()) > 0
+    return not loss.slots or loss.batch.size > 0
+
+
+def _as_wanted(plain: Pass, wanted: Wanted) -> Pass:
+    loss, aux, grads, scales = plain
+    return Pass(loss if wanted.value else None, aux, grads if wanted.gradient else None, scales)
+
+
+def _finished(whole: Objective, plain: Pass, wanted: Wanted) -> Pass:
+    """What the caller wants of the plain call, with aux as the loss would return it."""
+    return _as_wanted(plain, wanted)._replace(aux=whole.finish(plain.aux))

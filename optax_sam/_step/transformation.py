@@ -1,42 +1,143 @@
-"""A method as an Optax transformation."""
+"""`sam`, and any other method, as an Optax transformation."""
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import checks, devices, float8, leaves, nnx_models, shortcut, trees
+from optax_sam._base import checks, devices, float8, leaves, nnx_models, trees, varying
 from optax_sam._base.trees import PyTree
+from optax_sam._batching import sweep
+from optax_sam._batching.outputs import Outputs
+from optax_sam._loss import bound
 from optax_sam._loss.batch import ABSENT
 from optax_sam._loss.call import Call
+from optax_sam._loss.settings import Settings
 from optax_sam._step import stateful, step
 from optax_sam._step.ascent import Outcome, Wanted
-from optax_sam._step.method import Method, descending
-from optax_sam._step.options import Options
-from optax_sam._step.record import State
+from optax_sam._step.method import Method, make
+from optax_sam._step.options import Options, takes_options
+from optax_sam._step.radius import Radius
+from optax_sam._step.stateful import State
 
 _CALL = "tx.update(grads, state, params, value_fn=loss_fn, batch=batch)"
-# What Optax's own transformations take, such as line searches.
+# The extra arguments of Optax's own transformations, such as line searches.
 _OF_OPTAX = frozenset({"value", "grad", "obj_fn"})
-_ROUNDING = 1e-4
 _MISPLACED = {
     name: f"Give it to the method itself, as in sam({name}=...)."
     for name in ("rho", *Options.__annotations__)
 } | {"weights": "Put them in the batch, and give the method example_weights=."}
 
 
+@takes_options
+def sam(rho: Radius = 0.05, **options: Unpack[Options]) -> optax.GradientTransformationExtraArgs:
+    r"""Sharpness-Aware Minimization, as an Optax transformation that goes before the optimizer.
+
+    \[ G = \nabla L(w + \hat\epsilon(\nabla L(w))) \]
+
+    Call `update(grads, state, params, value_fn=loss_fn, batch=batch)`. One update is one
+    training step, and returns a gradient, not a negated update.
+
+    `value_fn(params, batch)`, or `value_fn(params)` without a batch, returns the loss or
+    `(loss, aux)`. It is also given the extra arguments that it takes. With `grads=None` the result
+    is \(G\). Otherwise it is `grads` plus \(G - \nabla L(w)\), so that what clipping or
+    `optax.MultiSteps` has done to `grads` is kept. Under `axis_name`, `grads` are first averaged
+    over the devices, unless their type shows that the devices agree.
+
+    **It is not private.** It reads the batch itself, unclipped, so it voids the accounting of
+    DP-SGD wherever it stands in the chain. Use `privacy.clipped_grad(sam_loss(loss_fn), ...)`.
+
+    Args:
+        rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
+        **options: See `Options`.
+
+    Returns:
+        The transformation.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, optax, optax_sam
+        >>> def loss_fn(a):
+        ...     return jnp.sum(a**2)
+        >>> a = jnp.array([1.0])
+        >>> tx = optax.chain(optax_sam.sam(0.05), optax.sgd(0.1))
+        >>> updates, state = tx.update(jax.grad(loss_fn)(a), tx.init(a), a, value_fn=loss_fn)
+        >>> print(f"{optax.apply_updates(a, updates)[0]:.2f}")
+        0.79
+
+    References:
+        Foret et al., [Sharpness-Aware Minimization for Efficiently Improving
+        Generalization](https://arxiv.org/abs/2010.01412), 2021.
+    """
+    return assemble(rho, options)
+
+
+def assemble(rho: Any, options: Options, **blocks: Any) -> optax.GradientTransformationExtraArgs:
+    """The transformation of the method that `make` builds from these arguments."""
+    method = make(rho, options, **blocks)
+
+    def init(params: PyTree) -> State:
+        _check_params(params)
+        return stateful.init(method, params)
+
+    def update(
+        updates: PyTree,
+        state: State,
+        params: PyTree = None,
+        *,
+        value_fn: Callable[..., Any] | None = None,
+        batch: Any = ABSENT,
+        validation_loss: Any = ABSENT,
+        **extra_args: Any,
+    ) -> tuple[PyTree, State]:
+        if params is None:
+            raise ValueError(f"params is None, but SAM evaluates the loss near it. Call {_CALL}.")
+        value_fn = _require_value_fn(value_fn, extra_args)
+        _check_params(params)
+        if isinstance(value_fn, Rewinds):
+            params = value_fn.before_first_pass(params)
+        args = () if batch is ABSENT else (batch,)
+        call = Call(value_fn, params, args, _named_extras(value_fn, 1 + len(args), extra_args))
+        checks.misplaced("SAM's update", extra_args.keys() - call.kwargs.keys(), _MISPLACED)
+        trainable = leaves.require_trainable(params)
+        # `nnx.Optimizer` turns None into an empty tree.
+        given = _given_gradient(updates, trainable) if jax.tree.leaves(updates) else None
+        if isinstance(value_fn, StandsIn):
+            return value_fn.gradient(method, updates, params), state
+        settings = method.settings("update", value_fn, has_aux=None)
+        wanted = Wanted(value=False, gradient=given is not None)
+        try:
+            outcome, state = stateful.advance(
+                method, state, call, settings, wanted, validation_loss
+            )
+        except (TypeError, AttributeError) as error:
+            if nnx_models.is_state(params) and jax.tree_util.all_leaves([value_fn]):
+                error.add_note(
+                    "value_fn is given the model's parameters, not the model. Take it from "
+                    "optax_sam.nnx.value_and_grad_with_fn(loss_fn)."
+                )
+            raise
+        if given is None:
+            return step.returned(outcome, outcome.grads, params), state
+        mean = _mean_over_devices(float8.without_scales(given), call, settings)
+        return leaves.fill_zeros(leaves.merge(_with_sam_term(mean, outcome), given), params), state
+
+    transformation = Transformation(init, update)
+    transformation.method = method
+    return transformation
+
+
 class Rewinds:
-    """A `value_fn` whose first pass may have rewritten parameters, as `nnx.WeightNorm` does."""
+    """A `value_fn` whose first pass may have rewritten parameters, as weight normalisation does."""
 
     def before_first_pass(self, params: PyTree) -> PyTree:
         raise NotImplementedError
 
 
 class StandsIn:
-    """A `value_fn` that supplies SAM's result, so that the rest of a chain can be tried."""
+    """A `value_fn` that supplies SAM's result, so that `diagnose` can try the rest of a chain."""
 
     def gradient(self, method: Method, updates: PyTree, params: PyTree) -> PyTree:
         raise NotImplementedError
@@ -132,75 +233,30 @@ def _given_gradient(grads: PyTree, trainable: PyTree) -> PyTree:
         ) from None
 
 
-def _added_to(given: PyTree, outcome: Outcome, method: Method, call: Call) -> PyTree:
-    """The caller's gradient, which may be clipped or accumulated, with SAM's term added."""
-    given, plain = float8.without_scales(given), outcome.plain.grads
-    mesh = devices.find(method.options["axis_name"], None)
-    if mesh.names:
-        # `axis_name` asks for the devices' mean, where `jax.grad` gives each its own or their sum.
-        own = jax.grad(
-            lambda w: checks.without_aux(call._replace(params=leaves.merge(w, call.params))())
+def _mean_over_devices(grads: PyTree, call: Call, settings: Settings) -> PyTree:
+    """The devices' mean of each leaf, unless its type shows that they agree on it already."""
+    mesh = devices.find(settings.axis_name, call._replace(params=None))
+    if not mesh.names:
+        return grads
+    is_typed = mesh.local_axes.issuperset(mesh.names)
+    differing = jax.tree.map(
+        lambda x: None if is_typed and varying.axes_of(x).isdisjoint(mesh.names) else x, grads
+    )
+    if is_typed and settings.reduction == "sum" and jax.tree.leaves(differing):
+        raise ValueError(
+            'reduction is "sum", but grads differ between the devices, and SAM would average them. '
+            f"Pass jax.lax.psum(grads, {settings.axis_name!r}), or grads=None."
         )
-        own, mine = jax.tree.map(jnp.nan_to_num, (trees.conj(own(descending(call.params))), given))
-        differs = trees.norm(trees.add(mine, own, -1.0)) > _ROUNDING * trees.norm(own)
-        mean = trees.scale(1 / mesh.count, mesh.sum(trees.widen(given)))
-        given = trees.where(mesh.sum(jnp.int32(differs)) > 0, mean, plain)
+    batch = bound.bind(call, settings, mesh, cuts=False).batch
+    mean = sweep.over_devices(lambda _: Outputs(mean=trees.widen(differing)), batch, mesh).mean
+    return leaves.merge(mean, grads)
+
+
+def _with_sam_term(given: PyTree, outcome: Outcome) -> PyTree:
+    """The caller's gradient, which may be clipped or accumulated, plus SAM's less the plain one."""
 
     def add(given: jax.Array, sam: jax.Array, plain: jax.Array) -> jax.Array:
         total = trees.add(given, trees.add(sam, plain, -1.0)).astype(sam.dtype)
-        return jnp.where(given == plain, sam, total)
+        return jnp.where(given == plain, sam, total)  # The same number, without the rounding.
 
-    general = jax.tree.map(add, given, outcome.grads, plain)
-    return general if mesh.names else shortcut.if_same(given, plain, outcome.grads, general)
-
-
-def build(method: Method) -> Transformation:
-    def init(params: PyTree) -> State:
-        _check_params(params)
-        return stateful.init(method, params)
-
-    def update(
-        updates: PyTree,
-        state: State,
-        params: PyTree = None,
-        *,
-        value_fn: Callable[..., Any] | None = None,
-        batch: Any = ABSENT,
-        validation_loss: Any = None,
-        **extra_args: Any,
-    ) -> tuple[PyTree, State]:
-        if params is None:
-            raise ValueError(f"params is None, but SAM evaluates the loss near it. Call {_CALL}.")
-        value_fn = _require_value_fn(value_fn, extra_args)
-        _check_params(params)
-        if isinstance(value_fn, Rewinds):
-            params = value_fn.before_first_pass(params)
-        args = () if batch is ABSENT else (batch,)
-        call = Call(value_fn, params, args, _named_extras(value_fn, 1 + len(args), extra_args))
-        checks.misplaced("SAM's update", extra_args.keys() - call.kwargs.keys(), _MISPLACED)
-        trainable = leaves.require_trainable(params)
-        # `nnx.Optimizer` turns None into an empty tree.
-        given = _given_gradient(updates, trainable) if jax.tree.leaves(updates) else None
-        if isinstance(value_fn, StandsIn):
-            return value_fn.gradient(method, updates, params), state
-        settings = method.settings("update", value_fn, has_aux=None)
-        wanted = Wanted(value=False, gradient=given is not None)
-        try:
-            outcome, state = stateful.advance(
-                method, state, call, settings, wanted, validation_loss
-            )
-        except (TypeError, AttributeError) as error:
-            if nnx_models.is_state(params) and jax.tree_util.all_leaves([value_fn]):
-                error.add_note(
-                    "value_fn is given the model's parameters, not the model. Take it from "
-                    "optax_sam.nnx.value_and_grad_with_fn(loss_fn)."
-                )
-            raise
-        if given is None:
-            return step.returned(outcome, outcome.grads, params), state
-        grads = leaves.merge(_added_to(given, outcome, method, call), given)
-        return leaves.fill_zeros(grads, params), state
-
-    transformation = Transformation(init, update)
-    transformation.method = method
-    return transformation
+    return jax.tree.map(add, given, outcome.grads, outcome.plain.grads)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from optax_sam._step import radius, record, steering
-from optax_sam._step.sam import sam
+from optax_sam._step.transformation import sam
 
 _NOT_IN_KERAS = {
     "axis_name": "Keras lays out the devices itself: use keras.distribution.",

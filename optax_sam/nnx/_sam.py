@@ -138,7 +138,7 @@ def stateful_value_and_grad(
     settings = recipe.settings("stateful_value_and_grad", loss_fn, loss_scale=loss_scale, **own)
 
     def value_and_grad(
-        state: Any, model: Any, /, *args: Any, validation_loss: Any = None, **kwargs: Any
+        state: Any, model: Any, /, *args: Any, validation_loss: Any = ABSENT, **kwargs: Any
     ) -> Any:
         snapshot = Snapshot(model, _wrt_of(recipe, wrt), args, kwargs)
         # The caller's state may mirror the model's variables, where the step sees bare arrays.

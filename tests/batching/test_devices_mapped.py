@@ -61,7 +61,7 @@ def test_a_chain_weighs_devices_by_their_tokens(layout, options):
     tx = optax_sam.sam(RHO, axis_name="data", example_weights=weights_of, **options)
 
     def update(params, batch):
-        grads = jax.grad(loss_fn)(params, batch)  # Summed or local, and here even NaN.
+        grads = jax.grad(loss_fn)(params, batch) if layout == "pmap" else None  # One has NaN.
         return tx.update(grads, tx.init(params), params, value_fn=loss_fn, batch=batch)[0]
 
     second_order = options.get("second_order", False)

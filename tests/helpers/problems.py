@@ -48,9 +48,9 @@ def numpy_sam_grad(params, batch, rho):
     return numpy_grad(moved, batch)
 
 
-def training_step(tx, loss_fn=classifier_loss):
+def training_step(tx, loss_fn=classifier_loss, axis_name=()):
     def step(params, state, batch, **extras):
-        grads = jax.grad(loss_fn)(params, batch)
+        grads = jax.grad(lambda w: jax.lax.pmean(loss_fn(w, batch), axis_name))(params)
         updates, state = tx.update(grads, state, params, value_fn=loss_fn, batch=batch, **extras)
         return optax.apply_updates(params, updates), state
 

@@ -152,9 +152,8 @@ def test_a_masked_leaf_is_a_constant_that_still_gets_its_gradient(name):
 def test_devices_and_microbatches_equal_one_device(name):
     mesh = make_mesh(data=2)
     tx = optax.chain(make(name, axis_name="data", microbatch_size=2), optax.sgd(0.1))
-    step = jax.shard_map(
-        training_step(tx), mesh=mesh, in_specs=(P(), P(), P("data")), out_specs=P()
-    )
+    specs = {"in_specs": (P(), P(), P("data")), "out_specs": P()}
+    step = jax.shard_map(training_step(tx, axis_name="data"), mesh=mesh, **specs)
     start = jax.device_put(
         (reference_params(), tx.init(reference_params())), NamedSharding(mesh, P())
     )
