@@ -66,7 +66,8 @@ def test_the_signature_is_theirs():
         found = inspect.signature(fn).parameters.values()
         return [(p.name, p.kind, callable(p.default) or p.default) for p in found]
 
-    assert described(privacy.clipped_grad) == described(jax_privacy.clipped_grad)
+    assert described(privacy.clipped_grad)[:-1] == described(jax_privacy.clipped_grad)
+    assert described(privacy.clipped_grad)[-1][0] == "reduction"
 
 
 EVERYTHING = {"has_aux": True, "return_values": True, "return_grad_norms": True}
