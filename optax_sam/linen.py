@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import optax
 
-from optax_sam._base import checks, float8
+from optax_sam._base import checks, leaves
 from optax_sam._loss.batch import ABSENT
 
 with checks.needs_extra("optax_sam.linen", "flax"):
@@ -65,17 +65,17 @@ class TrainState(train_state.TrainState):
         if validation_loss is not ABSENT:
             extras["validation_loss"] = validation_loss
         tx = optax.with_extra_args_support(self.tx)
-        overwrites = isinstance(self.params, Mapping) and float8.COLLECTION in self.params
+        overwrites = isinstance(self.params, Mapping) and leaves.FLOAT8_SCALES in self.params
         params: Any = self.params
         scales = {}
         if overwrites:
             if grads is None:
                 raise ValueError(
-                    f"grads is None, but params[{float8.COLLECTION!r}] is replaced by its "
+                    f"grads is None, but params[{leaves.FLOAT8_SCALES!r}] is replaced by its "
                     "gradient. Pass jax.grad(value_fn)(params, batch)."
                 )
-            value_fn = _with_scales(value_fn, params[float8.COLLECTION])
-            params, scales = params["params"], {float8.COLLECTION: grads[float8.COLLECTION]}
+            value_fn = _with_scales(value_fn, params[leaves.FLOAT8_SCALES])
+            params, scales = params["params"], {leaves.FLOAT8_SCALES: grads[leaves.FLOAT8_SCALES]}
             grads = grads["params"]
         updates, opt_state = tx.update(grads, self.opt_state, params, value_fn=value_fn, **extras)
         params = optax.apply_updates(params, updates)
@@ -86,6 +86,6 @@ class TrainState(train_state.TrainState):
 def _with_scales(value_fn: Callable[..., Any], scales: Any) -> Callable[..., Any]:
     @functools.wraps(value_fn)
     def of_params(params: Any, *args: Any, **kwargs: Any) -> Any:
-        return value_fn({"params": params, float8.COLLECTION: scales}, *args, **kwargs)
+        return value_fn({"params": params, leaves.FLOAT8_SCALES: scales}, *args, **kwargs)
 
     return of_params

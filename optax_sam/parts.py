@@ -15,8 +15,14 @@ import optax
 
 from optax_sam._base.trees import PyTree, add, inner, norm, normalize, reject, scale
 from optax_sam._methods.combinations import interpolate, reuse_orthogonal, surrogate_gap
-from optax_sam._methods.directions import momentum, moving_average, subtract_average
-from optax_sam._methods.geometries import projected_ascent, scaled_ball, unnormalized
+from optax_sam._methods.perturbations import (
+    momentum,
+    moving_average,
+    projected_ascent,
+    scaled_ball,
+    subtract_average,
+    unnormalized,
+)
 from optax_sam._methods.schedules import every, from_step
 from optax_sam._step.method import Combination, ball
 from optax_sam._step.options import Options, takes_options

@@ -1,4 +1,4 @@
-"""Runs a loop or a branch under `jax.jit` when the caller has not.
+"""Puts `jax.jit` around code that takes any tree, or that holds a loop or a branch.
 
 Outside `jit`, JAX compiles a `scan` or a `cond` anew at every call. A plain `jit` would not, but
 neither would it notice that the loss reads a global that has changed. So each call is traced
@@ -7,7 +7,7 @@ afresh, and the trace is a static argument, which equals only the very same comp
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -15,11 +15,32 @@ import numpy as np
 from jax.extend import core
 
 from optax_sam._base import checks, jaxprs
+from optax_sam._base.trees import PyTree
 
 _Result = TypeVar("_Result")
+_ARRAY = object()
 
 # These only run their bodies. Their other parameters are rules for `grad` and `vmap`.
 _WRAPPERS = jaxprs.CHECKPOINTS | jaxprs.CUSTOM_DERIVATIVES | {"custom_vmap_call"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+    """A tree without its arrays."""
+
+    structure: Any
+    leaves: tuple[Any, ...]
+
+    def fill(self, arrays: Sequence[Any]) -> PyTree:
+        fresh = iter(arrays)
+        return self.structure.unflatten([next(fresh) if x is _ARRAY else x for x in self.leaves])
+
+
+def split(tree: PyTree) -> tuple[Skeleton, list[Any]]:
+    """Takes the arrays out of any tree, so that they can be a compiled function's arguments."""
+    leaves, structure = jax.tree.flatten(tree)
+    skeleton = Skeleton(structure, tuple(_ARRAY if checks.is_array(x) else x for x in leaves))
+    return skeleton, [x for x in leaves if checks.is_array(x)]
 
 
 def run(fn: Callable[..., _Result], *operands: Any) -> _Result:

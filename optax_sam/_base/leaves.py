@@ -1,6 +1,6 @@
 """Which leaves of a parameter tree have gradients, and which of those are perturbed.
 
-A part of a tree is the same tree with `None` in place of the leaves left out.
+A selection of a tree is the same tree with `None` in place of the leaves left out.
 """
 
 import numbers
@@ -12,10 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_sam._base import checks, float8
+from optax_sam._base import checks
 from optax_sam._base.trees import PyTree
 
 Mask = PyTree | Callable[[PyTree], PyTree]
+# Flax's name for the collection that holds the scales of float8 layers.
+FLOAT8_SCALES = "_overwrite_with_gradient"
 
 
 def _is_none(x: Any) -> bool:
@@ -44,7 +46,7 @@ def looks_filtered(params: PyTree) -> bool:
 
 
 def trainable(params: PyTree) -> PyTree:
-    """The part of `params` that can be differentiated: its floating and complex leaves."""
+    """The leaves of `params` that can be differentiated: the floating and complex ones."""
     settings = _holds_settings(params)
 
     def keep(x: Any) -> jax.Array | None:
@@ -58,32 +60,48 @@ def trainable(params: PyTree) -> PyTree:
 
 def require_trainable(params: PyTree, name: str = "params") -> PyTree:
     """As `trainable`, but an error if there is nothing to differentiate."""
-    part = trainable(params)
-    if not jax.tree.leaves(part):
+    selection = trainable(params)
+    if not jax.tree.leaves(selection):
         raise ValueError(
             f"{name} has no floating leaf, got {checks.describe(params)}. "
             "Pass a tree of floating arrays, such as jnp.array([1.0])."
         )
-    return part
+    return selection
 
 
-def merge(part: PyTree, whole: PyTree) -> PyTree:
-    """`whole`, with the leaves that `part` has in place of its own."""
-    return jax.tree.map(lambda new, old: old if new is None else new, part, whole, is_leaf=_is_none)
+def float8_scales(tree: PyTree) -> PyTree:
+    """The float8 scales in a tree like the parameters.
+
+    What differentiation returns for a scale is not a gradient but its next value, made of the
+    largest magnitudes that the pass has seen. No arithmetic on gradients may touch it.
+    """
+    key = jax.tree_util.DictKey(FLOAT8_SCALES)
+    return jax.tree.map_with_path(lambda path, x: x if key in path else None, tree)
 
 
-def restrict(tree: PyTree, part: PyTree) -> PyTree:
-    """The leaves of `tree` at the places where `part` has one."""
-    return jax.tree.map(lambda at, x: None if at is None else x, part, tree, is_leaf=_is_none)
+def without_scales(tree: PyTree) -> PyTree:
+    return complement(tree, float8_scales(tree))
 
 
-def complement(tree: PyTree, part: PyTree) -> PyTree:
-    """The leaves of `tree` at the places where `part` has none."""
-    return jax.tree.map(lambda at, x: x if at is None else None, part, tree, is_leaf=_is_none)
+def merge(selection: PyTree, whole: PyTree) -> PyTree:
+    """`whole`, with the leaves that `selection` has in place of its own."""
+    return jax.tree.map(
+        lambda new, old: old if new is None else new, selection, whole, is_leaf=_is_none
+    )
 
 
-def fill_zeros(part: PyTree, params: PyTree, leading: tuple[int, ...] = ()) -> PyTree:
-    """`part`, with zeros for every other numeric leaf of `params`, in that leaf's dtype."""
+def restrict(tree: PyTree, selection: PyTree) -> PyTree:
+    """The leaves of `tree` at the places where `selection` has one."""
+    return jax.tree.map(lambda at, x: None if at is None else x, selection, tree, is_leaf=_is_none)
+
+
+def complement(tree: PyTree, selection: PyTree) -> PyTree:
+    """The leaves of `tree` at the places where `selection` has none."""
+    return jax.tree.map(lambda at, x: x if at is None else None, selection, tree, is_leaf=_is_none)
+
+
+def fill_zeros(selection: PyTree, params: PyTree, leading: tuple[int, ...] = ()) -> PyTree:
+    """`selection`, with zeros for every other numeric leaf of `params`, in that leaf's dtype."""
     settings = _holds_settings(params)
 
     def fill(value: Any, x: Any) -> Any:
@@ -95,7 +113,7 @@ def fill_zeros(part: PyTree, params: PyTree, leading: tuple[int, ...] = ()) -> P
             return jnp.broadcast_to(jnp.zeros_like(x), leading + np.shape(x))
         return None
 
-    return jax.tree.map(fill, part, params, is_leaf=_is_none)
+    return jax.tree.map(fill, selection, params, is_leaf=_is_none)
 
 
 def check_mask(mask: Mask) -> None:
@@ -111,9 +129,9 @@ def check_mask(mask: Mask) -> None:
 
 def select(params: PyTree, mask: Mask) -> PyTree:
     """The trainable leaves of `params` that `mask` chooses. A float8 scale is never one."""
-    part = float8.without_scales(trainable(params))
+    selection = without_scales(trainable(params))
     if mask is None:
-        return part
+        return selection
     # An Equinox model full of booleans is callable, yet it is a tree.
     is_function = callable(mask) and not (
         (flags := jax.tree.leaves(mask)) and type(mask) is type(params) and flags[0] is not mask
@@ -133,7 +151,7 @@ def select(params: PyTree, mask: Mask) -> PyTree:
         return subtree if flag else jax.tree.map(lambda _: None, subtree)
 
     try:
-        chosen = jax.tree.map_with_path(choose, prefix, part, is_leaf=_is_none)
+        chosen = jax.tree.map_with_path(choose, prefix, selection, is_leaf=_is_none)
     except ValueError as error:
         raise ValueError(
             f"mask does not fit params: it is {jax.tree.structure(prefix)}, and params is "
@@ -146,3 +164,33 @@ def select(params: PyTree, mask: Mask) -> PyTree:
             "least one leaf to True, or pass mask=None for every leaf."
         )
     return chosen
+
+
+def find_state(opt_state: PyTree, kinds: type | tuple[type, ...], makers: str) -> Any:
+    """The one state of these types in an optimizer's state, however it is wrapped."""
+    nodes = jax.tree.leaves(opt_state, is_leaf=lambda x: isinstance(x, kinds))
+    found = [x for x in nodes if isinstance(x, kinds)]
+    if len(found) != 1:
+        raise ValueError(
+            f"opt_state must hold the state of exactly one of {makers}, but "
+            f"{checks.describe(opt_state)} holds {len(found)}. Pass the state that tx.update "
+            "returned or, to choose among several, a piece of it such as opt_state[0]."
+        )
+    return found[0]
+
+
+def with_whole_copies(state: PyTree, selection: PyTree, params: PyTree) -> PyTree:
+    """`state`, with zeros in the gaps of each tree like `selection`, a selection of `params`.
+
+    `optax.tree.map_params` needs every leaf. The zeros are never read, and a state saved without
+    them serves as well.
+    """
+    structure: Any = jax.tree.structure(selection)
+
+    def is_copy(node: Any) -> bool:
+        return bool(structure == jax.tree.structure(node))
+
+    def fill(node: Any) -> Any:
+        return fill_zeros(node, params) if is_copy(node) else node
+
+    return jax.tree.map(fill, state, is_leaf=is_copy) if jax.tree.leaves(selection) else state

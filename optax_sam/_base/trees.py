@@ -208,7 +208,7 @@ def inner(tree: PyTree, other: PyTree) -> jax.Array:
 
 
 def reject(tree: PyTree, direction: PyTree) -> PyTree:
-    r"""The part of \(x\) orthogonal to \(d\): \(x - (x \cdot d / d \cdot d)\, d\).
+    r"""The component of \(x\) orthogonal to \(d\): \(x - (x \cdot d / d \cdot d)\, d\).
 
     A zero direction leaves the tree as it is.
 

@@ -25,8 +25,9 @@ _GETS_PAST = (
     "rest of the gradient, put sam first, as in chain(sam, clip_by_global_norm(1.0), adam(1e-3))."
 )
 _NOT_PRIVATE = (
-    "SAM's term is added after the privacy mechanism, which then protects nothing. Add the noise "
-    "to clipped_grad_sum(sam_loss(loss_fn), clip_norm) instead."
+    "sam reads the batch itself, unclipped, so one example can move the update without bound and "
+    "the privacy accounting is void, wherever sam stands in the chain. Take it out, and add the "
+    "noise to optax_sam.privacy.clipped_grad(optax_sam.sam_loss(loss_fn), l2_clip_norm=...)."
 )
 _UNGUARDED = (
     "optax.apply_if_finite is around sam, so it checks the first gradient only, and a NaN of the "
@@ -62,6 +63,9 @@ def check(
         trial = Trial(optimizer, loss, value, grads, batch)
         if states_of(optax.contrib.SAMState, trial.first_state):
             raise Unchecked("optax.contrib.sam climbs on purpose, on every other step")
+        if trial.takes_examples and states_of(_SAM_STATES, trial.first_state):
+            findings.warnings.append(_NOT_PRIVATE)
+            return
         routes = trial.routes()
     except (TypeError, ValueError) as error:
         error.add_note(
@@ -75,11 +79,12 @@ def check(
             "No sam in the optimizer was given the loss. That is right if the gradient comes "
             "from sam_grad, sam_loss or stateful_value_and_grad."
         )
-    elif routes.is_input_changed:
-        is_private = states_of(optax.contrib.DifferentiallyPrivateAggregateState, trial.first_state)
-        (findings.warnings if is_private else findings.notes).append(
-            _NOT_PRIVATE if is_private else _GETS_PAST
-        )
+    elif routes.runs_jax_privacy:
+        findings.warnings.append(_NOT_PRIVATE)
+    elif states_of(optax.AddNoiseState, trial.first_state):
+        findings.notes.append(f"If the optimizer's noise is there for privacy: {_NOT_PRIVATE}")
+    if routes.has_sam and routes.is_input_changed:
+        findings.notes.append(_GETS_PAST)
     for guard in states_of(optax.ApplyIfFiniteState, trial.first_state):
         inner = guard.inner_state
         if states_of(_SAM_STATES, inner) and not states_of(optax.ApplyIfFiniteState, inner):

@@ -1,28 +1,16 @@
 """Runs every check and gathers the findings."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 
-from optax_sam._base import checks
-from optax_sam._diagnostics import (
-    broadcasting,
-    chains,
-    connectivity,
-    examples,
-    flat_loss,
-    precision,
-    randomness,
-    zero_factors,
-)
-from optax_sam._diagnostics.flat_loss import Arrays, Backward, FlatLoss
-from optax_sam._diagnostics.report import Diagnosis, Findings, listed
-from optax_sam._loss import measured
-from optax_sam._loss.call import BatchArgnums, Call
+from optax_sam._base import checks, models
+from optax_sam._diagnostics import chains, dataflow, examples, flat_loss, values
+from optax_sam._diagnostics.report import Diagnosis, Findings
+from optax_sam._loss.call import BatchArgnums, Call, batch_slots, candidates
+from optax_sam._loss.settings import Reduction, check_reduction
 
 _WHILE_LOOP = (
     "jax.grad cannot differentiate this loss: the parameters pass through a while_loop, or a "
@@ -36,6 +24,7 @@ def diagnose(
     *args: Any,
     rho: float = 0.05,
     batch_argnums: BatchArgnums = None,
+    reduction: Reduction = None,
     wrt: Any = None,
     optimizer: optax.GradientTransformation | optax.MultiSteps | None = None,
     **kwargs: Any,
@@ -45,10 +34,10 @@ def diagnose(
     Where a loss does not depend on a parameter, JAX returns zeros and says nothing. This names
     the leaves that are disconnected (from the traced program, so for every input), or whose
     gradient is zero or not finite (on these arguments). It also warns of an `(n, 1)` prediction
-    broadcast against an `(n,)` target, examples that are not independent, a random key captured
-    in a closure, and parameters too coarse to hold the perturbation. Given the optimizer, it finds
-    a chain that climbs, a later transformation that drops SAM's gradient, and a guard such as
-    clipping that SAM's term gets past.
+    broadcast against an `(n,)` target, examples that are not independent, and parameters too
+    coarse to hold the perturbation. Given the optimizer, it finds a chain that climbs, a later
+    transformation that drops SAM's gradient, a guard such as clipping that SAM's term gets past,
+    and a privacy mechanism whose guarantee `sam` voids.
 
     Call it once before training, outside `jax.jit`. It compiles the gradient and the optimizer's
     update, and evaluates each a few times.
@@ -63,6 +52,8 @@ def diagnose(
         batch_argnums: The argument or arguments whose leading axis runs over the examples,
             counting `params` as 0. By default they are found as for the per-example functions. If
             those would refuse the call, a note says why, and the likely batch is checked.
+        reduction: As for `sam`. It is your word that the examples are independent, so that is not
+            checked.
         wrt: For an NNX model, the variables that are trained. `None` means `nnx.Param`.
         optimizer: The whole Optax chain, to take trial steps with from its first state.
         **kwargs: The keyword arguments of `loss_fn`.
@@ -82,25 +73,30 @@ def diagnose(
     """
     checks.function("loss_fn", loss_fn, "diagnose(loss_fn, params, batch)")
     checks.number("rho", rho, "rho=0.05")
+    check_reduction(reduction)
     if optimizer is not None:
         chains.check_optimizer(optimizer)
-    call = measured.call_of(loss_fn, params, args, kwargs, wrt)
-    flat_loss.require_values("diagnose", call)
+    call = flat_loss.call_of("diagnose", loss_fn, models.split(params, wrt), args, kwargs)
     # An accelerator's fast matrix products would blur the check of precision.
     with jax.default_matmul_precision("highest"):
-        return _examine(call, batch_argnums, float(rho), optimizer)
+        return _examine(call, batch_argnums, reduction, float(rho), optimizer)
 
 
-def _examine(call: Call, batch_argnums: BatchArgnums, rho: float, optimizer: Any) -> Diagnosis:
+def _examine(
+    call: Call, batch_argnums: BatchArgnums, reduction: Reduction, rho: float, optimizer: Any
+) -> Diagnosis:
     findings = Findings()
-    batch = examples.check(call, batch_argnums, findings)
+    if reduction is None:
+        batch = examples.check(call, batch_argnums, findings)
+    else:
+        slots = batch_slots(call, batch_argnums) if candidates(call) else ()
+        batch = list(call.named(slots).values())
+        findings.skipped.append("Whether the examples are independent: reduction says so.")
     loss = flat_loss.flatten(call)
     backward = flat_loss.differentiate(loss)
-    reasons = connectivity.disconnected(loss, backward)
-    # A broadcast mixes the examples, and its warning says how.
-    findings.warnings = (broadcasting.warnings(loss) or findings.warnings) + randomness.warnings(
-        loss
-    )
+    reasons = dataflow.disconnected(loss, backward)
+    # A broadcast mixes the examples, so its warning replaces the less specific one about that.
+    findings.warnings = dataflow.broadcasts(loss) or findings.warnings
     if loss.untrainable:
         findings.skipped.append(f"Leaves that are not floating: {', '.join(loss.untrainable)}.")
 
@@ -110,7 +106,7 @@ def _examine(call: Call, batch_argnums: BatchArgnums, rho: float, optimizer: Any
         findings.skipped.append("Everything that takes the gradient's values: there is none.")
     else:
         value, grads = backward.value_and_grad(loss.params, loss.data)
-        zero, non_finite = _check_gradient(loss, backward, value, grads, rho, findings)
+        zero, non_finite = values.check(loss, backward, value, grads, rho, findings)
         # A custom rule may return a gradient that ignores its cotangent.
         reasons = {i: reason for i, reason in reasons.items() if i in zero}
         zero = [i for i in zero if i not in reasons]
@@ -124,29 +120,3 @@ def _examine(call: Call, batch_argnums: BatchArgnums, rho: float, optimizer: Any
         non_finite=[loss.paths[i] for i in non_finite],
         **vars(findings),
     )
-
-
-def _check_gradient(
-    loss: FlatLoss, backward: Backward, value: float, grads: Arrays, rho: float, findings: Findings
-) -> tuple[list[int], list[int]]:
-    """The leaves whose gradient is zero and stays so, and those whose gradient is not finite."""
-    flows = [bool(np.asarray(grad).any()) for grad in grads]
-    zero = [i for i, grad in enumerate(grads) if grad.size and not flows[i]]
-    non_finite = [i for i, grad in enumerate(grads) if not np.isfinite(grad).all()]
-    if not math.isfinite(value) and not non_finite:
-        findings.warnings.append(
-            f"The loss is {value}, although its gradient is finite. Look for a NaN or "
-            "infinite target, overflow, or the logarithm of zero."
-        )
-    if non_finite or not any(flows):
-        findings.skipped.append("Precision: it needs a gradient that is finite and not zero.")
-        return zero, non_finite
-
-    if rho > 0:
-        findings.warnings += precision.warnings(loss.params, grads, rho)
-    if waiting := zero_factors.waiting(loss, backward, grads, zero):
-        findings.notes.append(
-            f"The gradient of {listed([loss.paths[i] for i in waiting])} is zero only because "
-            "another factor starts at zero, as in LoRA. It flows once that factor has moved."
-        )
-    return [i for i in zero if i not in waiting], non_finite

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from optax_sam._base import checks, leaves, nnx_models
+from optax_sam._base import checks, leaves, models
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import recording
 from optax_sam._loss.call import BatchArgnums, Call
@@ -34,16 +34,13 @@ def _run_map(call: Call, fn: mapping.Function, wrt: Any, given: dict[str, Any]) 
     unknown = given.keys() - (mapping.per_example_map.__kwdefaults__ or {})
     _reject(unknown, "with fn, which takes only the options of per_example_map.")
     mapping.check(fn, given.get("reduce", "stack"))
-    loss_fn, params = nnx_models.as_pure(call.fn, call.params, wrt)
+    loss_fn, params = models.as_pure(call.fn, call.params, wrt)
 
     def loss_alone(*args: Any) -> Any:
         return checks.without_aux(loss_fn(*args))
 
     def of_pure(grads: PyTree) -> PyTree:
-        if nnx_models.is_model(call.params):
-            form = jax.tree.structure(nnx_models.split(call.params, wrt)[1])
-            grads = jax.tree.unflatten(form, jax.tree.leaves(grads))
-        return fn(grads)
+        return fn(models.split(call.params, wrt).as_gradient(grads))
 
     options: dict[str, Any] = given | {"has_aux": False}
     mapping.per_example_map(loss_alone, of_pure, **options)(params, *call.args)
@@ -65,7 +62,7 @@ def _run(call: Call, fn: mapping.Function | None, wrt: Any, given: dict[str, Any
     if method is not None and options:
         raise TypeError(f"Give {', '.join(options)} to method, as in method=asam(0.5, m=1).")
     if not isinstance(method, recording.JacobianTransformation):
-        pure = Call(*nnx_models.as_pure(call.fn, call.params, wrt), call.args, {})
+        pure = Call(*models.as_pure(call.fn, call.params, wrt), call.args, {})
         return _run_sam(pure, method, batch_argnums, options)
     unused = given.keys() - {"method"} | (set() if wrt is None else {"wrt"})
     _reject(unused, "with minsr or gauss_newton, which take plain params and one batch.")

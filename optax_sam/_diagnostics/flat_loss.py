@@ -1,15 +1,59 @@
 """The user's call, as one compiled function of two flat lists of arrays."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from optax_sam._base import checks, flow, jaxprs, leaves, skeletons, trees
+from optax_sam._base import checks, compiled, flow, jaxprs, leaves, models, trees
+from optax_sam._base.trees import PyTree
+from optax_sam._loss.batch import Unsplit
 from optax_sam._loss.call import Call, name_of
 
 Arrays = Sequence[Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _OnCopies:
+    """The loss, given fresh copies of any models. As a pytree, it shows the first one's state."""
+
+    loss_fn: Callable[..., Any]
+    rebuild: Callable[..., Any]
+    others: Unsplit  # The model's variables other than the parameters.
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Its signature says which keyword argument is the batch."""
+        return self.loss_fn
+
+    def __call__(self, params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
+        def is_model(x: Any) -> bool:
+            return isinstance(x, Unsplit)
+
+        def copy(x: Any) -> Any:
+            return jax.tree.map(lambda leaf: leaf, x.value) if is_model(x) else x
+
+        args, kwargs = jax.tree.map(copy, (args, kwargs), is_leaf=is_model)
+        return self.loss_fn(self.rebuild(params, self.others.value), *args, **kwargs)
+
+
+def call_of(caller: str, loss_fn: Any, model: models.Split, args: Any, kwargs: Any) -> Call:
+    """The call that `caller` measures, which leaves the user's objects as they are."""
+    args, kwargs = jax.tree.map(
+        lambda x: Unsplit(x) if models.is_model(x) else x, (args, kwargs), is_leaf=models.is_model
+    )
+    call = Call(
+        _OnCopies(loss_fn, model.rebuild, Unsplit(model.others)), model.params, args, kwargs
+    )
+    if any(map(checks.is_traced, jax.tree.leaves(call))):
+        raise TypeError(
+            f"{caller} needs the values of params and args, got traced arrays. Call it outside "
+            "jax.jit, jax.vmap and jax.grad."
+        )
+    return call
 
 
 class FlatLoss(NamedTuple):
@@ -28,14 +72,6 @@ class FlatLoss(NamedTuple):
     untrainable: Sequence[str]  # Paths of the parameters' arrays that are not floating.
 
 
-def require_values(caller: str, call: Call) -> None:
-    if any(map(checks.is_traced, jax.tree.leaves(call))):
-        raise TypeError(
-            f"{caller} needs the values of params and args, got traced arrays. Call it outside "
-            "jax.jit, jax.vmap and jax.grad."
-        )
-
-
 def _array_paths(tree: Any) -> list[str]:
     named = jax.tree.leaves_with_path(tree)
     return [jax.tree_util.keystr(path) for path, x in named if checks.is_array(x)]
@@ -45,7 +81,7 @@ def flatten(call: Call) -> FlatLoss:
     trainable = leaves.require_trainable(call.params)
     params, structure = jax.tree.flatten(trainable)
     frozen, slots = leaves.complement(call.params, trainable), list(call.arguments)
-    skeleton, data = skeletons.split((list(call.arguments.values()), call.fn, frozen))
+    skeleton, data = compiled.split((list(call.arguments.values()), call.fn, frozen))
     names = [name_of(slot) + path for slot in slots for path in _array_paths(call.arguments[slot])]
 
     @jax.jit
@@ -68,13 +104,6 @@ def flatten(call: Call) -> FlatLoss:
     places = {name: i for i, name in enumerate(names)}
     paths = _array_paths(trainable)
     return FlatLoss(fn, traced, params, structure, paths, data, places, _array_paths(frozen))
-
-
-def placed_like(x: Any, values: Any) -> Any:
-    """`values`, placed as `x` is, so that a program compiled for `x` is used again."""
-    if not isinstance(x, jax.Array):
-        return values
-    return jax.device_put(values, x.sharding if x.committed else None)
 
 
 class Backward(NamedTuple):

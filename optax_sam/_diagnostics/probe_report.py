@@ -27,7 +27,7 @@ class Probe:
             perturbed leaves and the ascent's examples and, with `m`, within the groups.
         angle: At each radius, the degrees between the gradient that the optimizer would get and
             the plain gradient.
-        shares: Each perturbed leaf's share of the ascent, by its path: its part of
+        shares: Each perturbed leaf's share of the ascent, by its path: its term of
             \(g_0 \cdot \epsilon\), the first-order rise. They sum to 1, unless all are 0.
         auto_radius: The radius at which `change` equals the strength of `"auto"`, or of the
             `auto_rho` that was given. `None` if the radii do not reach to both sides of it.

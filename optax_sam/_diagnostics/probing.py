@@ -9,13 +9,12 @@ import jax
 import numpy as np
 import optax
 
-from optax_sam._base import checks, nnx_models
+from optax_sam._base import checks, models
 from optax_sam._diagnostics import flat_loss
 from optax_sam._diagnostics.ascents import Ascents, Effect
 from optax_sam._diagnostics.probe_report import HARMFUL_CHANGE, WEAK_CHANGE, Probe
-from optax_sam._loss import measured, snapshot
 from optax_sam._loss.call import BatchArgnums
-from optax_sam._step import pure, radius, steering
+from optax_sam._step import pure, radius
 from optax_sam._step.method import Method
 from optax_sam._step.options import Options
 
@@ -28,7 +27,7 @@ def probe(
     loss_fn: Callable[..., Any],
     params: Any,
     *args: Any,
-    rho: float | str | radius.AutoRho = pure.DEFAULT_RHO,
+    rho: radius.Radius = pure.DEFAULT_RHO,
     radii: Sequence[float] | None = None,
     method: optax.GradientTransformation | None = None,
     batch_argnums: BatchArgnums = None,
@@ -70,9 +69,7 @@ def probe(
     settings = recipe.settings("probe", loss_fn, has_aux=None, batch_argnums=batch_argnums)
     asked, strength = _radius_and_strength(recipe)
     given_radii = None if radii is None else _checked(radii)
-    call = measured.call_of(loss_fn, params, args, kwargs, wrt)
-    _warn_of_adapters(params, wrt)
-    flat_loss.require_values("probe", call)
+    call = flat_loss.call_of("probe", loss_fn, models.split(params, wrt, warns=True), args, kwargs)
 
     # An accelerator's fast matrix products would pass for a change of the gradient.
     with jax.default_matmul_precision("highest"):
@@ -107,25 +104,19 @@ def _radius_and_strength(recipe: Method) -> tuple[float | None, float]:
             "method ascends along earlier steps' gradients, as momentum_sam does, and one batch "
             "shows none. Leave method out to probe SAM, or read get_info(state) during a run."
         )
-    rule: Any = recipe.rule
-    if isinstance(rule, steering.SteeredRho):
+    rule = recipe.rule
+    if rule.reads_validation:
         raise ValueError(
             'rho is "validation", which follows a whole run, and probe sees one batch. Pass a '
             "number, or read get_steering(state) during the run."
         )
-    is_fixed = isinstance(rule, radius.FixedRho)
-    name, value = ("rho", rule.rho) if is_fixed else ("strength", rule.strength)
+    name, value = "strength" if rule.adapts else "rho", rule.value
     if callable(value):
         raise TypeError(
             f"{name} is a schedule, but probe counts no steps. Pass its value, as in "
             f"{name}=schedule(step)."
         )
-    return (float(value), radius.DEFAULT_STRENGTH) if is_fixed else (None, float(value))
-
-
-def _warn_of_adapters(params: Any, wrt: Any) -> None:
-    if wrt is None and nnx_models.is_model(params):
-        snapshot.warn_of_frozen_variables(nnx_models.split(params, None)[1])
+    return (None, float(value)) if rule.adapts else (float(value), radius.DEFAULT_STRENGTH)
 
 
 def _checked(radii: Any) -> list[float]:

@@ -3,6 +3,7 @@
 What the rest of the chain makes of that gradient then depends on no radius and no method.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from optax_sam._diagnostics.flat_loss import Arrays, FlatLoss
 from optax_sam._step.method import Method
 from optax_sam._step.transformation import StandsIn
 
-# The gradient given to `update`, SAM's before and after `sam`, and what avoids `sam`.
+# Marks for the gradient given to `update`, for SAM's before and after it has passed `sam`, and for
+# the loss and its data, through which a transformation can take a gradient of its own.
 _GIVEN, _WAITING, _SAM, _BYPASS = "given", "waiting", "sam", "bypass"
 _COMPUTED = "computed"
 _HOLDS_PROGRAMS = jaxprs.CALLS | {"cond", "scan", "while", "shard_map"}
@@ -44,6 +46,7 @@ class Routes(NamedTuple):
     """Where gradients can flow in a chain, whatever their values. Leaves go by their index."""
 
     has_sam: bool
+    runs_jax_privacy: bool
     is_input_changed: bool  # Whether `sam` gets anything but the gradient given to `update`.
     follow_sam: list[int]  # The leaves whose update depends on SAM's gradient, or else the given.
     bypass_sam: list[int]  # Those whose update depends on the loss by another way only.
@@ -63,7 +66,8 @@ class Trial:
         self._fixed = loss.params, loss.data, list(grads)
         places = {id(x): i for i, x in enumerate(loss.data)}
         # Optax's privacy mechanism takes a gradient for each example.
-        private = states_of(optax.contrib.DifferentiallyPrivateAggregateState, self.first_state)
+        private = optax.contrib.DifferentiallyPrivateAggregateState
+        self.takes_examples = bool(states_of(private, self.first_state))
 
         @jax.jit
         def step(state: PyTree, given: Arrays, sam: Arrays, fixed: Any) -> tuple[Arrays, PyTree]:
@@ -79,8 +83,9 @@ class Trial:
                     lambda x: data[places[id(x)]] if id(x) in places else x, batch
                 )
                 extras["batch"] = traced[0] if len(batch) == 1 else tuple(traced)
+            given = [x[None] for x in given] if self.takes_examples else given
             updates, state = optax.with_extra_args_support(_as_transformation(optimizer)).update(
-                tree([x[None] for x in given] if private else given), state, tree(params), **extras
+                tree(given), state, tree(params), **extras
             )
             return _checked(jax.tree.leaves(updates), loss), state
 
@@ -117,6 +122,7 @@ class Trial:
         chosen = jax.tree.leaves(leaves.merge(self._met[0], whole)) if self._met else []
         return Routes(
             has_sam=bool(self._met),
+            runs_jax_privacy=_runs_code_of("jax_privacy", program),
             is_input_changed=any(marks != {_GIVEN} for marks in entering),
             follow_sam=[i for i, marks in enumerate(reached) if source in marks],
             bypass_sam=[i for i, x in enumerate(reached) if _BYPASS in x and source not in x],
@@ -128,6 +134,13 @@ def states_of(kind: Any, state: PyTree) -> list[Any]:
     """The outermost states of this type within an optimizer's."""
     nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, kind))
     return [x for x in nodes if isinstance(x, kind)]
+
+
+def _runs_code_of(package: str, program: jaxprs.Program) -> bool:
+    """Whether the package wrote any equation. The states of jax-privacy have no types to find."""
+    folders = tuple(getattr(sys.modules.get(package), "__path__", ()))
+    equations = (equation for inner in jaxprs.walk(program) for equation in inner.equations)
+    return any(jaxprs.line_of(equation).startswith(folders) for equation in equations)
 
 
 def _as_transformation(optimizer: Any) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from optax_sam._base import checks, trees
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._methods.directions import wide_zeros
+from optax_sam._methods.perturbations import wide_zeros
 from optax_sam._step.method import Combination
 
 Combine = Callable[[PyTree, PyTree], PyTree]
@@ -46,7 +46,7 @@ def surrogate_gap(alpha: Scalar) -> Combine:
 
 
 def reuse_orthogonal(alpha: Scalar) -> Combination:
-    r"""LookSAM's rule: keep \(v\), the part of \(g_1\) orthogonal to \(g_0\), for skipped steps.
+    r"""LookSAM's rule: keep \(v\), the piece of \(g_1\) orthogonal to \(g_0\), for skipped steps.
 
     A full step returns \(g_1\), and a skipped one \(g_0 + \alpha \|g_0\|\, v / \|v\|\). Where the
     two gradients are parallel, \(v\) is zero.

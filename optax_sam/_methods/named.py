@@ -12,7 +12,7 @@ import optax
 
 from optax_sam._base import checks
 from optax_sam._base.trees import Scalar
-from optax_sam._methods import combinations, directions, geometries, schedules
+from optax_sam._methods import combinations, perturbations, schedules
 from optax_sam._step.options import Options, takes_options
 from optax_sam._step.radius import Radius
 from optax_sam._step.transformation import assemble
@@ -52,9 +52,9 @@ def asam(
     checks.flag("scale_biases", scale_biases)
 
     def of_leaf(path: Any, w: jax.Array) -> Scalar:
-        return jnp.abs(w) + eta if scale_biases or not geometries.is_bias(path, w) else 1.0
+        return jnp.abs(w) + eta if scale_biases or not perturbations.is_bias(path, w) else 1.0
 
-    geometry = geometries.scaled_ball(lambda _, params: jax.tree.map_with_path(of_leaf, params))
+    geometry = perturbations.scaled_ball(lambda _, params: jax.tree.map_with_path(of_leaf, params))
     return assemble(rho, options, geometry=geometry)
 
 
@@ -86,7 +86,7 @@ def fisher_sam(
     def of_leaf(g: jax.Array) -> jax.Array:
         return 1 / jnp.hypot(1.0, eta**0.5 * jnp.abs(g))
 
-    geometry = geometries.scaled_ball(lambda grads, _: jax.tree.map(of_leaf, grads))
+    geometry = perturbations.scaled_ball(lambda grads, _: jax.tree.map(of_leaf, grads))
     return assemble(rho, options, geometry=geometry)
 
 
@@ -110,7 +110,7 @@ def usam(rho: Radius, **options: Unpack[Options]) -> optax.GradientTransformatio
         Andriushchenko and Flammarion, [Towards Understanding Sharpness-Aware
         Minimization](https://arxiv.org/abs/2206.06232), 2022.
     """
-    return assemble(rho, options, geometry=geometries.unnormalized)
+    return assemble(rho, options, geometry=perturbations.unnormalized)
 
 
 @takes_options
@@ -216,7 +216,7 @@ def friendly_sam(
     References:
         Li et al., [Friendly Sharpness-Aware Minimization](https://arxiv.org/abs/2403.12350), 2024.
     """
-    return assemble(rho, options, direction=directions.subtract_average(sigma, decay))
+    return assemble(rho, options, direction=perturbations.subtract_average(sigma, decay))
 
 
 @takes_options
@@ -242,7 +242,7 @@ def vasso(
         Li and Giannakis, [Enhancing Sharpness-Aware Optimization Through Variance
         Suppression](https://arxiv.org/abs/2309.15639), 2023.
     """
-    return assemble(rho, options, direction=directions.moving_average(theta))
+    return assemble(rho, options, direction=perturbations.moving_average(theta))
 
 
 @takes_options
@@ -270,7 +270,7 @@ def momentum_sam(
         Becker et al., [Momentum-SAM: Sharpness Aware Minimization without Computational
         Overhead](https://arxiv.org/abs/2401.12033), 2024.
     """
-    return assemble(rho, options, direction=directions.momentum(decay), from_history=True)
+    return assemble(rho, options, direction=perturbations.momentum(decay), from_history=True)
 
 
 @takes_options
@@ -383,4 +383,4 @@ def multi_step_sam(
         Andriushchenko and Flammarion, [Towards Understanding Sharpness-Aware
         Minimization](https://arxiv.org/abs/2206.06232), 2022.
     """
-    return assemble(rho, options, geometry=geometries.projected_ascent(steps, step_size))
+    return assemble(rho, options, geometry=perturbations.projected_ascent(steps, step_size))

@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import checks, devices, jaxprs, leaves, nnx_models, trees, varying
+from optax_sam._base import checks, devices, jaxprs, leaves, models, trees, varying
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss.call import BatchArgnums, Call
 from optax_sam._loss.settings import AuxReduce, Settings
-from optax_sam._loss.snapshot import Snapshot
-from optax_sam._step import backward_rule, on_model, pure, step
+from optax_sam._step import backward_rule, pure, step
 from optax_sam._step.ascent import Wanted
 from optax_sam._step.method import Method
 from optax_sam._step.options import Options, takes_options
@@ -143,12 +142,12 @@ def sam_loss(
 
     @functools.wraps(loss_fn, updated=())  # Callers read its signature.
     def loss(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        if nnx_models.is_model(params):
-            trained = nnx_models.library().Param if wrt is None else wrt
-            snapshot = Snapshot(params, trained, args, kwargs)
-            return on_model.step(loss_fn, snapshot, recipe, settings, run)[0]
-        nnx_models.reject_filter(wrt, params)
-        nnx_models.reject_stateful(params, "sam_value_and_grad")
+        if models.is_model(params):
+            return models.snapshot(params, wrt, args, kwargs).step(loss_fn, recipe, settings, run)[
+                0
+            ]
+        params = models.split(params, wrt).params
+        models.reject_stateful(params, "sam_value_and_grad")
         result = _evaluate(recipe, Call(loss_fn, params, args, kwargs), settings)
         return result if has_aux else result[0]
 

@@ -1,9 +1,11 @@
-"""Gives a loss another gradient, and keeps every other derivative right.
+"""Gives a loss SAM's gradient, for trainers that differentiate a loss themselves.
 
-`jax.custom_vjp` cannot see what its functions close over, and has the loss's cotangent only in the
-backward pass. So the loss and the step come as traced programs. The tracers that they took from
-closures become arguments, and the step is cut in two: what does not need the cotangent runs in the
-forward pass and gives the value, so that nothing is computed twice.
+`attach` keeps every other derivative right. `jax.custom_vjp` cannot see what its functions close
+over, and has the loss's cotangent only in the backward pass. So the loss and the step come as
+traced programs, whose captured tracers become arguments. The step is cut in two: what does not need
+the cotangent runs in the forward pass and gives the value, so that nothing is computed twice.
+
+`substitute` is for a step that changes state. It refuses every other derivative.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,8 +14,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from optax_sam._base import checks, jaxprs, trees
+from optax_sam._base import checks, compiled, jaxprs, trees
 from optax_sam._base.jaxprs import Atom, Program
+from optax_sam._base.trees import PyTree
 
 Arrays = list[Any]
 
@@ -22,7 +25,7 @@ class _Open(NamedTuple):
     """A program whose captured tracers are given when it runs."""
 
     program: Program
-    places: dict[Atom, int]  # Where each is in the list of them.
+    places: dict[Atom, int]  # Each tracer's position in the list that `run` is given.
 
     def run(self, captured: Arrays, operands: Arrays, **changes: Any) -> Arrays:
         constants = self.program.constants | {a: captured[i] for a, i in self.places.items()}
@@ -30,6 +33,7 @@ class _Open(NamedTuple):
 
 
 def _open(programs: Sequence[Program]) -> tuple[list[_Open], Arrays]:
+    """The programs without the tracers that they captured, and one list of all those."""
     values = [x for program in programs for x in program.constants.values()]
     captured = {id(x): x for x in values if checks.is_traced(x)}
     position = {identity: i for i, identity in enumerate(captured)}
@@ -49,12 +53,15 @@ class _Halves(NamedTuple):
 
 
 def _cut(step: Program, count: int) -> _Halves | None:
-    """Parts what needs the last input from the rest, if the first `count` outputs do not."""
+    """Splits the step at the cotangent, which is its last input.
+
+    Returns None if the first `count` outputs, the loss and aux, depend on the cotangent.
+    """
     waiting, early, late = {step.inputs[-1]}, [], []
     for equation in step.equations:
         atoms = [*jaxprs.variables(equation.invars), *equation.outvars]
         # Reads and writes of a reference must stay in order.
-        if any(atom in waiting or isinstance(atom.aval, jax.ref.AbstractRef) for atom in atoms):
+        if any(atom in waiting or jaxprs.is_reference(atom) for atom in atoms):
             waiting.update(equation.outvars)
             late.append(equation)
         else:
@@ -85,7 +92,7 @@ def attach(
     Args:
         value: Maps `params` to the loss and the arrays of aux.
         step: Maps `params` and the loss's cotangent to the same outputs, and then the cotangents
-            of `params`. What it alone captures is a setting, in which there is no derivative.
+            of `params`. Values that only `step` captures, such as `rho`, have no derivative.
         params: The parameters.
         check: Is told which of them are being differentiated.
     """
@@ -145,3 +152,32 @@ def attach(
     with_rule = jax.custom_vjp(primal)
     with_rule.defvjp(forward, backward, symbolic_zeros=True)
     return with_rule(params, captured)
+
+
+def substitute(
+    plain: Callable[..., Any], step: Callable[..., Any], fix: str, params: PyTree, *others: Any
+) -> Any:
+    """`plain(params, *others)`, which is `(loss, aux)`, unless it is being differentiated.
+
+    Then `step(params, *others)` runs in its place, and gives `((loss, aux), grads)`. The step knows
+    no other derivative than the loss's in all of `params`, so any other is refused, with `fix`.
+    """
+    skeleton, arrays = compiled.split(others)
+
+    def forward(params: PyTree, arrays: list[Any]) -> tuple[Any, PyTree]:
+        if any(x.perturbed for x in arrays):
+            raise TypeError(f"The loss is differentiated in more than SAM's parameters. {fix}")
+        if not all(x.perturbed for x in jax.tree.leaves(params)):
+            raise TypeError(f"The loss is differentiated in only some of SAM's parameters. {fix}")
+        params, arrays = jax.tree.map(lambda x: x.value, (params, arrays))
+        return step(params, *skeleton.fill(arrays))
+
+    def backward(grads: PyTree, cotangents: Any) -> tuple[PyTree, None]:
+        of_loss, of_aux = cotangents
+        if not all(isinstance(x, SymbolicZero) for x in jax.tree.leaves(of_aux)):
+            raise TypeError(f"Another result than the loss is differentiated. {fix}")
+        return jax.tree.map(lambda g: (of_loss * g).astype(g.dtype), grads), None
+
+    fn = jax.custom_vjp(lambda params, arrays: plain(params, *skeleton.fill(arrays)))
+    fn.defvjp(forward, backward, symbolic_zeros=True)
+    return fn(params, arrays)

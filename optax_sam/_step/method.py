@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from optax_sam._base import checks, float8, leaves, trees
+from optax_sam._base import checks, leaves, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._loss.settings import Settings
 from optax_sam._step import formula, radius, rounding
@@ -170,7 +170,7 @@ class Method:
 
 def descending(params: PyTree) -> PyTree:
     """The leaves that the step works on. A float8 scale's "gradient" is its next value."""
-    return float8.without_scales(leaves.trainable(params))
+    return leaves.without_scales(leaves.trainable(params))
 
 
 def make(

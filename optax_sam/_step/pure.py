@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import jax
 import optax
 
-from optax_sam._base import leaves, nnx_models, trees
+from optax_sam._base import leaves, models, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss.batch import ABSENT
 from optax_sam._loss.call import BatchArgnums, Call
@@ -136,7 +136,7 @@ def sam_value_and_grad(
     settings = recipe.settings("sam_value_and_grad", loss_fn, **own)
 
     def value_and_grad(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        nnx_models.reject_stateful(params, "sam_value_and_grad")
+        models.reject_stateful(params, "sam_value_and_grad")
         return run(recipe, Call(loss_fn, params, args, kwargs), settings)
 
     return value_and_grad
@@ -178,7 +178,7 @@ def sam_grad(
     settings = recipe.settings("sam_grad", loss_fn, **own)
 
     def grad(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        nnx_models.reject_stateful(params, "sam_value_and_grad")
+        models.reject_stateful(params, "sam_value_and_grad")
         value, grads = run(recipe, Call(loss_fn, params, args, kwargs), settings, value=has_aux)
         return (grads, value[1]) if has_aux else grads
 
@@ -232,7 +232,7 @@ def stateful_value_and_grad(
     def value_and_grad(
         state: State, params: PyTree, /, *args: Any, validation_loss: Any = ABSENT, **kwargs: Any
     ) -> tuple[Any, PyTree, State]:
-        nnx_models.reject_stateful(params, "stateful_value_and_grad")
+        models.reject_stateful(params, "stateful_value_and_grad")
         call = Call(loss_fn, params, args, kwargs)
         return run_with_state(recipe, state, call, settings, validation_loss)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import checks, devices, float8, leaves, nnx_models, trees, varying
+from optax_sam._base import checks, devices, leaves, models, trees, varying
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import sweep
 from optax_sam._batching.outputs import Outputs
@@ -113,7 +113,7 @@ def assemble(rho: Any, options: Options, **blocks: Any) -> optax.GradientTransfo
                 method, state, call, settings, wanted, validation_loss
             )
         except (TypeError, AttributeError) as error:
-            if nnx_models.is_state(params) and jax.tree_util.all_leaves([value_fn]):
+            if models.is_model_state(params) and jax.tree_util.all_leaves([value_fn]):
                 error.add_note(
                     "value_fn is given the model's parameters, not the model. Take it from "
                     "optax_sam.nnx.value_and_grad_with_fn(loss_fn)."
@@ -121,7 +121,7 @@ def assemble(rho: Any, options: Options, **blocks: Any) -> optax.GradientTransfo
             raise
         if given is None:
             return step.returned(outcome, outcome.grads, params), state
-        mean = _mean_over_devices(float8.without_scales(given), call, settings)
+        mean = _mean_over_devices(leaves.without_scales(given), call, settings)
         return leaves.fill_zeros(leaves.merge(_with_sam_term(mean, outcome), given), params), state
 
     transformation = Transformation(init, update)

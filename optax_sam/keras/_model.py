@@ -8,10 +8,10 @@ from typing import Any, Unpack
 import keras
 
 from optax_sam._base import checks
-from optax_sam._step import given_gradient
+from optax_sam._step import backward_rule
 from optax_sam._step.options import Options
 from optax_sam._step.radius import Radius
-from optax_sam.keras import _gradient, _settings
+from optax_sam.keras import _method
 from optax_sam.keras._nested import Nested
 from optax_sam.keras._validated import Validated
 from optax_sam.keras._view import View
@@ -36,7 +36,7 @@ def _check_model(model: Any) -> None:
     except TypeError:
         raise TypeError(
             "model has a compute_loss_and_updates with arguments of its own, for a train_step of "
-            f"its own. {_gradient.OWN_GRADIENT}"
+            f"its own. {_method.OWN_GRADIENT}"
         ) from None
 
 
@@ -50,6 +50,8 @@ class SharpnessAwareMinimization(View):
 
     Both passes use one dropout mask. The loss, the metrics and BatchNorm's statistics are those of
     the whole batch at the unperturbed weights.
+
+    Import `optax_sam.keras` before `keras.models.load_model` opens a saved one.
 
     Args:
         model: A Keras model. If it has a `train_step` of its own, that must differentiate the loss
@@ -80,9 +82,9 @@ class SharpnessAwareMinimization(View):
         self, model: Any, rho: Radius = 0.05, *, name: str | None = None, **options: Unpack[Options]
     ) -> None:
         _check_model(model)
-        settings = _settings.Settings(rho, options)
-        self._attach(model, *[Validated] * bool(settings.steers))
-        own = {"name": name or model.name, "_sam": settings, "_sam_radius": settings.radius}
+        method = _method.SavedMethod(rho, options)
+        self._attach(model, *[Validated] * bool(method.steers))
+        own = {"name": name or model.name, "_sam": method, "_sam_radius": method.radius}
         self.__dict__.update(own, _compiled_for=[])
         if hasattr(model, "save_to_preset"):  # keras-hub would not know a preset of this class.
             self.__dict__["save_to_preset"] = model.save_to_preset
@@ -116,8 +118,8 @@ class SharpnessAwareMinimization(View):
         arguments = *variables, (x, y, sample_weight), optimizer_variables
         if not training:
             return plain(*arguments)
-        step = functools.partial(_gradient.step, self, self._sam, plain)
-        return given_gradient.evaluate(plain, step, _gradient.OWN_GRADIENT, *arguments)
+        step = functools.partial(_method.step, self, self._sam, plain)
+        return backward_rule.substitute(plain, step, _method.OWN_GRADIENT, *arguments)
 
     def train_step(self, state: Any, data: Any) -> tuple[dict[str, Any], Any]:
         before = self._sam.steps_traced
@@ -125,7 +127,7 @@ class SharpnessAwareMinimization(View):
         if self._sam.steps_traced == before and self.trainable_variables:
             raise TypeError(
                 "model has a train_step of its own, which would run without SAM. "
-                + _gradient.OWN_GRADIENT
+                + _method.OWN_GRADIENT
             )
         with keras.StatelessScope(list(zip(self.non_trainable_variables, state[1], strict=True))):
             return logs | {k: x for k, x in self._sam.logs().items() if k not in logs}, state
@@ -185,5 +187,5 @@ class SharpnessAwareMinimization(View):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        arguments = _settings.arguments_from(config, custom_objects)
+        arguments = _method.arguments_from(config, custom_objects)
         return cls(**arguments) if arguments.pop("format", None) else Nested(cls(**arguments))

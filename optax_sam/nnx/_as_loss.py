@@ -12,13 +12,13 @@ from flax import nnx
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
-from optax_sam._base import checks, devices, nnx_models
+from optax_sam._base import checks, devices
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss import bound, formula, refusals
 from optax_sam._loss.call import BatchArgnums, Call
 from optax_sam._loss.settings import Settings
-from optax_sam._loss.snapshot import Snapshot
-from optax_sam._step import given_gradient, transformation
+from optax_sam._step import backward_rule, transformation
+from optax_sam.nnx._model import Snapshot, split
 from optax_sam.nnx._sam import stateful_value_and_grad
 
 _FIX = (
@@ -124,7 +124,7 @@ def stateful_loss(
 
     options = {"wrt": wrt, "batch_argnums": batch_argnums, "loss_scale": loss_scale}
     value_and_grad = stateful_value_and_grad(with_aux, method, has_aux=True, **options)
-    first = _State(method.init(nnx.as_pure(nnx_models.split(model, wrt)[1])), *jnp.zeros(2))
+    first = _State(method.init(split(model, wrt).params), *jnp.zeros(2))
     found: Any = jax.tree.structure(nnx.as_pure(getattr(model, "sam_state", None)))
     if found != jax.tree.structure(first):  # A restored one is kept.
         model.sam_state = nnx.data(jax.tree.map(nnx.Variable, first))
@@ -174,7 +174,7 @@ def stateful_loss(
             return (value, ((aux, changes), new)), optax.tree.cast_like(grads, params)
 
         call, variables = snapshot.call(loss_fn), model.sam_state
-        value, ((aux, changes), state) = given_gradient.evaluate(
+        value, ((aux, changes), state) = backward_rule.substitute(
             plain, step, _FIX, call.params, nnx.as_pure(variables), call.args, call.kwargs
         )
         snapshot.write_back(changes)

@@ -10,10 +10,10 @@ from flax import nnx
 
 from optax_sam._base import devices
 from optax_sam._base.trees import Scalar
-from optax_sam._loss.snapshot import Snapshot
 from optax_sam._methods import per_example as per_example_sam
 from optax_sam._per_example import cross, gradients, mapping, reductions
 from optax_sam._step import pure
+from optax_sam.nnx._model import Snapshot
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -49,7 +49,7 @@ def _for_models(
         snapshot = Snapshot(model, wrt, args, kwargs)
         # Statistics of single examples mean nothing, so only the random streams advance.
         pure_loss = snapshot.pure(loss_fn, has_aux, only=nnx.RngCount)
-        adapted = (lambda grads: own[0](snapshot.as_variables(grads)),) if takes_fn else own
+        adapted = (lambda grads: own[0](snapshot.as_gradient(grads)),) if takes_fn else own
         result, (aux, changes) = make(pure_loss, *adapted, has_aux=True, **options)(
             snapshot.params, *snapshot.args, model_state=snapshot.state, **snapshot.kwargs
         )
@@ -59,7 +59,7 @@ def _for_models(
         )
         if not takes_fn:
             result = jax.tree.map(
-                lambda x: snapshot.as_variables(x) if isinstance(x, nnx.State) else x,
+                lambda x: snapshot.as_gradient(x) if isinstance(x, nnx.State) else x,
                 result,
                 is_leaf=lambda x: isinstance(x, nnx.State),
             )

@@ -14,15 +14,9 @@ from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss.batch import ABSENT, Unsplit
 from optax_sam._loss.call import BatchArgnums, Call, Slot, batch_slots
 from optax_sam._loss.settings import AuxReduce, Settings
-from optax_sam._loss.snapshot import Snapshot
-from optax_sam._step import on_model, pure, stateful, transformation
-from optax_sam._step.method import Method
+from optax_sam._step import pure, stateful, transformation
 from optax_sam._step.options import Options, takes_options
-
-
-def _wrt_of(method: Method, wrt: Any) -> Any:
-    """A mask is as much a choice of the variables to perturb as `wrt` is."""
-    return nnx.Param if wrt is None and method.options["mask"] is not None else wrt
+from optax_sam.nnx._model import Snapshot
 
 
 @takes_options
@@ -62,10 +56,10 @@ def sam_value_and_grad(
     settings = recipe.settings("sam_value_and_grad", loss_fn, **own)
 
     def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        snapshot = Snapshot(model, _wrt_of(recipe, wrt), args, kwargs)
+        snapshot = Snapshot(model, wrt, args, kwargs, warns=recipe.options["mask"] is None)
         run = functools.partial(pure.run, recipe)
-        value, grads = on_model.step(loss_fn, snapshot, recipe, settings, run)
-        return value, snapshot.as_variables(grads)
+        value, grads = snapshot.step(loss_fn, recipe, settings, run)
+        return value, snapshot.as_gradient(grads)
 
     return value_and_grad
 
@@ -140,7 +134,7 @@ def stateful_value_and_grad(
     def value_and_grad(
         state: Any, model: Any, /, *args: Any, validation_loss: Any = ABSENT, **kwargs: Any
     ) -> Any:
-        snapshot = Snapshot(model, _wrt_of(recipe, wrt), args, kwargs)
+        snapshot = Snapshot(model, wrt, args, kwargs, warns=recipe.options["mask"] is None)
         # The caller's state may mirror the model's variables, where the step sees bare arrays.
         arrays, structure = jax.tree.flatten(state)
         bare: Any = jax.tree.structure(
@@ -154,9 +148,9 @@ def stateful_value_and_grad(
             )
         own = jax.tree.unflatten(bare, arrays)
         run = functools.partial(pure.run_with_state, recipe, own, validation_loss=validation_loss)
-        value, grads, new = on_model.step(loss_fn, snapshot, recipe, settings, run)
+        value, grads, new = snapshot.step(loss_fn, recipe, settings, run)
         new = jax.tree.unflatten(structure, jax.tree.leaves(new))
-        return value, snapshot.as_variables(grads), new
+        return value, snapshot.as_gradient(grads), new
 
     return value_and_grad
 
@@ -179,10 +173,10 @@ class _ValueFn(transformation.Rewinds):
         return jax.tree.unflatten(structure, [old.get(i, x) for i, x in enumerate(arrays)])
 
     def __call__(self, params: PyTree, batch: Any = ABSENT) -> jax.Array:
-        parts = self.batch.value
+        arguments = self.batch.value
         if batch is not ABSENT:
-            parts = (batch,) if len(parts) == 1 else batch
-            given, first = (len(jax.tree.leaves(x)) for x in (parts, self.batch.value))
+            arguments = (batch,) if len(arguments) == 1 else batch
+            given, first = (len(jax.tree.leaves(x)) for x in (arguments, self.batch.value))
             if given != first:
                 raise ValueError(
                     f"batch has {given} arrays, but the first pass's had {first}, at the "
@@ -190,7 +184,7 @@ class _ValueFn(transformation.Rewinds):
                     "value_and_grad_with_fn(loss_fn, batch_argnums=(1, 2)) and pass batch=(x, y)."
                 )
         call = Call(self.pure_loss, params, self.args, self.kwargs)
-        return call.replacing(dict(zip(self.slots, parts, strict=True)))()[0]
+        return call.replacing(dict(zip(self.slots, arguments, strict=True)))()[0]
 
 
 def value_and_grad_with_fn(
@@ -240,7 +234,7 @@ def value_and_grad_with_fn(
         (loss, (aux, changes)), grads = differentiate(leaves.require_trainable(params))
         snapshot.write_back(changes)
         # The optimizer takes conjugated gradients.
-        grads = snapshot.as_variables(leaves.fill_zeros(trees.conj(grads), params))
+        grads = snapshot.as_gradient(leaves.fill_zeros(trees.conj(grads), params))
         slots = batch_slots(call, batch_argnums) if args or kwargs else ()
         batch = Unsplit(tuple(call.arguments[slot] for slot in slots))
         others = call.replacing(dict.fromkeys(slots))

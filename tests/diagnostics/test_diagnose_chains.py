@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax_privacy import noise_addition
 from optax import MultiSteps, adam, chain, sgd
 
 import optax_sam
@@ -18,6 +19,10 @@ PARAMS = {"b": np.float32([0.5, -1]), "w": W}
 ONLY_W, LABELS = {"b": False, "w": True}, {"b": "b", "w": "w"}
 WARM_UP = optax.linear_schedule(0.0, 1e-3, 1000)
 CLIMBS, DROPPED, GETS_PAST = "The chain climbs the loss:", "dropped later", "is added after"
+NOT_PRIVATE = "privacy.clipped_grad(optax_sam.sam_loss(loss_fn)"
+AGGREGATE = optax.contrib.differentially_private_aggregate(1.0, 1.0, 0)
+GAUSSIAN = noise_addition.gaussian_privatizer(stddev=1.0, prng_key=0)
+BANDED = noise_addition.matrix_factorization_privatizer(np.tri(4), stddev=1.0, prng_key=0)
 
 
 @jax.jit
@@ -64,10 +69,11 @@ WRONG = {
         DROPPED,
     ),
     "one leaf replaced": (chain(sam(), plain_gradient_for("w"), sgd(0.1)), "for params['w']."),
-    "privacy": (
-        chain(optax.contrib.differentially_private_aggregate(1.0, 1.0, 0), sam(), sgd(0.1)),
-        "protects nothing",
-    ),
+    "privacy": (chain(AGGREGATE, sam(), sgd(0.1)), NOT_PRIVATE),
+    "privacy after": (chain(sam(), optax.contrib.dpsgd(0.1, 1.0, 1.0, 0)), NOT_PRIVATE),
+    "jax-privacy": (chain(sam(), GAUSSIAN, sgd(0.1)), NOT_PRIVATE),
+    "jax-privacy before": (chain(GAUSSIAN, sam(), sgd(0.1)), NOT_PRIVATE),
+    "jax-privacy, accumulated": (chain(sam(), MultiSteps(chain(BANDED, sgd(0.1)), 2)), NOT_PRIVATE),
     "not finite": (chain(sam(), sgd(lambda step: 1 / step)), "not finite"),
 }
 
@@ -75,7 +81,15 @@ WRONG = {
 @pytest.mark.parametrize(
     "case",
     cases(
-        WRONG, ["the optimizer first", "a leaf passes by", "guarded outside", "zeroed", "privacy"]
+        WRONG,
+        [
+            "the optimizer first",
+            "a leaf passes by",
+            "guarded outside",
+            "zeroed",
+            "privacy",
+            "jax-privacy",
+        ],
     ),
 )
 def test_a_wrong_chain_is_named(case):
@@ -104,7 +118,6 @@ RIGHT = {
         optax.clip_by_global_norm(1.0),
         sgd(0.1),
     ),
-    "noise after": chain(sam(), optax.add_noise(1e4, 0.0, 0), optax.lion(1e-3)),
     "line search": chain(sam(), sgd(1.0), optax.scale_by_backtracking_linesearch(3)),
     "plateau": chain(sam(), adam(1e-3), optax.contrib.reduce_on_plateau()),
     "schedule-free": chain(sam(), optax.contrib.schedule_free_sgd(0.1, warmup_steps=10)),
@@ -125,8 +138,11 @@ def test_a_right_chain_is_ok(case):
         (MultiSteps(chain(sam(), sgd(0.1)), 4), GETS_PAST),
         (chain(optax.clip_by_global_norm(1e9), sam(m=2), sgd(0.1)), GETS_PAST),
         (chain(sam(), optax.selective_transform(sgd(0.1), freeze_mask=ONLY_W)), "params['w'], but"),
+        (chain(sam(), optax.add_noise(1e4, 0.0, 0), optax.lion(1e-3)), "there for privacy"),
+        (chain(GAUSSIAN, sgd(0.1)), "No sam in"),
+        (chain(AGGREGATE, sgd(0.1)), "No sam in"),
     ],
-    ids=["no sam", "accumulated", "clipped", "frozen"],
+    ids=["no sam", "accumulated", "clipped", "frozen", "noise", "jax-privacy", "privacy"],
 )
 def test_what_may_be_meant_is_a_note(optimizer, note):
     report = examine(optimizer)

@@ -125,19 +125,16 @@ def test_explicitly_sharded_batch():
         assert_healthy(diagnose(lambda w, x: jnp.mean(jnp.tanh(x @ w)), W, x))
 
 
-@pytest.mark.parametrize(
-    "make_key",
-    [
-        lambda step: KEY,
-        lambda step: RAW_KEY,
-        lambda step: jax.random.split(jax.random.key(7))[0],
-        lambda step: jax.random.fold_in(KEY, step),
-    ],
-    ids=["typed", "raw", "constant seed", "folded with the step"],
-)
-def test_captured_key(make_key):
-    report = diagnose(lambda w, x, step: dropped(w, x, make_key(step)), W, X, np.int32(3))
-    assert_warns(report, "captured in a closure")
+def test_a_key_in_a_closure_is_no_fault():
+    assert_healthy(diagnose(lambda w, x: dropped(w, x, KEY), W, X))
+
+
+def test_reduction_vouches_for_the_examples():
+    report = diagnose(DEPENDENT["pairwise"], W, X, reduction="mean")
+    assert report.ok
+    assert "reduction says so" in report.skipped[0]
+    with pytest.raises(ValueError, match="reduction must be"):
+        diagnose(DEPENDENT["pairwise"], W, X, reduction="max")
 
 
 def test_precision_is_judged_by_what_rounding_does():

@@ -1,4 +1,4 @@
-"""Runs a loss of NNX objects as a pure function, and writes back what one pass changed."""
+"""Takes an NNX model apart, runs its loss as a pure function, and writes back what that changed."""
 
 import dataclasses
 import functools
@@ -7,14 +7,60 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from flax import nnx
 
-from optax_sam._base import checks, nnx_models
+from optax_sam._base import checks, models, trees
 from optax_sam._base.trees import PyTree
+from optax_sam._batching import aux_data
 from optax_sam._loss.batch import Unsplit
 from optax_sam._loss.call import Call
+from optax_sam._loss.settings import Settings
+from optax_sam._step.method import Method
 
 # Within an update context, NNX matches the objects after a pass with those before it.
 _CONTEXT = "optax_sam"
+
+
+def split(model: Any, wrt: Any, *, warns: bool = False) -> models.Split:
+    """`models.split` for a model. Later calls of the model do not show in the result."""
+    if not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"model must be an nnx.Module, got a {type(model).__name__}. For a tree of "
+            "parameters, use the function of the same name in optax_sam."
+        )
+    graph, *states = nnx.split(model, nnx.Param if wrt is None else wrt, ...)
+    trained, others = jax.tree.map(lambda x: x, states)
+    if not jax.tree.leaves(trained):
+        raise ValueError(
+            f"wrt={wrt!r} selects no variable of the model. Try wrt=nnx.Param, or the variable "
+            "type that you train."
+        )
+    is_adapter = [isinstance(x, nnx.LoRAParam) for _, x in nnx.to_flat_state(trained)]
+    if warns and wrt is None and any(is_adapter) and not all(is_adapter):
+        warnings.warn(
+            "The model has LoRA adapters, but wrt was not given, so its other parameters are "
+            "perturbed too and count in every norm. Pass the optimizer's filter: "
+            "wrt=nnx.LoRAParam if they are frozen, or wrt=nnx.Param if they are trained.",
+            stacklevel=4,
+        )
+    return models.Split(
+        nnx.as_pure(trained),
+        others,
+        nnx.as_pure(nnx.merge_state(trained, others)),
+        # With variables of its own, the model may change them inside any JAX transformation.
+        lambda *states: nnx.merge(graph, *states, copy=True),
+        lambda tree: jax.tree.unflatten(jax.tree.structure(trained), jax.tree.leaves(tree)),
+    )
+
+
+def reject_stateful(model: nnx.Module, name: str) -> None:
+    if others := jax.tree.leaves_with_path(nnx.state(model, nnx.Not(nnx.Param))):
+        raise TypeError(
+            "params is an NNX model with state other than parameters, such as "
+            f"{jax.tree_util.keystr(others[0][0])}. Use optax_sam.nnx.{name}, which keeps "
+            "statistics and random streams right."
+        )
 
 
 @jax.tree_util.register_static
@@ -23,7 +69,6 @@ class _Place(int):
 
 
 def _is_node(x: Any) -> bool:
-    nnx = nnx_models.library()
     return isinstance(x, (nnx.Pytree, nnx.Variable))
 
 
@@ -51,15 +96,18 @@ class Changes:
     graph: Any = dataclasses.field(metadata={"static": True})
 
 
-def warn_of_frozen_variables(variables: Any) -> None:
-    nnx = nnx_models.library()
-    is_adapter = [isinstance(x, nnx.LoRAParam) for _, x in nnx.to_flat_state(variables)]
-    if any(is_adapter) and not all(is_adapter):
-        warnings.warn(
-            "The model has LoRA adapters, but wrt was not given, so its other parameters are "
-            "perturbed too and count in every norm. Pass the optimizer's filter: "
-            "wrt=nnx.LoRAParam if they are frozen, or wrt=nnx.Param if they are trained.",
-            stacklevel=4,
+def _reject_metrics(changes: Changes) -> None:
+    structure = changes.structure
+    metrics = nnx.filter_state(
+        structure.unflatten([0] * structure.num_leaves), nnx.metrics.MetricState
+    )
+    if any(
+        jax.tree_util.keystr(k) in changes.arrays for k, _ in jax.tree.leaves_with_path(metrics)
+    ):
+        raise TypeError(
+            "loss_fn updates an nnx.metrics object, which would count one part of the batch "
+            "only. Return its values as aux, with has_aux=True and aux_reduce='concat', and "
+            "update it outside the loss."
         )
 
 
@@ -70,16 +118,17 @@ class Snapshot:
 
     Attributes:
         params: The model's `wrt` variables, as a tree of arrays.
+        as_gradient: Gives a tree like `params` the form that `nnx.grad` returns.
         args: The other positional arguments, with a placeholder for each NNX object in them.
         kwargs: The keyword arguments, likewise.
         state: Every other variable, to be passed as an argument so that its keys are seen.
     """
 
-    def __init__(self, model: Any, wrt: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        nnx = nnx_models.library()
-        _, self._variables, _ = nnx_models.split(model, wrt)
-        if wrt is None:
-            warn_of_frozen_variables(self._variables)
+    def __init__(
+        self, model: Any, wrt: Any, args: Any, kwargs: dict[str, Any], *, warns: bool = True
+    ) -> None:
+        self.params, *_, self.as_gradient = split(model, wrt, warns=warns)
+        self._variables = self.as_gradient(self.params)
         self._nodes = [model]
 
         def set_aside(x: Any) -> Any:
@@ -93,13 +142,11 @@ class Snapshot:
         with nnx.split_context() as context:
             self._graph, _, rest = context.split(self._nodes, lambda path, _: path in trained, ...)
         self.state = Unsplit(nnx.as_pure(rest))
-        self.params = nnx.as_pure(self._variables)
 
     def pure(
         self, loss_fn: Callable[..., Any], has_aux: bool, only: Any = None
     ) -> Callable[..., Any]:
         """The loss as `(loss, (aux, changes))`. With `only`, a filter, it changes nothing else."""
-        nnx = nnx_models.library()
 
         def state_of(nodes: Any) -> tuple[Any, Any]:
             with nnx.split_context(_CONTEXT) as context:
@@ -128,7 +175,40 @@ class Snapshot:
         """The call of a loss that `pure` has made, or of one with its arguments."""
         return Call(pure_loss, self.params, self.args, {**self.kwargs, "model_state": self.state})
 
-    def with_params_of(self, changes: Changes, other: Callable[[], Changes]) -> Changes:
+    def step(
+        self,
+        loss_fn: Callable[..., Any],
+        method: Method,
+        settings: Settings,
+        run: Callable[[Call, Settings], tuple[Any, ...]],
+    ) -> tuple[Any, ...]:
+        """`run`'s value and other results, with the model's state advanced once."""
+        pure_loss = self.pure(loss_fn, bool(settings.has_aux))
+
+        @functools.wraps(pure_loss)
+        def with_marker(*args: Any, **kwargs: Any) -> Any:
+            loss, (aux, changes) = pure_loss(*args, **kwargs)
+            if method.cuts_batch or method.options["axis_name"]:
+                _reject_metrics(changes)
+            # The marker is averaged as the statistics are, so it is 0 if the batch is all padding.
+            return loss, aux_data.WithState(aux, (changes, jnp.ones(())))
+
+        modes = aux_data.WithState(settings.aux_reduce, "state")
+        (loss, (aux, (changes, marker))), *others = run(
+            self.call(with_marker), dataclasses.replace(settings, has_aux=True, aux_reduce=modes)
+        )
+        if method.from_history:  # Weights that its one, perturbed pass rewrote must not be kept.
+            changes = self._with_params_of(changes, lambda: self.call(pure_loss)()[1][1])
+
+        def settle(new: Any, old: Any) -> Any:
+            new = aux_data.restore_state(new, old)
+            may_be_padding = method.needs_batch and trees.is_floating(new)
+            return jnp.where(marker > 0, new, old) if may_be_padding else new
+
+        self.write_back(changes, settle)
+        return ((loss, aux) if settings.has_aux else loss), *others
+
+    def _with_params_of(self, changes: Changes, other: Callable[[], Changes]) -> Changes:
         """`changes`, with whatever another pass writes to `params`."""
         paths = _arrays([self._variables]).keys() & changes.arrays.keys()
         written = other().arrays if paths else {}
@@ -136,7 +216,6 @@ class Snapshot:
 
     def write_back(self, changes: Changes, settle: Callable[..., Any] = lambda new, _: new) -> None:
         """Updates the caller's objects. `settle(new, old)` gives each changed array's value."""
-        nnx = nnx_models.library()
         with nnx.update_context(_CONTEXT):
             with nnx.split_context(_CONTEXT) as context:
                 old = _arrays(context.split(self._nodes)[1])
@@ -160,7 +239,3 @@ class Snapshot:
         """The old values of the leaves of `params` that a pass wrote to, by position."""
         old = enumerate(_arrays([self._variables]).items())
         return {i: x for i, (path, x) in old if path in changes.arrays}
-
-    def as_variables(self, tree: PyTree) -> PyTree:
-        """A tree like `params`, in the form that `nnx.grad` gives."""
-        return jax.tree.unflatten(jax.tree.structure(self._variables), jax.tree.leaves(tree))

@@ -1,9 +1,13 @@
-"""Geometries: given `p`, transformations from a direction to the perturbation at radius 1."""
+"""The two blocks that make a perturbation, each an Optax transformation.
+
+A direction maps the first gradient to the direction of ascent. A geometry, given `p`, maps that to
+the perturbation at radius 1.
+"""
 
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +20,90 @@ from optax_sam._step import formula
 Geometry = Callable[[Any], optax.GradientTransformation]
 
 _WEIGHT_NAME = re.compile(r"weight|kernel|scale|gain|gamma|(^|_)[wg]\d*($|_)")
+
+
+class AverageState(NamedTuple):
+    sam_average: PyTree
+    sam_average_started: jax.Array
+
+
+class VelocityState(NamedTuple):
+    sam_velocity: PyTree  # This is -v, the way the parameters move, so no step has to negate it.
+
+
+def wide_zeros(params: PyTree) -> PyTree:
+    """Zeros in float32 at least, since a narrower average would lose its small updates."""
+    return jax.tree.map(lambda x: jnp.zeros_like(x, trees.wide_dtype(x.dtype)), params)
+
+
+def _averaging(
+    theta: Scalar, output: Callable[[PyTree, PyTree, PyTree], PyTree]
+) -> optax.GradientTransformation:
+    """Keeps an average that starts at the first gradient; emits `output(grads, old, new)`."""
+
+    def init(params: PyTree) -> AverageState:
+        return AverageState(wide_zeros(params), jnp.zeros((), bool))
+
+    def update(grads: PyTree, state: AverageState, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        old = state.sam_average
+        share = jnp.where(state.sam_average_started, theta, 1.0)
+        new = trees.add(trees.scale(1 - share, old), grads, share)
+        return output(grads, old, new), AverageState(new, jnp.ones((), bool))
+
+    return optax.GradientTransformation(init, update)
+
+
+def moving_average(theta: Scalar) -> optax.GradientTransformation:
+    r"""VaSSO's direction: \(d \leftarrow (1 - \theta)\, d + \theta g\), starting at \(g\).
+
+    Args:
+        theta: The weight of the new gradient, which is the opposite of an Optax `decay`.
+
+    Examples:
+        >>> from optax_sam import parts
+        >>> tx = parts.sharpness_aware(0.1, direction=parts.moving_average(0.4))
+    """
+    checks.number("theta", theta, "theta=0.9", high=1, open_low=True, open_high=False)
+    return _averaging(theta, lambda grads, old, new: new)
+
+
+def subtract_average(sigma: Scalar, decay: Scalar) -> optax.GradientTransformation:
+    r"""Friendly SAM's direction \(g - \sigma m\); then \(m \leftarrow \lambda m + (1-\lambda) g\).
+
+    The first step subtracts nothing, and sets \(m = g\).
+
+    Args:
+        sigma: How much of the average to subtract.
+        decay: The average's decay \(\lambda\).
+
+    Examples:
+        >>> from optax_sam import parts
+        >>> tx = parts.sharpness_aware(0.1, direction=parts.subtract_average(1.0, 0.9))
+    """
+    checks.number("sigma", sigma, "sigma=1.0")
+    checks.number("decay", decay, "decay=0.9", high=1)
+    return _averaging(1 - decay, lambda grads, old, new: trees.add(grads, old, -sigma))
+
+
+def momentum(decay: Scalar) -> optax.GradientTransformation:
+    r"""Momentum-SAM's direction \(-v\); then \(v \leftarrow \mu v + G\).
+
+    It goes with `from_history=True`, which feeds it each step's result \(G\).
+
+    Args:
+        decay: The momentum \(\mu\).
+
+    Examples:
+        >>> from optax_sam import parts
+        >>> tx = parts.sharpness_aware(0.3, direction=parts.momentum(0.9), from_history=True)
+    """
+    checks.number("decay", decay, "decay=0.9", high=1)
+
+    def update(grads: PyTree, state: VelocityState, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        old = state.sam_velocity
+        return old, VelocityState(trees.add(trees.scale(decay, old), grads, -1.0))
+
+    return optax.GradientTransformation(lambda params: VelocityState(wide_zeros(params)), update)
 
 
 def _require_p(p: Any, allowed: tuple[float, ...], why: str) -> jax.Array:
@@ -104,11 +192,11 @@ def projected_ascent(steps: int, step_size: Scalar | None = None) -> Geometry:
         def update(
             direction: PyTree, state: Any, params: PyTree, *, rho: Scalar, grad_fn: Any, **_: Any
         ) -> tuple[PyTree, Any]:
-            stride = 2 / steps if step_size is None else step_size / jnp.where(rho == 0, 1, rho)
-            unit = project(trees.scale(stride, formula.unit_ascent(direction, p)))
+            move = 2 / steps if step_size is None else step_size / jnp.where(rho == 0, 1, rho)
+            unit = project(trees.scale(move, formula.unit_ascent(direction, p)))
             for _step in range(steps - 1):
                 uphill = formula.unit_ascent(grad_fn(trees.scale(rho, unit)), p)
-                unit = project(trees.add(unit, uphill, stride))
+                unit = project(trees.add(unit, uphill, move))
             return trees.nan_unless(ok, unit), state
 
         return optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), update)
