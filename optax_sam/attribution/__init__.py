@@ -4,10 +4,14 @@ Each function takes the ordinary loss, the trained parameters and the training b
 estimates from per-example gradients what would change had an example been left out.
 """
 
-from optax_sam.attribution._datamodeling import datamodeling_score
 from optax_sam.attribution._fisher import Fisher, fisher
 from optax_sam.attribution._index import Index, index
-from optax_sam.attribution._influence import influence, self_influence, token_influence
+from optax_sam.attribution._influence import (
+    datamodeling_score,
+    influence,
+    self_influence,
+    token_influence,
+)
 
 __all__ = [
     "Fisher",

@@ -1,8 +1,13 @@
-"""Passes over the training batches: their weights, their padding, and the progress bar."""
+"""Passes over the examples, in a fixed order and in as few shapes as possible.
 
-import importlib.util
+Each shape of batch costs several compilations. So a small batch is filled up with rows of weight
+0, and short sequences are lengthened where that leaves every example's loss as it is.
+"""
+
+import collections
+import itertools
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,159 +16,258 @@ import numpy as np
 
 from optax_sam._base import checks
 from optax_sam._base.trees import PyTree
+from optax_sam._batching.data_set import DataSet, is_collection
+from optax_sam._loss.batch import count_examples, has_rows
+
+# Padding that takes less time than compiling does, in entries of a batch times parameters.
+_CHEAP_PADDING = 2**34
 
 
-class Batch(NamedTuple):
+class WeightedBatch(NamedTuple):
     data: PyTree
-    weights: np.ndarray  # One for each row of `data`, and 0 for the rows that pad it.
+    weights: np.ndarray  # One for each row of `data`, and 0 for the rows that fill it up.
     size: int  # Without those rows.
     start: int = 0  # The number of its first example.
     checksum: int = 0  # Of the data set up to here.
-
-
-def has_rows(leaf: Any) -> bool:
-    return checks.is_array(leaf) and leaf.ndim > 0
-
-
-def count_examples(name: str, data: PyTree) -> int:
-    shapes = [x.shape for x in jax.tree.leaves(data) if has_rows(x)]
-    if len({shape[0] for shape in shapes}) != 1:
-        raise ValueError(
-            f"{name} must be one batch, whose NumPy or JAX arrays share a leading example axis, "
-            f"but its arrays have the shapes {shapes}. For one example, pass x[None]."
-        )
-    return shapes[0][0]
+    shorter: PyTree = None  # `data` before its sequences were lengthened, if they were.
 
 
 def take(data: PyTree, rows: Any) -> PyTree:
     return jax.tree.map(lambda x: jax.device_get(x)[rows] if has_rows(x) else x, data)
 
 
-def padded(batch: Batch, size: int) -> Batch:
-    """The batch with its last example repeated at weight 0, so that no new shape is compiled."""
+def as_bytes(x: Any) -> np.ndarray:
+    x = jax.random.key_data(x) if checks.is_key(x) else x
+    return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+
+
+def is_batch_for(trace: Callable[[PyTree], Any], data: PyTree) -> bool:
+    """Whether `data` is one batch, and `trace(data)` does not fail."""
+    try:
+        count_examples({"the batch": data})
+        trace(data)
+    except (TypeError, ValueError, LookupError, AttributeError, AssertionError):
+        return False
+    return True
+
+
+def query_batches(queries: Any, like: PyTree, trace: Callable[[PyTree], Any]) -> list[PyTree]:
+    """The batches in `queries`, which is one batch or a collection of them.
+
+    A list or tuple could be either. The structure of `like`, a training batch, decides if it can,
+    and otherwise whether `trace`, which traces the measure on a batch, takes it whole.
+    """
+    # A loader is a leaf to JAX, and a record of arrays is not.
+    is_one = not (is_collection(queries) and jax.tree_util.all_leaves([queries]))
+    known: Any = jax.tree.structure(like)
+    if type(queries) in (list, tuple) and known != jax.tree.structure(queries):
+        are_batches = all(known == jax.tree.structure(x) for x in queries)
+        is_one = not are_batches and is_batch_for(trace, queries)
+    if is_one:
+        count_examples({"queries": queries})
+    batches = [x for x, _ in DataSet([queries] if is_one else list(queries), name="queries")]
+    if not batches:
+        raise ValueError("queries holds no example. Pass a batch of at least one.")
+    return batches
+
+
+def _filled_up(batch: WeightedBatch, size: int) -> WeightedBatch:
+    """The batch with its last example repeated at weight 0, up to `size` rows."""
     rows = np.minimum(np.arange(size), batch.size - 1)
     weights = np.pad(batch.weights, (0, size - batch.size))
     return batch._replace(data=take(batch.data, rows), weights=weights)
 
 
-def form(data: PyTree) -> Any:
-    """What batches must share for their examples to stand in one."""
-    leaves, structure = jax.tree.flatten(data)
-    return structure, *(
-        (x.shape[1:], x.dtype) if has_rows(x) else x.item() if checks.is_array(x) else x
-        for x in map(_without_key, leaves)
-    )
+class _Shape(NamedTuple):
+    """What a compiled program knows of a batch."""
+
+    structure: Any  # With the ranks, the dtypes and the leaves that are not arrays.
+    lengths: tuple[tuple[int, ...], ...]  # Each leaf's axes after the first.
+    rows: int
+
+    @classmethod
+    def of(cls, batch: WeightedBatch) -> "_Shape":
+        leaves, structure = jax.tree.flatten(batch.data)
+        types = [(x.ndim, x.dtype) if checks.is_array(x) else x for x in leaves]
+        lengths = tuple(np.shape(x)[1:] for x in leaves)
+        return cls((structure, *types), lengths, len(batch.weights))
+
+    @property
+    def row_entries(self) -> int:
+        return int(max(map(np.prod, self.lengths)))
+
+    def fits_into(self, other: "_Shape") -> bool:
+        own, others = (sum(shape.lengths, ()) for shape in (self, other))
+        return self.structure == other.structure and all(np.less_equal(own, others))
 
 
-def _without_key(x: Any) -> Any:
-    return jax.random.key_data(x) if checks.is_key(x) else x
+def _shared_shapes(counts: dict[_Shape, int], parameters: int) -> dict[_Shape, _Shape]:
+    """The shape that each one is padded to. Shapes share one unless that wastes much work, so
+    their number grows with the logarithm of the lengths' range at most."""
+
+    def is_thrifty(group: list[_Shape]) -> bool:
+        padded = group[0].row_entries * max(x.rows for x in group)
+        needed = sum(counts[x] * x.rows * x.row_entries for x in group)
+        wasted = sum(counts[x] for x in group) * padded - needed
+        return wasted <= max(needed + padded, _CHEAP_PADDING / parameters)
+
+    groups: list[list[_Shape]] = []
+    for shape in sorted(counts, key=lambda x: (-x.row_entries, -x.rows)):
+        hosts = [x for x in groups if shape.fits_into(x[0]) and is_thrifty([*x, shape])]
+        if hosts:
+            hosts[-1].append(shape)
+        else:
+            groups.append([shape])
+    return {
+        x: group[0]._replace(rows=max(y.rows for y in group)) for group in groups for x in group
+    }
 
 
-def as_bytes(x: Any) -> np.ndarray:
-    return np.ascontiguousarray(_without_key(x)).reshape(-1).view(np.uint8)
+def _likely_padding(data: PyTree) -> list[list[Any]]:
+    """Two guesses at each leaf's padding: 0 or a negative label, and what ends the most rows."""
+
+    def guesses(x: Any) -> tuple[Any, Any]:
+        if np.ndim(x) < 2 or checks.is_key(x) or not x.size:
+            return 0, 0
+        ends, counts = np.unique(np.asarray(x)[:, -1], return_counts=True)
+        return np.asarray(x).min(initial=0) if x.dtype.kind == "i" else 0, ends[counts.argmax()]
+
+    return list(map(list, zip(*map(guesses, jax.tree.leaves(data)), strict=True)))
 
 
-def _placed_like(x: Any, like: Any) -> Any:
-    return jax.device_put(x, like.sharding) if getattr(like, "committed", False) else x
+def _lengthened(batch: WeightedBatch, shape: _Shape, padding: list[Any]) -> WeightedBatch:
+    def lengthen(x: Any, lengths: tuple[int, ...], value: Any) -> Any:
+        added = [(0, new - old) for old, new in zip(np.shape(x)[1:], lengths, strict=True)]
+        return np.pad(x, [(0, 0), *added], constant_values=value) if np.any(added) else x
+
+    leaves, structure = jax.tree.flatten(batch.data)
+    data = jax.tree.unflatten(structure, map(lengthen, leaves, shape.lengths, padding))
+    return batch._replace(data=data, shorter=batch.data)
 
 
-def weights_of(example_weights: Callable[[Any], Any] | None, data: PyTree, size: int) -> np.ndarray:
-    weights = np.ones(size) if example_weights is None else np.asarray(example_weights(data), float)
-    if weights.shape != (size,) or not np.all(np.isfinite(weights) & (weights >= 0)):
-        raise ValueError(
-            f"example_weights must return {size} finite numbers, none negative, one for each "
-            f"example, got {weights}. Try example_weights=lambda batch: batch['mask'].sum(1)."
-        )
-    return weights
+class Passes:
+    """Reads a data set, which must be the same every time, since results go by position.
 
-
-class DataSet:
-    """The batches, which must be the same on every pass, since results go by position."""
+    Args:
+        data_set: The batches.
+        losses: Gives the loss of each example of a batch.
+        parameters: How many the model has.
+        token_counts: Gives a factor for the weight of each example of a batch, or None.
+    """
 
     def __init__(
         self,
-        batches: Iterable[PyTree],
-        example_weights: Callable[[Any], Any] | None,
-        token_counts: Callable[[PyTree], Any],
-        progress: bool | None,
+        data_set: DataSet,
+        losses: Callable[[WeightedBatch], np.ndarray],
+        parameters: int,
+        token_counts: Callable[[PyTree], Any] = lambda data: None,
     ) -> None:
-        """`token_counts` gives a batch's weights, or None, where `example_weights` does not."""
-        if isinstance(batches, Iterator):
-            raise TypeError(
-                f"batches is read many times, but a {type(batches).__name__} can be read only "
-                "once. Pass list(batches), or an object whose __iter__ starts afresh."
-            )
-        iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-        is_one = checks.is_array(batches) or isinstance(batches, (Mapping, str))
-        if isinstance(batches, tuple) and batches and all(map(has_rows, batches)):
-            is_one = len({(x.shape[1:], x.dtype) for x in batches}) > 1
-        if is_one or not iterable:
-            raise TypeError(
-                f"batches must be a collection of batches, got {checks.describe(batches)}. For "
-                "one batch, pass [batch]."
-            )
-        self._batches, self._example_weights = batches, example_weights
-        self._shows_bar = importlib.util.find_spec("tqdm") if progress is None else progress
-        self._token_counts = token_counts
-        self._checksum: int | None = None
-        self.size = 0  # Known after one pass.
+        self._data_set, self._losses, self._token_counts = data_set, losses, token_counts
+        self._checksums, self._shardings, self.size = [], {}, 0
+        counts: dict[_Shape, int] = collections.Counter()
+        with data_set.progress_bar("Counting"):
+            for batch in self._numbered():
+                counts[shape := _Shape.of(batch)] += 1
+                self._shardings[shape.structure, shape.rows] = [
+                    x.sharding if getattr(x, "committed", False) else None
+                    for x in jax.tree.leaves(batch.data)
+                ]
+                self._checksums.append(batch.checksum)
+                self.size += batch.size
+        data_set.require_weight(self.size)
+        self._shapes = _shared_shapes(counts, parameters)
+        self._paddings: dict[int, list[Any] | None] = {}  # By the start of a batch.
+        self._last_padding: list[list[Any]] = []  # The last that was right, if there is one.
 
-    def first(self) -> Batch:
-        return next(self._read(self._batches))
+    @property
+    def checksum(self) -> int:
+        return self._checksums[-1]
 
-    def read(self, title: str) -> Iterator[Batch]:
-        if not self._shows_bar:
-            yield from self._read(self._batches)
-            return
-        with checks.needs_extra("progress=True", "plot"):
-            from tqdm.auto import tqdm
-        with tqdm(self._batches, title, unit="batch", leave=False) as bar:
-            yield from self._read(bar)
-
-    def _read(self, batches: Iterable[PyTree]) -> Iterator[Batch]:
-        start, checksum, total, full = 0, 0, 0.0, None
-        for number, data in enumerate(batches):
-            if not (size := count_examples(f"batches[{number}]", data)):
-                continue
-            weights = weights_of(self._example_weights, data, size)
+    def _numbered(self) -> Iterator[WeightedBatch]:
+        start = checksum = 0
+        for data, weights in self._data_set:
             for x in (*filter(checks.is_array, jax.tree.leaves(data)), weights):
                 checksum = zlib.crc32(as_bytes(x).data, checksum)
-            batch = Batch(data, weights, size, start, checksum)
-            if full is not None and size < full.size and form(data) == form(full.data):
-                batch = padded(batch, full.size)
-                batch = batch._replace(data=jax.tree.map(_placed_like, batch.data, full.data))
-            else:
-                full = batch
-            if self._example_weights is None:
-                # One example alone does not show what the loss sums over.
-                counts = self._token_counts(
-                    batch.data if len(batch.weights) > 1 else take(data, np.zeros(2, int))
+            yield WeightedBatch(data, weights, len(weights), start, checksum)
+            start += len(weights)
+
+    def first(self) -> WeightedBatch:
+        return next(self._read())
+
+    def read(self, title: str) -> Iterator[WeightedBatch]:
+        with self._data_set.progress_bar(title):
+            yield from self._read()
+
+    def _read(self) -> Iterator[WeightedBatch]:
+        total = 0.0
+        for batch, checksum in itertools.zip_longest(self._numbered(), self._checksums):
+            if batch is None or batch.checksum != checksum:
+                raise ValueError(
+                    "batches must give the same examples in the same order on every pass, but two "
+                    "passes differed. Turn off shuffling and augmentation, or pass list(batches)."
                 )
-                if counts is not None:
-                    batch = batch._replace(
-                        weights=batch.weights * np.asarray(counts)[: len(batch.weights)]
-                    )
+            batch = self._padded(batch)
+            # One example alone does not show what the loss sums over.
+            rows = len(batch.weights)
+            counts = self._token_counts(batch.data if rows > 1 else take(batch.data, [0, 0]))
+            if counts is not None:
+                batch = batch._replace(weights=batch.weights * np.asarray(counts)[:rows])
+            total += batch.weights.sum()
             yield batch
-            start, total = start + size, total + batch.weights.sum()
-        if self._checksum not in (None, checksum):
-            raise ValueError(
-                "batches must give the same examples in the same order on every pass, but two "
-                "passes differed. Turn off shuffling and augmentation, or pass list(batches)."
-            )
-        if not total:
-            raise ValueError("batches holds no example of positive weight. Pass at least one.")
-        self._checksum, self.size = checksum, start
+        self._data_set.require_weight(total)
+
+    def _padded(self, batch: WeightedBatch) -> WeightedBatch:
+        own = _Shape.of(batch)
+        if (shape := self._shapes[own]) == own:
+            return batch
+        batch = _filled_up(batch, shape.rows)
+        if own.lengths != shape.lengths:
+            if batch.start not in self._paddings:
+                self._paddings[batch.start] = self._neutral_padding(batch, shape)
+            if (padding := self._paddings[batch.start]) is not None:
+                batch = _lengthened(batch, shape, padding)
+        leaves, structure = jax.tree.flatten(batch.data)
+        places = zip(leaves, self._shardings[shape.structure, shape.rows], strict=True)
+        placed = [x if sharding is None else jax.device_put(x, sharding) for x, sharding in places]
+        return batch._replace(data=jax.tree.unflatten(structure, placed))
+
+    def _neutral_padding(self, batch: WeightedBatch, shape: _Shape) -> list[Any] | None:
+        """Values to lengthen this batch with that change no example's loss, or None."""
+        expected = self._losses(batch)
+        for padding in (*self._last_padding, *_likely_padding(batch.data)):
+            found = self._losses(_lengthened(batch, shape, padding))
+            if np.allclose(found, expected, rtol=1e-4, atol=0, equal_nan=True):
+                self._last_padding = [padding]
+                return padding
+        return None
+
+    def sample(self, count: int, left_out: Iterable[int] = ()) -> Iterator[WeightedBatch]:
+        """A random example from each of `count` equal stretches of the data, so that every source
+        has its share however the data is sorted. Those of weight 0 or `left_out` are dropped."""
+        count = min(count, self.size)
+        ends = np.arange(count + 1) * self.size // count
+        is_chosen = np.zeros(self.size, bool)
+        is_chosen[np.random.default_rng(0).integers(ends[:-1], ends[1:])] = True
+        is_chosen[list(left_out)] = False
+        # Rows wait here, with their weights, until those of one shape fill a batch.
+        waiting: dict[Any, tuple[PyTree, np.ndarray]] = {}
+        widths: dict[Any, int] = {}
+        for batch in self.read("Sampling" if count < self.size else "Reading"):
+            is_kept = is_chosen[batch.start :][: batch.size] & (batch.weights[: batch.size] > 0)
+            scalars = [x for x in jax.tree.leaves(batch.data) if not has_rows(x)]
+            kind = _Shape.of(batch), *(as_bytes(x).tobytes() for x in scalars if checks.is_array(x))
+            rows = take((batch.data, batch.weights), np.flatnonzero(is_kept))
+            rows = jax.tree.map(_joined, waiting[kind], rows) if kind in waiting else rows
+            width = widths.setdefault(kind, min(count, len(batch.weights)))
+            while len(rows[1]) >= width:
+                (data, weights), rows = take(rows, np.s_[:width]), take(rows, np.s_[width:])
+                yield WeightedBatch(data, weights, width)
+            waiting[kind] = rows
+        for kind, (data, weights) in waiting.items():
+            if len(weights):
+                yield _filled_up(WeightedBatch(data, weights, len(weights)), widths[kind])
 
 
-def joined(batches: Iterable[Batch]) -> list[Batch]:
-    """The same examples in as few batches as their shapes allow."""
-    groups: dict[Any, list[Batch]] = {}
-    for batch in batches:
-        groups.setdefault(form(batch.data), []).append(batch)
-
-    def join(*leaves: Any) -> Any:
-        concatenate = jnp.concatenate if checks.is_key(leaves[0]) else np.concatenate
-        return concatenate(leaves) if has_rows(leaves[0]) else leaves[0]
-
-    merged = [jax.tree.map(join, *(batch[:2] for batch in group)) for group in groups.values()]
-    return [Batch(data, weights, len(weights)) for data, weights in merged]
+def _joined(first: Any, second: Any) -> Any:
+    concatenate = jnp.concatenate if checks.is_key(first) else np.concatenate
+    return concatenate([first, second]) if has_rows(first) else first

@@ -1,4 +1,8 @@
-"""Fits the curvature of the training loss, in two passes over the examples' gradients."""
+"""Fits the curvature of the training loss, in two passes over the examples' gradients.
+
+A pickle names this module and `Fisher`, so they cannot move. A new field needs a default, which
+older pickles then get.
+"""
 
 import dataclasses
 import functools
@@ -12,10 +16,11 @@ import numpy as np
 
 from optax_sam._base import checks
 from optax_sam._base.trees import PyTree
-from optax_sam.attribution import _data, _layout, _steps
-from optax_sam.attribution._data import Batch, DataSet
+from optax_sam.attribution import _curvature, _data, _layout
+from optax_sam.attribution._curvature import RISE, Hessian, NotConvexMinimum, Sample
+from optax_sam.attribution._data import Passes, WeightedBatch
 from optax_sam.attribution._layout import Layout
-from optax_sam.attribution._model import Arrays, Model, Options, warn_not_finite
+from optax_sam.attribution._model import Arrays, Keywords, Model, warn_not_finite
 from optax_sam.attribution._preconditioner import (
     Basis,
     Preconditioner,
@@ -30,12 +35,16 @@ DAMPING, MAX_SIDE = 0.1, 4096
 JOINT = 1024  # How many coordinates keep their correlations with each other.
 # Without a floor, whitening would blow up a leaf whose gradient is only rounding, as a key's bias.
 _FLOOR = 1e-6
-_RISE = 0.01  # The share by which the loss rises where its curvature is measured.
+_WITNESSES = 32  # How many examples a Fisher keeps, to know its loss by.
+_NUDGE = 0.01  # Their losses are taken at parameters this much larger, where none is only rounding.
+_COVARIANCE = "the gradients' covariance"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fisher:
-    """The fitted curvature, to pass as `fisher=`. It can be pickled, and prints its `coarse`.
+    """The fitted curvature, to pass as `fisher=`. It prints its `curvature` and `coarse`.
+
+    It can be pickled. It holds up to 32 of the training examples, by which it knows its loss.
 
     Attributes:
         leaves: The names of the leaves that count.
@@ -43,22 +52,36 @@ class Fisher:
         examples: How many examples it was fitted on.
         damping: As given to `fisher`.
         max_side: As given to `fisher`.
+        curvature: Whether it is the loss's Hessian or the gradients' covariance, and why.
     """
 
     leaves: tuple[str, ...]
     coarse: dict[str, str]
     examples: int
-    damping: float
+    damping: float | None
     max_side: int
     _digest: str
     _preconditioner: Preconditioner
     _units: Arrays  # The mean variance in each matrix.
     _scale: float  # Turns a preconditioned inner product into the effect of a unit of weight.
+    curvature: str = f"{_COVARIANCE}, since the release that fitted it knew no other"
+    _witnesses: tuple[PyTree, np.ndarray] | None = None  # A batch, and its examples' losses.
+    # For a Hessian that is too large to form: the data's checksum and total weight, and the
+    # examples and leaves that `Hessian` ignores.
+    _solved_on: tuple[int, float, tuple[list[int], list[str]]] | None = None
 
     def __repr__(self) -> str:
-        lines = [f"{name}: {reason}" for name, reason in self.coarse.items()]
         title = f"Fisher(leaves={len(self.leaves)}, examples={self.examples})"
-        return "\n  ".join([title + ", with these treated more coarsely:" * bool(lines), *lines])
+        lines = [f"Treats {name} more coarsely: {why}." for name, why in self.coarse.items()]
+        return "\n  ".join([title, f"Uses {self.curvature}.", *lines])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With NumPy arrays, since a pickle of a JAX array names JAX's private functions."""
+        return vars(self) | {"_preconditioner": jax.device_get(self._preconditioner)}
+
+    @property
+    def _is_convex(self) -> bool:
+        return not self.curvature.startswith(_COVARIANCE)
 
 
 class _Mean:
@@ -66,7 +89,7 @@ class _Mean:
         self.value: PyTree = None
         self.weight, self.count = 0.0, 0
 
-    def add(self, value: PyTree, batch: Batch) -> None:
+    def add(self, value: PyTree, batch: WeightedBatch) -> None:
         if weight := float(np.nansum(batch.weights)):
             self.weight += weight
             self.count += int(np.sum(batch.weights > 0))
@@ -104,6 +127,8 @@ def _covariances(operands: Any, grads: Arrays, norm: jax.Array) -> tuple[PyTree,
 
 
 def _moments(operands: Any, grads: Arrays, norm: jax.Array) -> tuple[PyTree, jax.Array]:
+    """To average: the coordinates' squares, and the gradient with a random sign, whose mean is a
+    typical gradient. To stack: the joint coordinates."""
     bases, joint, power = operands
     # A sign as good as random, which depends on neither the order nor the batches.
     size, total = jnp.where(norm > 0, norm, 1), sum(g.sum() for g in grads.values())
@@ -130,10 +155,10 @@ def _decompose(covariances: PyTree) -> PyTree:
 
 
 def _fit_bases(
-    model: Model, data: DataSet, layouts: dict[str, Layout], max_side: int
-) -> tuple[dict[str, Basis], np.ndarray, int]:
-    """Each side's eigenvectors, the coordinates whose eigenvalues promise most variance, and the
-    number of examples that count."""
+    model: Model, data: Passes, layouts: dict[str, Layout], max_side: int
+) -> tuple[dict[str, Basis], np.ndarray, int, list[int]]:
+    """Each side's eigenvectors, the coordinates whose eigenvalues promise most variance, how many
+    examples count, and which are left out because their gradients are not finite."""
     mean, left_out = _Mean(), []
     for batch in data.read("Fitting, 1 of 2"):
         covariances, _, batch = model.map(_covariances, (layouts, _MaxSide(max_side)), batch)
@@ -156,7 +181,7 @@ def _fit_bases(
             expected[name] *= rows / (rows.sum(1, keepdims=True) + np.finfo(rows.dtype).tiny)
     if any(x.any() for x in expected.values()):
         expected = {name: expected[name] / unit for name, unit in _units(expected).items()}
-    return bases, largest(expected, JOINT), mean.count
+    return bases, largest(expected, JOINT), mean.count, left_out
 
 
 def _whitening(
@@ -183,59 +208,99 @@ def _whitening(
     return gains, mixing.astype(scales.dtype)
 
 
-def _inverse_curvature(landscape: _steps.Landscape, gradient: Arrays, direction: Arrays) -> float:
-    """The multiple of `direction` that a Newton step for `gradient` would take.
-
-    The gradients' covariance has the shape of the curvature but not its size, which depends on
-    the units of the loss, and on how many leaves can do the same job.
-    """
-    slope = sum(float(np.vdot(gradient[name], x)) for name, x in direction.items())
-    step = landscape.height * (2 * _RISE / slope) ** 0.5 if slope > 0 else 0.0
-    if curvature := step and landscape.curvature(direction, _RISE, step):
-        return slope / curvature
-    message = "The loss does not curve upwards around params, so the scores' scale is arbitrary."
-    warnings.warn(message, RuntimeWarning, stacklevel=4)
-    return 1.0
+def _witnesses(sample: Sample) -> tuple[PyTree, np.ndarray]:
+    """Examples whose losses range from the least to the greatest, and those losses."""
+    nudged = sample.model.moved(sample.model.arrays, _NUDGE)
+    by_batch = [(batch, nudged.losses(batch)[: batch.size]) for batch in sample.batches]
+    batch, losses = max(by_batch, key=lambda pair: np.nan_to_num(pair[1], nan=-np.inf).max())
+    ranks = np.linspace(0, batch.size - 1, min(_WITNESSES, batch.size)).astype(int)
+    rows = np.argsort(losses)[ranks]
+    return _data.take(batch.data, rows), losses[rows]
 
 
-def fit(
-    model: Model, data: DataSet, damping: float = DAMPING, max_side: int = MAX_SIDE
-) -> tuple[Fisher, _steps.Landscape]:
-    layouts, coarse, tables = _layout.find(model.on(data.first()), model.arrays, max_side)
-    bases, joint, count = _fit_bases(model, data, layouts, max_side)
+def _fit_covariance(
+    model: Model, data: Passes, damping: float, max_side: int
+) -> tuple[Preconditioner, _Mean, dict[str, str], list[int]]:
+    """The covariance's inverse, the mean of `_moments`, the coarse leaves, and the examples that
+    are left out."""
+    layouts, coarse, tables = _layout.find(model.on(data.first().data), model.arrays, max_side)
+    bases, joint, count, left_out = _fit_bases(model, data, layouts, max_side)
     # With many examples for each parameter, the plain covariance is good enough.
     scarcity = min(max(sum(x.size for x in model.arrays.values()) / count, 0.01), 1.0)
 
-    bases, mean, sample = jax.device_put(bases), _Mean(), []
+    bases, mean = jax.device_put(bases), _Mean()
     covariance = np.zeros((len(joint), len(joint)))
     for batch in data.read("Fitting, 2 of 2"):
         moments, rows, batch = model.map(_moments, (bases, joint, scarcity), batch)
         mean.add(moments, batch)
         rows = rows * np.sqrt(np.nan_to_num(batch.weights, nan=0), dtype=float)[:, None]
         covariance += rows.T @ rows
-        sample.append(_steps.sampled_rows(model, batch, data.size))
         del moments
-    variances, signed_mean = jax.device_get(mean.value)
+    variances, _ = mean.value = jax.device_get(mean.value)
     units = _units(variances)
     # In a table, a row's variance is small because the row is rare, so it is damped less.
     added = {n: x * damping * scarcity / (10 if n in tables else 1) for n, x in units.items()}
     gains, mixing = _whitening(variances, added, joint, covariance / mean.weight, mean.count)
-    preconditioner = jax.device_put(Preconditioner(bases, gains, joint, mixing))
+    return jax.device_put(Preconditioner(bases, gains, joint, mixing)), mean, coarse, left_out
 
-    landscape = _steps.Landscape.of(model, _data.joined(x for x in sample if x.size))
-    direction = jax.device_get(precondition(preconditioner, signed_mean))
-    scale = _inverse_curvature(landscape, signed_mean, direction) / mean.weight
 
-    coarse |= {
-        name: "no example has a gradient for it" for name, x in variances.items() if not x.any()
-    }
+def fit(
+    model: Model, data: Passes, damping: float | None = None, max_side: int = MAX_SIDE
+) -> tuple[Fisher, Sample]:
+    """The covariance, or the Hessian in its place. Also the sample that set the former's size."""
+    by, mean, coarse, left_out = _fit_covariance(model, data, damping or DAMPING, max_side)
+    (variances, typical), sample = mean.value, Sample.draw(model, data, left_out)
+
+    # The covariance has the shape of the curvature but not its size, which depends on the units
+    # of the loss. So it is scaled to take a true Newton step for a typical gradient.
+    direction = jax.device_get(precondition(by, typical))
+    slope = sum(float(np.vdot(typical[name], x)) for name, x in direction.items())
+    step = sample.height * (2 * RISE / slope) ** 0.5 if slope > 0 else 0.0
+    curvature = sample.curvature(direction, RISE, step) if step else None
+    if curvature is None:
+        message = "The loss does not curve upwards at params, so the scores' scale is arbitrary."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    scale, solved_on = slope / curvature if curvature else 1.0, None
+
+    least = _FLOOR**2 * max(x.mean() for x in variances.values())
+    ignored = left_out, [name for name, x in variances.items() if x.mean() < least]
+    hessian, size = Hessian(model, data, *ignored), sum(x.size for x in typical.values())
+    used = "the Hessian, since params is at a convex minimum"
+    try:
+        if damping is not None:
+            raise NotConvexMinimum(f"damping={damping} was given")
+        _curvature.require_convex(hessian, sample, by, direction, curvature)
+        if size <= 3 * max_side:
+            by, scale, coarse = _curvature.inverse(hessian, sample), 1.0, {}
+        else:
+            _curvature.require_solvable(hessian, sample, by, typical)
+            used += f". To form it, and not solve with it, pass max_side={-(-size // 3)}"
+            solved_on = data.checksum, mean.weight, ignored
+    except NotConvexMinimum as reason:
+        used = f"{_COVARIANCE}, since {reason}"
+
+    coarse |= {n: "no example has a gradient for it" for n, x in variances.items() if not x.any()}
     coarse |= dict.fromkeys(model.not_floating, "it is not floating, so it has no gradient")
-    known = tuple(model.dtypes), coarse, mean.count, damping, max_side
-    return Fisher(*known, model.digest, preconditioner, units, scale), landscape
+    known = tuple(model.dtypes), coarse, mean.count, damping, max_side, model.digest
+    fitted = by, _units(variances), scale / mean.weight, used, _witnesses(sample), solved_on
+    return Fisher(*known, *fitted), sample
+
+
+def warn_if_approximate(fitted: Fisher) -> None:
+    """For scores that cannot be solved for, and so need the Hessian formed."""
+    if fitted._solved_on:
+        size = sum(x.size for x in fitted._preconditioner.gains.values())
+        warnings.warn(
+            f"params is at a convex minimum, but its Hessian of side {size} was not formed, so "
+            "these scores use the gradients' covariance, which is less accurate. Fit fisher with "
+            f"max_side={-(-size // 3)}, or call influence on the batches that it was fitted on.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def bind(
-    loss_fn: Callable[..., Any], params: PyTree, fitted: Fisher | None, options: Options
+    loss_fn: Callable[..., Any], params: PyTree, fitted: Fisher | None, options: Keywords
 ) -> Model:
     """The model, with the leaves of `fitted` if that is given."""
     if fitted is None:
@@ -250,37 +315,70 @@ def bind(
     return model
 
 
+def require_own_loss(fitted: Fisher | None, model: Model, entries: int | None = None) -> None:
+    """Refuses a fit of another loss. Functions cannot be compared, but their results can.
+
+    With `entries`, the model's loss is the mean of so many for each example, from which the fitted
+    loss may be made in any way. Then only a multiple beyond their mean and their sum is refused.
+    """
+    if fitted is None or fitted._witnesses is None:
+        return
+    data, expected = fitted._witnesses
+    found = np.full(len(expected), np.nan)
+    if _data.is_batch_for(model.trace, data):
+        batch = WeightedBatch(data, np.ones(len(expected)), len(expected))
+        found = model.moved(model.arrays, _NUDGE).losses(batch)
+    found, expected = found[np.isfinite(expected)], expected[np.isfinite(expected)]
+
+    def agrees(factor: float) -> bool:  # Half precision rounds differently in another batch.
+        return bool(np.linalg.norm(factor * found - expected) <= 0.02 * np.linalg.norm(expected))
+
+    best = found @ expected / (found @ found or 1)
+    if not (agrees(np.clip(best, 1, entries or 1)) or (entries and not agrees(best))):
+        raise ValueError(
+            "fisher was fitted on another loss: on examples that it kept, that one had a mean of "
+            f"{expected.mean():.3g} and this one has {found.mean():.3g}. Fit it again with this "
+            "loss. To explain another quantity, pass that as measure_fn."
+        )
+
+
 def fisher(
     loss_fn: Callable[..., Any],
     params: PyTree,
     batches: Iterable[PyTree],
     *,
-    damping: float = DAMPING,
+    damping: float | None = None,
     max_side: int = MAX_SIDE,
     **options: Any,
 ) -> Fisher:
     r"""Fits the curvature \(H\) of the training loss, for the other functions' `fisher=`.
 
-    Each leaf's gradient is seen as a stack of matrices \(G\), and rotated into the eigenvectors of
-    \(\sum G G^\top\) and \(\sum G^\top G\). A second pass measures the variance of each rotated
-    coordinate, and the correlations among the 1,024 most prominent. Examples with large gradients
-    are weighed down. One factor then matches this covariance to the loss's own curvature.
+    If tests of the curvature show that `params` is at a convex minimum, as for a linear model or a
+    last layer, \(H\) is the loss's Hessian. Otherwise it is the gradients' covariance, which
+    predicts a network's retraining better. Print the result to see which, and why.
+
+    For the covariance, each leaf's gradient is seen as a stack of matrices \(G\), and rotated into
+    the eigenvectors of \(\sum G G^\top\) and \(\sum G^\top G\). A second pass measures the variance
+    of each rotated coordinate, and the correlations among the 1,024 most prominent. Examples with
+    large gradients are weighed down. One factor then matches this to the loss's own curvature.
 
     Args:
         loss_fn: The ordinary batch loss, `loss_fn(params, batch)`, without dropout.
-        params: The trained parameters, or an NNX model.
+        params: The trained parameters, or an NNX or Keras model.
         batches: The training data, as a collection that gives the same batches on every pass.
-        damping: What is added to each variance, as a share of the mean in its matrix. An embedding
-            table gets a tenth of it, and it falls in proportion, down to a hundredth, where the
-            examples outnumber the parameters.
+        damping: Asks for the covariance, with this share of each matrix's mean variance added; by
+            default that share is 0.1. An embedding table gets a tenth of it, and it falls in
+            proportion, down to a hundredth, where the examples outnumber the parameters.
         max_side: A longer side, such as a vocabulary, keeps its own axes. Each shorter one costs
-            the square of its length in memory.
+            the square of its length in memory. The Hessian is formed for up to `3 * max_side`
+            parameters, and solved with beyond that.
         **options: Those that every function here takes. `mask` and, for an NNX model, `wrt`
-            choose the leaves that count. `example_weights` gives each example's weight in the
-            training loss, and 0 for padding; under a token mean, its tokens are the default.
-            With `batch_argnums=(1, 2)` each batch is a pair of
-            arguments. `progress` shows a bar, by default if tqdm is installed. `has_aux`,
-            `microbatch_size`, `keep_batch_dim` and `factored` are as in `per_example_map`.
+            choose the leaves that count; for a Keras model, `mask` is a list like its `weights`.
+            `example_weights` gives each example's weight in the training loss, and 0 for padding;
+            under a token mean, its tokens are the default. With `batch_argnums=(1, 2)` each batch
+            is a pair of arguments. `progress` shows a bar, by default if tqdm is installed.
+            `has_aux`, `microbatch_size`, `reduction`, `keep_batch_dim` and `factored` are as in
+            `per_example_map`.
 
     Examples:
         >>> import numpy as np
@@ -289,12 +387,14 @@ def fisher(
         ...     return ((x - w) ** 2).mean()
         >>> attribution.fisher(loss_fn, np.zeros(1), [np.array([-3.0, 1.0, 2.0])])
         Fisher(leaves=1, examples=3)
+          Uses the Hessian, since params is at a convex minimum.
 
     References:
         George et al., [Fast Approximate Natural Gradient Descent in a Kronecker-factored
         Eigenbasis](https://arxiv.org/abs/1806.03884), 2018.
     """
-    checks.number("damping", damping, f"damping={DAMPING}", open_low=True)
+    if damping is not None:
+        checks.number("damping", damping, f"damping={DAMPING}", open_low=True)
     checks.static_count("max_side", max_side, f"max_side={MAX_SIDE}")
-    model = Model(loss_fn, params, Options.of(options))
-    return fit(model, model.data(batches), float(damping), max_side)[0]
+    model = Model(loss_fn, params, Keywords.of(options))
+    return fit(model, model.data(batches), damping and float(damping), max_side)[0]

@@ -1,24 +1,38 @@
-"""A few numbers for each training example, which answer queries without the data."""
+"""A few numbers for each training example, which answer queries without the data.
 
-import dataclasses
+The most prominent coordinates of a whitened gradient lie in a small block of each matrix, which is
+cheap to compute. Their leading principal components, over a sample of examples, are the numbers.
+"""
+
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optax_sam._base import checks
 from optax_sam._base.trees import PyTree
-from optax_sam.attribution import _fisher, _projection
-from optax_sam.attribution._data import Batch, DataSet
+from optax_sam.attribution import _fisher
+from optax_sam.attribution._data import Passes, WeightedBatch
 from optax_sam.attribution._fisher import Fisher
-from optax_sam.attribution._influence import as_queries, report
-from optax_sam.attribution._model import Model, Options
-from optax_sam.attribution._projection import Projection
+from optax_sam.attribution._influence import read_queries, report
+from optax_sam.attribution._model import Arrays, Keywords, Model
+from optax_sam.attribution._preconditioner import (
+    Basis,
+    Projection,
+    coordinates,
+    flat,
+    largest,
+    offsets,
+)
 from optax_sam.attribution._store import Manifest, Store
 
 SIZE = 1024
+_COORDINATES, _SAMPLED_EXAMPLES = 8, 6  # For each number that is kept.
 _FIX = "Give another path, or delete this one."
 
 
@@ -41,20 +55,95 @@ class Index:
         """The `(examples, queries)` scores: an estimate of what the function `influence` gives."""
         if measure_fn is not self._measure_fn:  # The latest stays compiled.
             self._measure, self._measure_fn = self._model.measuring(measure_fn), measure_fn
-        asked = _vectors(self._measure, self._projection, {}, as_queries(queries))
+        batches = read_queries(self._measure, self._measure.queries(queries))
+        asked = np.concatenate([_vectors(self._measure, self._projection, {}, x) for x in batches])
         return report("examples", np.asarray(self.vectors)) @ report("queries", asked).T
 
 
+def _selected(selection: Any, grads: Arrays, norm: jax.Array) -> tuple[None, jax.Array]:
+    bases, positions = selection
+    return None, flat(coordinates(bases, grads))[positions]
+
+
+def _narrow(side: Any, matrices: np.ndarray, axes: np.ndarray, count: int) -> tuple[Any, Any]:
+    """A side of `count` matrices with only the axes that each uses, and their new numbers."""
+    used = [np.unique(axes[matrices == matrix]) for matrix in range(count)]
+    kept, renumbered = np.zeros((count, max(map(len, used))), np.int32), np.empty_like(axes)
+    for matrix, own in enumerate(used):
+        kept[matrix, : len(own)] = own
+        renumbered[matrices == matrix] = np.searchsorted(own, axes[matrices == matrix])
+    narrowed = kept if side is None else np.take_along_axis(np.asarray(side), kept[:, None], 2)
+    return narrowed, renumbered
+
+
+def _select(fitted: Fisher, count: int) -> tuple[Any, np.ndarray, np.ndarray]:
+    """The bases and positions of the most prominent coordinates, their gains, and which of them
+    are the joint ones."""
+    by = fitted._preconditioner
+    gains = jax.device_get(by.gains)
+    chosen = largest({name: -x * x * fitted._units[name] for name, x in gains.items()}, count)
+    bases, positions, chosen_gains, end = {}, [], [], 0
+    for name, start in offsets(gains).items():
+        own = chosen[(start <= chosen) & (chosen < start + gains[name].size)] - start
+        if not own.size:
+            continue
+        layout, left, right = by.bases[name]
+        matrices, rows, columns = np.unravel_index(own, layout.shape)
+        left, rows = _narrow(left, matrices, rows, layout.shape[0])
+        right, columns = _narrow(right, matrices, columns, layout.shape[0])
+        shape = layout.shape[0], left.shape[-1], right.shape[-1]
+        bases[name] = Basis(layout, left if layout.shape[1] > 1 else None, right)
+        positions.append(end + np.ravel_multi_index((matrices, rows, columns), shape))
+        chosen_gains.append(gains[name].flat[own])
+        end += int(np.prod(shape))
+    selection = jax.device_put((bases, np.concatenate(positions)))
+    return selection, np.concatenate(chosen_gains), np.isin(chosen, by.joint)
+
+
+@jax.jit
+def _principal_axes(rows: jax.Array, mixture: jax.Array) -> jax.Array:
+    """Orthonormal axes that span random mixtures of the rows, so mostly the leading components.
+    Each row counts alike: otherwise a few large gradients would take all the axes."""
+    norms = jnp.linalg.norm(rows, axis=1, keepdims=True)
+    return jnp.linalg.qr((rows / jnp.where(norms > 0, norms, 1)).T @ mixture)[0]
+
+
+def _fit_projection(
+    model: Model, data: Passes, fitted: Fisher, size: int
+) -> tuple[Projection, dict[int, np.ndarray]]:
+    """The projection. If the sample was all the data, also each batch's chosen coordinates."""
+    _fisher.warn_if_approximate(fitted)
+    mixing, by_start = np.asarray(fitted._preconditioner.mixing), {}
+    selection, gains, is_joint = _select(fitted, max(_COORDINATES * size, len(mixing)))
+    if len(gains) <= size:
+        matrix = np.diag(gains)
+        matrix[np.ix_(is_joint, is_joint)] = mixing.T
+    else:
+        select = functools.partial(model.weighted_rows, _selected, selection)
+        if data.size <= (count := _SAMPLED_EXAMPLES * max(size, SIZE)):
+            by_start = {batch.start: select(batch) for batch in data.read("Sampling")}
+        rows = np.concatenate([*by_start.values()] or [*map(select, data.sample(count))])
+        np.nan_to_num(rows, copy=False)
+        together = rows[:, is_joint] @ mixing.T
+        rows *= gains
+        rows[:, is_joint] = together
+        mixture = np.random.default_rng(0).standard_normal((len(rows), size), np.float32)
+        axes = np.asarray(_principal_axes(rows, mixture.astype(rows.dtype)))
+        matrix = gains[:, None] * axes
+        matrix[is_joint] = mixing.T @ axes[is_joint]
+    return Projection(selection[0], selection[1], matrix * fitted._scale**0.5), by_start
+
+
 def _vectors(
-    model: Model, projection: Projection, sample: dict[int, np.ndarray], batch: Batch
+    model: Model, projection: Projection, by_start: dict[int, np.ndarray], batch: WeightedBatch
 ) -> np.ndarray:
-    rows = sample.pop(batch.start, None)
+    rows = by_start.pop(batch.start, None)
     if rows is None:
-        rows = model.weighted_rows(_projection.selected, projection.selection, batch)
+        rows = model.weighted_rows(_selected, projection[:2], batch)
     return (rows @ projection.matrix).astype(np.float32)
 
 
-def _unwritten(data: DataSet, store: Store, written: Manifest) -> Iterator[Batch]:
+def _unwritten(data: Passes, store: Store, written: Manifest) -> Iterator[WeightedBatch]:
     """The batches that the folder lacks, provided that it holds those before them."""
     reached = not written.examples
     for batch in data.read("Indexing"):
@@ -76,7 +165,10 @@ def _unwritten(data: DataSet, store: Store, written: Manifest) -> Iterator[Batch
 
 
 def _write(
-    store: Store, manifest: Manifest, data: DataSet, vectors_of: Callable[[Batch], np.ndarray]
+    store: Store,
+    manifest: Manifest,
+    data: Passes,
+    vectors_of: Callable[[WeightedBatch], np.ndarray],
 ) -> Manifest:
     """Adds what is missing, a batch at a time."""
     if manifest.examples:
@@ -91,13 +183,38 @@ def _write(
                 f"batches: the first batch's numbers differ. {_FIX}"
             )
     for batch in _unwritten(data, store, manifest):
-        store.write(batch.start, vectors_of(batch))
-        manifest = manifest._replace(examples=batch.start + batch.size, checksum=batch.checksum)
-        store.commit(manifest)
+        manifest = store.append(manifest, vectors_of(batch), batch.checksum)
     if not manifest.complete:
         manifest = manifest._replace(complete=True)
         store.commit(manifest)
     return manifest
+
+
+def _build(
+    model: Model,
+    data: Passes,
+    fitted: Fisher | None,
+    size: int | None,
+    store: Store | None,
+    manifest: Manifest | None,
+) -> Index:
+    """Makes the index, or the part of it that `manifest` lacks."""
+    _fisher.require_own_loss(fitted, model)
+    by_start: dict[int, np.ndarray] = {}
+    if store and manifest and not fitted:
+        size, projection = manifest.size, store.projection(manifest)
+    else:
+        fitted = fitted or _fisher.fit(model, data)[0]
+        lossless = len(fitted._preconditioner.joint)
+        size = manifest.size if manifest else int(size or max(SIZE, lossless))
+        projection, by_start = _fit_projection(model, data, fitted, size)
+    vectors_of = functools.partial(_vectors, model, projection, by_start)
+    if store is None:
+        vectors = np.concatenate([vectors_of(batch) for batch in data.read("Indexing")])
+    else:
+        manifest = manifest or store.begin(model.digest, list(model.dtypes), size, projection)
+        vectors = store.vectors(_write(store, manifest, data, vectors_of))
+    return Index(model, projection, report("examples", vectors))
 
 
 def index(
@@ -114,13 +231,14 @@ def index(
 
     Args:
         loss_fn: The ordinary batch loss, `loss_fn(params, batch)`, without dropout.
-        params: The trained parameters, or an NNX model.
+        params: The trained parameters, or an NNX or Keras model.
         batches: The examples, as a collection of batches. None opens the complete index at `path`.
-        size: The numbers for each example: by default 1,024, or as many as the index at `path`
-            has. A model with no more parameters than this loses nothing. Building takes about
-            `300 * size**2` bytes.
-        path: A folder to write to. The same call again resumes a run that was stopped, and opens
-            one that was not. Other parameters, batches or settings are refused.
+        size: The numbers for each example. A model with no more parameters than this loses
+            nothing. By default 1,024; where `fisher` holds a Hessian, one for each parameter; or
+            as many as the index at `path` has. Building takes about `400 * size**2` bytes.
+        path: A new or empty folder to write to, which needs the `index` extra. The same call again
+            resumes a run that was stopped, and opens one that was not. Other parameters, batches
+            or settings are refused, and so is a second writer.
         fisher: The fitted curvature. By default it is fitted on `batches`.
         **options: As in `fisher`.
 
@@ -137,45 +255,25 @@ def index(
         checks.static_count("size", size, f"size={SIZE}")
     store = None if path is None else Store(path)
     manifest = store.manifest() if store else None
-    if manifest and not fisher:
-        model = Model(loss_fn, params, Options.of(options), manifest.leaves)
-    else:
-        model = _fisher.bind(loss_fn, params, fisher, Options.of(options))
-    if manifest:
-        model.require(f"The index at {path}", manifest.parameters, manifest.leaves, _FIX)
-        if size not in (None, manifest.size):
-            raise ValueError(f"size={size}, but the index at {path} has {manifest.size}. {_FIX}")
-    size = manifest.size if manifest else int(size or SIZE)
-
-    if batches is None:
-        if not (store and manifest and manifest.complete):
-            state = (
-                f"is unfinished, at {manifest.examples} examples" if manifest else "is not there"
-            )
-            raise ValueError(f"batches is None, but the index at path={path} {state}. Pass them.")
-        if fisher:
-            raise ValueError("fisher has no use when batches is None. Leave it out.")
-        return Index(model, store.projection(manifest), store.vectors(manifest))
-
-    data = model.data(batches)
-    if store:
-        store.path.mkdir(parents=True, exist_ok=True)
-    sample: dict[int, np.ndarray] = {}
-    if store and manifest and not fisher:
-        projection = store.projection(manifest)
-    else:
-        projection, sample = _projection.fit(
-            model, data, fisher or _fisher.fit(model, data)[0], size
-        )
-    vectors_of = functools.partial(_vectors, model, projection, sample)
-    if store is None:
-        vectors = np.concatenate([vectors_of(batch) for batch in data.read("Indexing")])
-    else:
-        if manifest is None or not manifest.examples:
-            bases = projection.selection.bases
-            layouts = {name: list(dataclasses.astuple(x.layout)) for name, x in bases.items()}
-            columns = projection.matrix.shape[1]
-            manifest = Manifest(model.digest, list(model.dtypes), layouts, size, columns)
-            store.begin(manifest, projection)
-        vectors = store.vectors(_write(store, manifest, data, vectors_of))
-    return Index(model, projection, report("examples", vectors))
+    is_written = batches is not None and not (manifest and manifest.complete)
+    with store.locked() if store and is_written else contextlib.nullcontext():
+        if store and is_written:
+            manifest = store.manifest()  # Another writer may have gone on before the lock was ours.
+        if manifest and not fisher:
+            model = Model(loss_fn, params, Keywords.of(options), manifest.leaves)
+        else:
+            model = _fisher.bind(loss_fn, params, fisher, Keywords.of(options))
+        if manifest:
+            model.require(f"The index at {path}", manifest.parameters, manifest.leaves, _FIX)
+            if size not in (None, manifest.size):
+                raise ValueError(
+                    f"size={size}, but the index at {path} has {manifest.size}. {_FIX}"
+                )
+        if batches is not None:
+            return _build(model, model.data(batches), fisher, size, store, manifest)
+    if not (store and manifest and manifest.complete):
+        state = f"is unfinished, at {manifest.examples} examples" if manifest else "is not there"
+        raise ValueError(f"batches is None, but the index at path={path} {state}. Pass them.")
+    if fisher:
+        raise ValueError("fisher has no use when batches is None. Leave it out.")
+    return Index(model, store.projection(manifest), store.vectors(manifest))

@@ -1,7 +1,11 @@
-"""Scores of examples and of tokens: inner products of gradients through the inverse curvature."""
+"""Scores of examples and of tokens: inner products of gradients through the inverse curvature.
+
+The last function judges scores against retraining.
+"""
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,22 +13,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_sam._base import checks, skeletons, trees
+from optax_sam._base import checks, compiled, trees
 from optax_sam._base.trees import PyTree
+from optax_sam._batching.data_set import DataSet
+from optax_sam._loss.batch import count_examples
 from optax_sam.attribution import _data, _fisher
-from optax_sam.attribution._data import Batch, DataSet
+from optax_sam.attribution._curvature import Hessian, as_rows
+from optax_sam.attribution._data import Passes, WeightedBatch
 from optax_sam.attribution._fisher import Fisher
-from optax_sam.attribution._model import Arrays, Model, Options, warn_not_finite
-from optax_sam.attribution._preconditioner import Preconditioner, precondition
+from optax_sam.attribution._model import Arrays, Keywords, Model, warn_not_finite
+from optax_sam.attribution._preconditioner import Preconditioner, precondition, unflat
 
 _QUERY_BYTES = 2**30  # Queries beyond this take another pass over the data.
 _ENSEMBLE_RISE = 0.12  # The share by which an ensemble's noise raises the loss.
 
 
-def as_queries(queries: PyTree) -> Batch:
-    if not (size := _data.count_examples("queries", queries)):
-        raise ValueError("queries holds no example. Pass a batch of at least one.")
-    return Batch(queries, np.ones(size), size)
+def read_queries(measure: Model, batches: list[PyTree]) -> Iterator[WeightedBatch]:
+    data_set = DataSet(batches, progress=False)
+    return Passes(data_set, measure.losses, measure.parameters).read("Queries")
 
 
 def report(what: str, rows: np.ndarray) -> np.ndarray:
@@ -37,28 +43,59 @@ def _gradient(_: None, grads: Arrays, norm: jax.Array) -> tuple[None, Arrays]:
     return None, grads
 
 
+def _in_stacks(queries: list[PyTree], most: int) -> tuple[list[PyTree], int, int]:
+    """The batches cut so that none spans two stacks, the stacks' width, and the queries' count."""
+    sizes = [count_examples({"queries": batch}) for batch in queries]
+    width = math.ceil(sum(sizes) / math.ceil(sum(sizes) / max(most, 1)))
+    pieces = [
+        _data.take(batch, slice(max(start, 0), start + width))
+        for batch, size, end in zip(queries, sizes, np.cumsum(sizes), strict=True)
+        for start in range(-((end - size) % width), size, width)
+    ]
+    return pieces, width, sum(sizes)
+
+
 def _directions(
-    measure: Model, fitted: Fisher, queries: Batch
+    model: Model, measure: Model, data: Passes, queries: list[PyTree], fitted: Fisher
 ) -> Iterator[tuple[Arrays, np.ndarray]]:
-    """For as many queries at a time as fit: their preconditioned gradients, and for each real
-    query the factor of its scores, which is NaN if its gradient is not finite."""
-    passes = math.ceil(queries.size / max(1, _QUERY_BYTES // trees.size_in_bytes(measure.arrays)))
-    width, left_out = math.ceil(queries.size / passes), []
-    for start in range(0, queries.size, width):
-        some = as_queries(_data.take(queries.data, slice(start, start + width)))
-        _, grads, some = measure.map(_gradient, None, _data.padded(some, width))
-        left_out += (start + np.flatnonzero(np.isnan(some.weights))).tolist()
-        stack = {name: np.zeros((width, *x.shape[1:]), x.dtype) for name, x in grads.items()}
-        for q in range(some.size):
+    """For as many queries at a time as fit in memory: the inverse curvature times their gradients,
+    and for each query the factor of its scores, which is NaN if its gradient is not finite."""
+    by, scale, hessian = jax.device_put(fitted._preconditioner), fitted._scale, None
+    if fitted._solved_on and fitted._solved_on[0] == data.checksum:
+        scale, hessian = 1 / fitted._solved_on[1], Hessian(model, data, *fitted._solved_on[2])
+    else:
+        _fisher.warn_if_approximate(fitted)
+    copies = 8 if hessian else 1
+    most = _QUERY_BYTES // (copies * trees.size_in_bytes(measure.arrays))
+    pieces, width, count = _in_stacks(queries, most)
+    stack: Arrays = {}
+    factors = np.zeros(count, measure.dtype)
+    for batch in read_queries(measure, pieces):
+        _, grads, batch = measure.map(_gradient, None, batch)
+        first, end = batch.start % width, batch.start + batch.size
+        factors[batch.start : end] = scale * batch.weights
+        stack = stack or {
+            name: np.zeros((width, *x.shape[1:]), x.dtype) for name, x in grads.items()
+        }
+        for q in range(batch.size):
             one = {name: x[q] for name, x in grads.items()}
-            for name, x in precondition(fitted._preconditioner, one).items():
-                stack[name][q] = x
+            for name, x in (one if hessian else precondition(by, one)).items():
+                stack[name][first + q] = x
         del grads, one
+        if end % width and end < count:
+            continue
+        if hessian:
+            rows, is_good = hessian.solve(as_rows(stack), by)
+            stack = unflat(rows, measure.arrays)
+            if not is_good:
+                message = "The solve with the Hessian did not converge. Add a penalty to loss_fn."
+                warnings.warn(message, RuntimeWarning, stacklevel=4)
+        # Popping frees each leaf as soon as the device has it, and leaves the stack empty.
         yield (
             {name: jax.device_put(stack.pop(name)) for name in list(stack)},
-            fitted._scale * some.weights,
+            factors[batch.start - first : end],
         )
-    warn_not_finite("queries", left_out, "Their scores are NaN.")
+    warn_not_finite("queries", np.flatnonzero(np.isnan(factors)).tolist(), "Their scores are NaN.")
 
 
 def _products(directions: Arrays, grads: Arrays, norm: jax.Array) -> tuple[None, Any]:
@@ -69,9 +106,11 @@ def _squared_norm(by: Preconditioner, grads: Arrays, norm: jax.Array) -> tuple[N
     return None, by.squared_norm(grads)[None]
 
 
-def _scores(model: Model, measure: Model, data: DataSet, queries: Batch, fitted: Fisher) -> Any:
+def _scores(
+    model: Model, measure: Model, data: Passes, queries: list[PyTree], fitted: Fisher
+) -> Any:
     columns = []
-    for directions, factors in _directions(measure, fitted, queries):
+    for directions, factors in _directions(model, measure, data, queries, fitted):
         rows = [model.weighted_rows(_products, directions, x) for x in data.read("Scoring")]
         products = np.concatenate(rows)
         columns.append(products[:, : len(factors)] * factors)
@@ -81,11 +120,18 @@ def _scores(model: Model, measure: Model, data: DataSet, queries: Batch, fitted:
 
 
 def _ensemble_scores(
-    model: Model, measure: Model, data: DataSet, queries: Batch, fitted: Fisher | None, copies: int
+    model: Model,
+    measure: Model,
+    data: Passes,
+    queries: list[PyTree],
+    fitted: Fisher | None,
+    copies: int,
 ) -> np.ndarray:
-    settings = () if fitted is None else (fitted.damping, fitted.max_side)
-    fitted, landscape = _fisher.fit(model, data, *settings)
+    damping, max_side = (fitted.damping, fitted.max_side) if fitted else (None, _fisher.MAX_SIDE)
+    fitted, sample = _fisher.fit(model, data, damping, max_side)
     total, rng = _scores(model, measure, data, queries, fitted), np.random.default_rng(0)
+    if copies == 1 or fitted._is_convex:  # Retraining would land on the same parameters.
+        return total
     spreads = {name: np.std(np.asarray(x)) for name, x in model.arrays.items()}
     for copy in range(1, copies):
         if copy % 2:  # Opposite pairs cancel the noise's first-order effect.
@@ -93,10 +139,10 @@ def _ensemble_scores(
                 name: spread * rng.standard_normal(model.arrays[name].shape, np.float32)
                 for name, spread in spreads.items()
             }
-            curvature = landscape.curvature(noise, _ENSEMBLE_RISE, 0.2) or math.inf
-        step = (-1) ** copy * math.sqrt(2 * _ENSEMBLE_RISE * landscape.height / curvature)
+            curvature = sample.curvature(noise, _ENSEMBLE_RISE, 0.2) or math.inf
+        step = (-1) ** copy * math.sqrt(2 * _ENSEMBLE_RISE * sample.height / curvature)
         moved = model.moved(noise, step)
-        fitted, _ = _fisher.fit(moved, data, *settings)
+        fitted, _ = _fisher.fit(moved, data, damping or _fisher.DAMPING, max_side)
         total += _scores(moved, measure.moved(noise, step), data, queries, fitted)
     return total / copies
 
@@ -119,15 +165,15 @@ def influence(
 
     Args:
         loss_fn: The ordinary batch loss, `loss_fn(params, batch)`, without dropout.
-        params: The trained parameters, or an NNX model.
+        params: The trained parameters, or an NNX or Keras model.
         batches: The examples to score, as a collection of batches.
-        queries: One batch, whose examples are to be explained.
+        queries: The examples to explain: one batch, or a list of them.
         measure_fn: What to explain: a mean over a batch, called like the loss, its default.
         fisher: The fitted curvature, whose examples are the \(N\). By default it is fitted on
             `batches`.
         ensemble: Averages over this many copies of the model, all but one with noise in their
             parameters, as retraining would leave. Each is fitted anew on `batches`, so `fisher`
-            gives only the settings. Try 5.
+            gives only the settings. Try 5. At a convex minimum, the copies are all the same.
         **options: As in `fisher`.
 
     Returns:
@@ -150,9 +196,10 @@ def influence(
         Functions](https://arxiv.org/abs/1703.04730), 2017.
     """
     checks.static_count("ensemble", ensemble, "ensemble=5")
-    model = _fisher.bind(loss_fn, params, fisher, Options.of(options))
-    measure, data, asked = model.measuring(measure_fn), model.data(batches), as_queries(queries)
-    measure.check(asked)
+    model = _fisher.bind(loss_fn, params, fisher, Keywords.of(options))
+    measure, data = model.measuring(measure_fn), model.data(batches)
+    asked = measure.queries(queries, like=data.first().data)
+    _fisher.require_own_loss(fisher, model)
     if fisher is None or ensemble > 1:
         return _ensemble_scores(model, measure, data, asked, fisher, ensemble)
     return _scores(model, measure, data, asked, fisher)
@@ -183,10 +230,12 @@ def self_influence(
         >>> int(attribution.self_influence(loss_fn, np.zeros(1), batches).argmax())
         0
     """
-    model = _fisher.bind(loss_fn, params, fisher, Options.of(options))
+    model = _fisher.bind(loss_fn, params, fisher, Keywords.of(options))
     data = model.data(batches)
+    _fisher.require_own_loss(fisher, model)
     fisher = fisher or _fisher.fit(model, data)[0]
-    by = fisher._preconditioner
+    _fisher.warn_if_approximate(fisher)
+    by = jax.device_put(fisher._preconditioner)
     rows = [model.weighted_rows(_squared_norm, by, batch) for batch in data.read("Scoring")]
     return fisher._scale * report("examples", np.concatenate(rows))[:, 0]
 
@@ -228,9 +277,9 @@ def token_influence(
     Args:
         losses_fn: Called like the loss, and returns an array of losses with a row for each
             example.
-        params: The trained parameters, or an NNX model.
+        params: The trained parameters, or an NNX or Keras model.
         batch: One batch of training examples.
-        queries: One batch, whose examples are to be explained.
+        queries: The examples to explain: one batch, or a list of them.
         measure_fn: What to explain. By default, the mean of `losses_fn`.
         fisher: The curvature, fitted on the training set. By default `batch` is taken for the
             training set, and the mean of `losses_fn` for its loss.
@@ -250,25 +299,26 @@ def token_influence(
         [[-4.0, -2.0], [1.0, 5.0]]
     """
     checks.function("losses_fn", losses_fn, "losses_fn(params, batch)")
-    settings = Options.of(options)
+    settings = Keywords.of(options)
 
     def loss_fn(*args: Any) -> jax.Array:
         output = losses_fn(*args)
         return jnp.mean(checks.without_aux(output) if settings.has_aux else output)
 
     model = _fisher.bind(loss_fn, params, fisher, settings)
-    measure, asked = model.measuring(measure_fn), as_queries(queries)
-    measure.check(asked)
-    size = _data.count_examples("batch", batch)
+    measure, size = model.measuring(measure_fn), count_examples({"batch": batch})
     width = settings.microbatch_size or size
     parts = [_data.take(batch, slice(i, i + width)) for i in range(0, size, width or 1)]
-    data = model.data([batch] if width >= size else parts)
+    data, asked = model.data([batch] if width >= size else parts), measure.queries(queries, batch)
+    entries = model.measuring(losses_fn).trace(batch).size
+    _fisher.require_own_loss(fisher, model, entries // size if settings.keep_batch_dim else entries)
+    fisher = fisher or _fisher.fit(model, data)[0]
     derivatives = jax.jit(
         functools.partial(_derivatives, model.measuring(losses_fn)), static_argnums=0
     )
 
-    def of_batch(directions: Arrays, batch: Batch) -> np.ndarray:
-        skeleton, arrays = skeletons.split(batch.data)
+    def of_batch(directions: Arrays, batch: WeightedBatch) -> np.ndarray:
+        skeleton, arrays = compiled.split(batch.data)
         rows = np.asarray(derivatives(skeleton, model.arrays, model.fixed, directions, arrays))
         if rows.ndim < 2 or len(rows) != len(batch.weights):
             raise ValueError(
@@ -280,10 +330,70 @@ def token_influence(
         return np.where(weights > 0, rows * weights, 0)[: batch.size]
 
     columns, missing = [], np.zeros(size, bool)
-    for directions, factors in _directions(measure, fisher or _fisher.fit(model, data)[0], asked):
+    for directions, factors in _directions(model, measure, data, asked, fisher):
         rows = np.concatenate([of_batch(directions, x) for x in data.read("Scoring tokens")])
         missing |= np.isnan(rows).reshape(size, -1).any(axis=1)
         columns.append(rows[..., : len(factors)] * factors)
         del directions
     warn_not_finite("examples", np.flatnonzero(missing).tolist(), "Their scores hold NaN.")
     return np.concatenate(columns, axis=-1)
+
+
+def _centered_ranks(x: np.ndarray) -> np.ndarray:
+    """Each column's ranks, with ties sharing their mean."""
+    ranks = [
+        np.searchsorted(ordered, column, "left") + np.searchsorted(ordered, column, "right")
+        for column, ordered in zip(x.T, np.sort(x.T), strict=True)
+    ]
+    return (np.transpose(ranks) - len(x)) / 2
+
+
+def datamodeling_score(scores: Any, subsets: Any, outcomes: Any) -> float:
+    """The linear datamodeling score: 1 if scores order retrained models rightly, 0 by chance.
+
+    A subset's predicted measure falls by the scores of its members. The result is Spearman's
+    correlation between predictions and outcomes, averaged over the queries whose outcomes vary.
+
+    Args:
+        scores: An `(examples, queries)` array, as from `influence`.
+        subsets: A boolean `(subsets, examples)` array, true where a model was trained on an
+            example.
+        outcomes: A `(subsets, queries)` array of the measure after training on each subset.
+
+    Examples:
+        >>> from optax_sam import attribution
+        >>> scores, subsets = [[2.0], [-1.0]], [[True, False], [False, True], [True, True]]
+        >>> attribution.datamodeling_score(scores, subsets, outcomes=[[0.1], [0.9], [0.4]])
+        1.0
+
+    References:
+        Park et al., [TRAK: Attributing Model Behavior at Scale](https://arxiv.org/abs/2303.14186),
+        2023.
+    """
+    scores, subsets, outcomes = (np.asarray(x, float) for x in (scores, subsets, outcomes))
+    if not (
+        scores.ndim == subsets.ndim == 2
+        and subsets.shape[1] == len(scores)
+        and outcomes.shape == (len(subsets), scores.shape[1])
+    ):
+        raise ValueError(
+            "scores, subsets and outcomes must have the shapes (examples, queries), (subsets, "
+            f"examples) and (subsets, queries), got {scores.shape}, {subsets.shape} and "
+            f"{outcomes.shape}."
+        )
+    if not np.isin(subsets, (0, 1)).all():
+        raise ValueError(
+            f"subsets must be boolean, but has values from {subsets.min():g} to {subsets.max():g}. "
+            "For a subset's example numbers, pass np.isin(np.arange(len(scores)), numbers)."
+        )
+    for name, x in (("scores", scores), ("outcomes", outcomes)):
+        if missing := np.sum(~np.isfinite(x)):
+            raise ValueError(
+                f"{name} has {missing} entries that are not finite. Drop their rows or columns."
+            )
+    varies = (outcomes != outcomes[:1]).any(axis=0)
+    if not varies.any():
+        raise ValueError("outcomes is the same for every subset. Retrain on several subsets.")
+    predicted, real = (_centered_ranks(x[:, varies]) for x in (-subsets @ scores, outcomes))
+    spread = np.sqrt(np.sum(predicted**2, axis=0) * np.sum(real**2, axis=0))
+    return float(np.mean(np.sum(predicted * real, axis=0) / np.where(spread > 0, spread, 1)))

@@ -1,6 +1,7 @@
 """How to see each leaf as a stack of matrices, read from the products that the loss takes.
 
 Every layout gives valid scores. A good one puts inputs on one side and outputs on the other.
+A pickled `Fisher` names this module and `Layout`, so they cannot move.
 """
 
 import dataclasses

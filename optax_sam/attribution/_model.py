@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import hashlib
+import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -13,22 +14,26 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_sam._base import checks, leaves, nnx_models, skeletons, trees
+from optax_sam._base import checks, compiled, flow, jaxprs, leaves, models, trees
 from optax_sam._base.trees import PyTree
+from optax_sam._batching.data_set import DataSet
+from optax_sam._loss.batch import count_examples, has_rows, require_splittable
 from optax_sam._loss.call import Call
-from optax_sam._loss.settings import Settings
+from optax_sam._loss.settings import Reduction, Settings, check_reduction
 from optax_sam._per_example import examples
 from optax_sam._per_example.mapping import per_example_map
 from optax_sam.attribution import _data
-from optax_sam.attribution._data import Batch, DataSet
+from optax_sam.attribution._data import Passes, WeightedBatch
 
 Arrays = dict[str, Any]
 # From operands, one example's gradient and its norm: what to average, and what to stack.
 Function = Callable[[Any, Arrays, jax.Array], tuple[PyTree, PyTree]]
 
+_DRAWS = frozenset({"random_bits", "random_gamma", "rng_bit_generator", "threefry2x32"})
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
+class Keywords:
     """The keywords that every function takes; `fisher` describes them."""
 
     mask: leaves.Mask = None
@@ -37,12 +42,13 @@ class Options:
     batch_argnums: int | Sequence[int] | None = None
     microbatch_size: int | None = None
     example_weights: Callable[[Any], Any] | None = None
+    reduction: Reduction = None
     keep_batch_dim: bool = True
     factored: bool = True
     progress: bool | None = None
 
     @classmethod
-    def of(cls, keywords: dict[str, Any]) -> "Options":
+    def of(cls, keywords: dict[str, Any]) -> "Keywords":
         known = [field.name for field in dataclasses.fields(cls)]
         if unknown := sorted(keywords.keys() - set(known)):
             raise TypeError(
@@ -66,6 +72,7 @@ class Options:
         if self.example_weights is not None:
             checks.function("example_weights", self.example_weights, "lambda batch: batch['real']")
         leaves.check_mask(self.mask)
+        check_reduction(self.reduction)
         if not self.positions or self.positions != list(range(1, len(self.positions) + 1)):
             raise ValueError(
                 f"batch_argnums must name the arguments after params in order, got "
@@ -91,6 +98,41 @@ def warn_not_finite(what: str, numbers: Sequence[int], outcome: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
+def _as_tree(params: Any, wrt: Any) -> tuple[PyTree, PyTree, Callable[..., Any]]:
+    """All of a model's variables, those that are trained, and `apply(fn, variables, *args)`, which
+    calls `fn` on the model with these variables and leaves the user's own as it is."""
+    keras = sys.modules.get("keras")  # Whoever holds a Keras model has imported it.
+    if keras is not None and isinstance(params, keras.Layer):
+        if wrt is not None:
+            raise TypeError(f"wrt={wrt!r} is for NNX. In Keras, set a layer's trainable=False.")
+        if keras.config.backend() != "jax" or not params.trainable_weights:
+            raise ValueError(
+                f"params is a Keras model on the {keras.config.backend()} backend, with "
+                f"{len(params.trainable_weights)} trainable weights. Set KERAS_BACKEND=jax, build "
+                "the model, and leave a layer trainable."
+            )
+        weights = params.weights
+
+        def apply_keras(fn: Callable[..., Any], values: list[Any], *args: Any) -> Any:
+            with keras.StatelessScope(list(zip(weights, values, strict=True)), collect_losses=True):
+                return fn(params, *args)
+
+        trained = [x.value if x.trainable else None for x in weights]
+        return [x.value for x in weights], trained, apply_keras
+    split = models.split(params, wrt)
+    return split.whole, split.params, lambda fn, whole, *args: fn(split.rebuild(whole), *args)
+
+
+def _mark_shared_noise(equation: jaxprs.Equation, marks: Sequence[flow.Marks]) -> flow.Marks | None:
+    """Marks with its equation each random draw whose key does not come from the examples."""
+    if equation.params.get("name") == "_bernoulli":
+        kept: jaxprs.Atom = equation.invars[1]
+        if jaxprs.is_literal(kept) and kept.val in (0, 1):  # Dropout at the rate 0 is off.
+            return flow.UNMARKED
+    is_shared = equation.primitive.name in _DRAWS and "examples" not in marks[0]
+    return flow.mark(equation) if is_shared else None
+
+
 class Model:
     """`arrays` holds the leaves that count: real, and in float32 at least."""
 
@@ -98,18 +140,13 @@ class Model:
         self,
         loss_fn: Callable[..., Any],
         params: PyTree,
-        options: Options,
+        options: Keywords,
         names: Collection[str] | None = None,
     ) -> None:
         """`names` are the leaves that counted in an earlier fit."""
         checks.function("loss_fn", loss_fn, "loss_fn(params, batch)")
-        self._loss_fn, self.options, self._graph, trained = loss_fn, options, None, params
-        if nnx_models.is_model(params):
-            nnx = nnx_models.library()
-            self._graph, trained, rest = nnx_models.split(params, options.wrt)
-            params, trained = nnx.as_pure(nnx.merge_state(trained, rest)), nnx.as_pure(trained)
-        else:
-            nnx_models.reject_filter(options.wrt, params)
+        self._loss_fn, self._name, self.options = loss_fn, "loss_fn", options
+        params, trained, self._apply = _as_tree(params, options.wrt)
         self._leaves, self._structure = _named(params), jax.tree.structure(params)
         if any(map(checks.is_traced, self._leaves.values())):
             raise TypeError("params is traced. Attribution compiles itself: call it outside jit.")
@@ -129,6 +166,7 @@ class Model:
         self.not_floating = [
             n for n in _named(trained) if n not in floating and n in self.fixed and others[n].ndim
         ]
+        self.parameters = sum(x.size for x in (self.arrays | self.fixed).values())
         self._compile()
 
     def _compile(self) -> None:
@@ -165,15 +203,29 @@ class Model:
             return self
         checks.function("measure_fn", measure_fn, "measure_fn(params, queries)")
         model = copy.copy(self)
-        model._loss_fn = measure_fn
+        model._loss_fn, model._name = measure_fn, "measure_fn"
         model._compile()
         return model
 
-    def data(self, batches: Iterable[PyTree]) -> DataSet:
+    def widened(self) -> "Model":
+        """The model with its half-precision leaves left in float32, for second derivatives."""
+        dtypes = {name: trees.wide_dtype(dtype) for name, dtype in self.dtypes.items()}
+        if dtypes == self.dtypes:
+            return self
+        model = copy.copy(self)
+        model.dtypes = dtypes
+        model._compile()
+        return model
+
+    def data(self, batches: Iterable[PyTree]) -> Passes:
+        """The training data, in which an example weighs by its tokens under a token mean."""
+        options = self.options
+
         def loss_fn(params: Any, data: PyTree) -> Any:
             return self.call(params[0], params[1], data)
 
-        settings = Settings("attribution", loss_fn, keep_batch_dim=self.options.keep_batch_dim)
+        reading: Any = {"keep_batch_dim": options.keep_batch_dim, "reduction": options.reduction}
+        settings = Settings("attribution", loss_fn, **reading)
 
         @functools.partial(jax.jit, static_argnums=0)
         def weights(skeleton: Any, arrays: Any, params: Any) -> jax.Array | None:
@@ -181,9 +233,57 @@ class Model:
             return examples.bind(settings, call).loss.weights
 
         def token_counts(data: PyTree) -> jax.Array | None:
-            return weights(*skeletons.split(data), (self.arrays, self.fixed))
+            is_given = options.example_weights is not None
+            return None if is_given else weights(*compiled.split(data), (self.arrays, self.fixed))
 
-        return DataSet(batches, self.options.example_weights, token_counts, self.options.progress)
+        data_set = DataSet(batches, options.example_weights, options.progress)
+        passes = Passes(data_set, self.losses, self.parameters, token_counts)
+        self._check(next(iter(data_set))[0])
+        return passes
+
+    def queries(self, queries: Any, like: PyTree = None) -> list[PyTree]:
+        """The batches in `queries`, once the function has been checked on them as a measure."""
+        batches = _data.query_batches(queries, like, self.trace)
+        self._check(batches[0])
+        return batches
+
+    def trace(self, data: PyTree) -> jax.ShapeDtypeStruct:
+        return jax.eval_shape(self.on(data), self.arrays)
+
+    def _check(self, data: PyTree) -> None:
+        """Traces the function on a batch, so that a mistake shows before the fit."""
+        require_splittable({"the batch": data}, count_examples({"the batch": data}))
+        skeleton, given = compiled.split(data)
+
+        def differentiate(given: Any, cotangent: Any, arrays: Arrays, fixed: Arrays) -> Any:
+            rows = [x[0] if x.ndim and not self.options.keep_batch_dim else x for x in given]
+
+            def loss_fn(arrays: Arrays) -> Any:
+                checks.scalar_loss(
+                    self._name, loss := self.call(arrays, fixed, skeleton.fill(rows))
+                )
+                return jnp.asarray(loss, self.dtype)
+
+            loss, backward = jax.vjp(loss_fn, arrays)
+            return loss, backward(cotangent)
+
+        program, _ = jaxprs.trace(differentiate, given, self.dtype.type(1), self.arrays, self.fixed)
+        marks = [flow.mark("examples") if has_rows(x) else flow.UNMARKED for x in given]
+        marks += [flow.mark("cotangent")] + [flow.UNMARKED] * (len(self.arrays) + len(self.fixed))
+        loss, *grads = flow.follow(program, marks, _mark_shared_noise)
+        if any(isinstance(mark, jaxprs.Equation) for mark in loss):
+            raise ValueError(
+                f"{self._name} draws random numbers, so the scores would be those of one dropout "
+                "mask. Turn dropout off: model.eval() in NNX, deterministic=True in Linen, "
+                "training=False in Keras. If the noise belongs to the loss, draw it beforehand, "
+                "or give each example a key in the batch."
+            )
+        if "cotangent" not in flow.union(grads):
+            raise ValueError(
+                f"{self._name} has no gradient in the leaves that count, so every score would be "
+                "0. Compute it from its first argument, and in place of an accuracy or an argmax "
+                "use a smooth measure, such as the loss or the margin of the right class."
+            )
 
     def call(self, arrays: Arrays, fixed: Arrays, data: PyTree) -> Any:
         """What the user's function returns, without its aux."""
@@ -195,22 +295,15 @@ class Model:
                 parts = arrays[f"{name}.real"], arrays[f"{name}.imag"]
                 values[name] = jax.lax.complex(*parts).astype(dtype)
         params = jax.tree.unflatten(self._structure, values.values())
-        if self._graph is not None:
-            params = nnx_models.rebuild(self._graph, params)
         arguments = data if len(self.options.positions) > 1 else (data,)
-        output = self._loss_fn(params, *arguments)
+        output = self._apply(self._loss_fn, params, *arguments)
         return checks.without_aux(output) if self.options.has_aux else output
 
-    def on(self, batch: Batch) -> Callable[[Arrays], Any]:
+    def on(self, data: PyTree) -> Callable[[Arrays], Any]:
         """The function of `arrays` alone, for tracing."""
-        data = batch.data if self.options.keep_batch_dim else _data.take(batch.data, 0)
+        data = data if self.options.keep_batch_dim else _data.take(data, 0)
         data = jax.tree.map(lambda x: jnp.asarray(x) if checks.is_array(x) else x, data)
         return lambda arrays: self.call(arrays, self.fixed, data)
-
-    def check(self, queries: Batch) -> None:
-        """Traces the measure, so that a mistake shows before the fit and not after it."""
-        measure_fn = self.on(queries)
-        jax.eval_shape(lambda x: checks.scalar_loss("measure_fn", measure_fn(x)), self.arrays)
 
     def _traced_map(
         self, fn: Function | None, skeleton: Any, params: Any, operands: Any, batch: Any
@@ -233,23 +326,30 @@ class Model:
             has_aux=True,
             microbatch_size=self.options.microbatch_size,
             example_weights=lambda batch: batch[1],
+            # The losses alone are cheap to compile without the analysis, which the gradients get.
+            reduction=self.options.reduction if fn else "mean",
             keep_batch_dim=self.options.keep_batch_dim,
             factored=self.options.factored and fn is not None,
         )(params, (skeleton.fill(batch[0]), batch[1]))
 
-    def _run(self, fn: Function | None, operands: Any, batch: Batch) -> Any:
-        skeleton, arrays = skeletons.split(batch.data)
+    def _run(self, fn: Function | None, operands: Any, batch: WeightedBatch) -> Any:
+        skeleton, arrays = compiled.split(batch.data)
         weighted = arrays, batch.weights.astype(self.dtype)
         return self._map(fn, skeleton, (self.arrays, self.fixed), operands, weighted)
 
-    def losses(self, batch: Batch) -> np.ndarray:
+    def losses(self, batch: WeightedBatch) -> np.ndarray:
+        """The loss of each row, and 0 where its weight is."""
         return np.asarray(self._run(None, None, batch)[1], float)
 
-    def map(self, fn: Function, operands: Any, batch: Batch) -> tuple[PyTree, PyTree, Batch]:
+    def map(
+        self, fn: Function, operands: Any, batch: WeightedBatch
+    ) -> tuple[PyTree, PyTree, WeightedBatch]:
         """`fn`'s mean and rows over the examples whose gradients are finite, and a batch in which
         the others' weights are NaN."""
         (mean, (rows, norms)), _ = self._run(fn, operands, batch)
         finite = np.isfinite(np.asarray(norms))
+        if not finite.all() and batch.shorter is not None:  # The added padding may be to blame.
+            return self.map(fn, operands, batch._replace(data=batch.shorter, shorter=None))
         if not finite.all():
             (mean, (rows, _)), _ = self._run(
                 fn, operands, batch._replace(weights=batch.weights * finite)
@@ -258,7 +358,7 @@ class Model:
         weights = np.where(finite, batch.weights, np.nan)[: batch.size].astype(self.dtype)
         return mean, rows, batch._replace(weights=weights)
 
-    def weighted_rows(self, fn: Function, operands: Any, batch: Batch) -> np.ndarray:
+    def weighted_rows(self, fn: Function, operands: Any, batch: WeightedBatch) -> np.ndarray:
         """Each example's vector times its weight, or NaN if its gradient is not finite."""
         _, rows, batch = self.map(fn, operands, batch)
         return rows * batch.weights[:, None]

@@ -1,4 +1,7 @@
-"""The fitted inverse curvature, as a function of a gradient."""
+"""The fitted inverse curvature, as a function of a gradient.
+
+A pickled `Fisher` names this module, `Basis` and `Preconditioner`, so they cannot move.
+"""
 
 from typing import Any, NamedTuple
 
@@ -48,6 +51,16 @@ def offsets(arrays: Arrays) -> dict[str, int]:
     return dict(zip(names, np.cumsum([0, *(arrays[n].size for n in names)]).tolist(), strict=False))
 
 
+def unflat(vector: Any, like: Arrays) -> Arrays:
+    """The inverse of `flat`. A stack of vectors gives arrays with a leading axis."""
+    return {
+        name: vector[..., start : start + like[name].size].reshape(
+            vector.shape[:-1] + like[name].shape
+        )
+        for name, start in offsets(like).items()
+    }
+
+
 def largest(arrays: Arrays, count: int) -> np.ndarray:
     """The positions in `flat(arrays)` of its largest entries, in rising order."""
     positions, values = [], []
@@ -77,10 +90,15 @@ class Preconditioner(NamedTuple):
         together = (self.mixing @ flat(z)[self.joint]) @ self.mixing
         alone = {name: x * self.gains[name] * self.gains[name] for name, x in z.items()}
         y = flat(alone).at[self.joint].set(together)
-        return {
-            name: self.bases[name].leaf(y[start : start + z[name].size].reshape(z[name].shape))
-            for name, start in offsets(z).items()
-        }
+        return {name: self.bases[name].leaf(x) for name, x in unflat(y, z).items()}
 
 
 precondition = jax.jit(Preconditioner.apply)
+
+
+class Projection(NamedTuple):
+    """Shortens a gradient to the few numbers that an index keeps."""
+
+    bases: dict[str, Basis]  # Each gives a small block of its leaf's coordinates.
+    positions: Any  # Of the chosen coordinates, in the flattened blocks.
+    matrix: np.ndarray  # From the chosen coordinates to the numbers.

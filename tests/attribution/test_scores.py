@@ -10,14 +10,10 @@ import numpy as np
 import optax
 import pytest
 from helpers import attribution_problems as problems
-from helpers.attribution_problems import cut, regression, rows, squares
+from helpers.attribution_problems import assert_close, cut, regression, rows, squares
 
 from optax_sam import attribution
 from optax_sam.attribution import _fisher, _influence
-
-
-def assert_close(actual, expected, tolerance=1e-3):
-    np.testing.assert_allclose(actual, expected, atol=tolerance * np.nanmax(np.abs(expected)))
 
 
 def errors(params, batch):
@@ -321,7 +317,7 @@ def test_sharded_batches_and_parameters(plain, kind, monkeypatch):
 
     def watched(self, fn, operands, batch):
         result = run(self, fn, operands, batch)
-        if len(batch.weights) == 16:
+        if fn and len(batch.weights) == 16:
             spread.append(result[0][1][1].sharding.shard_shape((16,)))
         return result
 
@@ -354,16 +350,18 @@ def test_other_conventions_and_leaves_that_do_not_count(plain):
     mask = {name: name != "frozen" for name in more}
     fisher = attribution.fisher(loss_fn, more, batches, mask=mask, microbatch_size=5, **options)
     assert str(fisher).splitlines() == [
-        "Fisher(leaves=3, examples=40), with these treated more coarsely:",
-        "  params['unused']: no example has a gradient for it",
-        "  params['order']: it is not floating, so it has no gradient",
+        "Fisher(leaves=3, examples=40)",
+        "  Uses the Hessian, since params is at a convex minimum.",
+        "  Treats params['unused'] more coarsely: no example has a gradient for it.",
+        "  Treats params['order'] more coarsely: it is not floating, so it has no gradient.",
     ]
     scores = attribution.influence(loss_fn, more, batches, queries, fisher=fisher, **options)
-    assert_close(scores, expected, 0.1)  # The unused parameters add a little damping.
+    assert_close(scores, expected)
 
 
 @pytest.mark.slow
-def test_a_leaf_whose_gradient_is_only_rounding_adds_no_noise():
+@pytest.mark.parametrize("damping", [None, 0.1])
+def test_a_leaf_whose_gradient_is_only_rounding_adds_no_noise(damping):
     rng = np.random.default_rng(0)
     train = {"x": rng.normal(size=(200, 3)), "y": rng.integers(3, size=200)}
     params = {"w": 0.1 * rng.normal(size=(3, 3)), "shift": rng.normal(size=3)}
@@ -372,11 +370,12 @@ def test_a_leaf_whose_gradient_is_only_rounding_adds_no_noise():
         logits = batch["x"] @ p["w"] + (batch["x"] @ p["shift"])[:, None]
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()
 
-    with_it, without = (
-        attribution.self_influence(loss_fn, params, [train], mask={"w": True, "shift": flag})
-        for flag in (True, False)
-    )
-    assert_close(with_it, without, 0.03)
+    def scores(mask):
+        fisher = attribution.fisher(loss_fn, params, [train], damping=damping, mask=mask)
+        return attribution.self_influence(loss_fn, params, [train], fisher=fisher)
+
+    with_it, without = scores(None), scores({"w": True, "shift": False})
+    assert_close(with_it, without, 0.03 if damping else 1e-3)
 
 
 @pytest.mark.slow
@@ -444,8 +443,13 @@ def test_nnx_and_equinox_models(plain, tmp_path):
 
 @pytest.mark.slow
 def test_an_ensemble_is_the_mean_over_copies_whose_loss_is_a_little_higher(plain, monkeypatch):
-    params, train, queries, _, expected = plain
+    params, train, queries, *_ = plain
     fit, copies = _fisher.fit, []
+
+    def influence(params, **options):
+        fisher = attribution.fisher(squares, params, [train], damping=0.1)
+        copies.clear()
+        return attribution.influence(squares, params, [train], queries, fisher=fisher, **options)
 
     def watched(model, *args):
         copies.append({name: model.arrays[f"params['{name}']"] for name in "wb"})
@@ -453,12 +457,11 @@ def test_an_ensemble_is_the_mean_over_copies_whose_loss_is_a_little_higher(plain
 
     with monkeypatch.context() as patch:
         patch.setattr(_fisher, "fit", watched)
-        scores = attribution.influence(squares, params, [train], queries, ensemble=3)
+        scores = influence(params, ensemble=3)
     rises = [squares(x, train) / squares(params, train) for x in copies]
     assert rises == pytest.approx([1, 1.12, 1.12], abs=1e-3)
     assert_close(copies[1]["w"] + copies[2]["w"], 2 * params["w"])
-    others = [attribution.influence(squares, x, [train], queries) for x in copies[1:]]
-    assert_close(scores, np.mean([expected, *others], axis=0))
+    assert_close(scores, np.mean([influence(x) for x in list(copies)], axis=0))
 
 
 @pytest.mark.slow
@@ -468,7 +471,7 @@ def test_losses_without_a_curvature(plain):
         scores = attribution.self_influence(lambda *x: -squares(*x), params, [train])
     assert (scores > 0).all()
     with pytest.raises(ValueError, match="no curvature to fit"):
-        attribution.fisher(lambda p, batch: batch["y"].mean(), params, [train])
+        attribution.fisher(lambda *x: 0 * squares(*x), params, [train])
     with pytest.raises(ValueError, match="No example has a finite gradient"):
         attribution.fisher(squares, params, [train | {"y": np.full(40, np.nan)}])
 
@@ -485,19 +488,25 @@ MISTAKES = {
     "read only once": lambda train: {"batches": iter([train])},
     "pass \\[batch\\]": lambda train: {"batches": train},
     "collection of batches": lambda train: {"batches": (train["x"], train["y"])},
-    "batches\\[0\\] must be one batch": lambda train: {"batches": [train | {"y": train["y"][1:]}]},
+    "share a leading example axis, but batches\\[0\\]": lambda train: {
+        "batches": [train | {"y": train["y"][1:]}]
+    },
     "no example of positive weight": lambda train: {"batches": []},
     "same order on every pass": lambda train: {"batches": Shuffled(train), "fisher": None},
-    "queries must be one batch": lambda train: {"queries": rows(train, 0) | {"z": np.ones(2)}},
+    "share a leading example axis, but queries": lambda train: {
+        "queries": rows(train, 0) | {"z": np.ones(2)}
+    },
     "queries holds no example": lambda train: {"queries": rows(train, np.s_[:0])},
     "measure_fn must return a real floating scalar": lambda train: {"measure_fn": errors},
     "other parameters": lambda train: {"params": {"w": np.ones(4), "b": 0.0}},
     "another mask": lambda train: {"mask": {"w": True, "b": False}},
+    "two passes differed": lambda train: {"batches": Shuffled(train)},
+    "reduction must be None": lambda train: {"reduction": "max"},
     "fisher must be a Fisher": lambda train: {"fisher": True},
     "damping= is not among the options": lambda train: {"damping": 0.1},
     "batch_argnums must name": lambda train: {"batch_argnums": 2},
     "ensemble must lie in": lambda train: {"ensemble": 0},
-    "none negative": lambda train: {"example_weights": lambda batch: batch["y"]},
+    "finite and not negative": lambda train: {"example_weights": lambda batch: batch["y"]},
 }
 
 

@@ -23,7 +23,7 @@ def assert_as_saved(scores, name):
 def test_a_pickled_fisher():
     fisher = pickle.loads((FORMAT_3 / "fisher.pickle").read_bytes())
     assert (fisher.examples, fisher.damping, fisher.max_side) == (40, 0.1, 6)
-    assert "params['table']: a side of 7" in str(fisher)
+    assert "covariance" in str(fisher) and "a side of 7" in fisher.coarse["params['table']"]
     problem = stored.network, PARAMS, BATCHES
     assert_as_saved(attribution.influence(*problem, QUERIES, fisher=fisher), "influence")
     assert_as_saved(attribution.self_influence(*problem, fisher=fisher), "self_influence")

@@ -3,6 +3,23 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def assert_close(actual, expected, tolerance=1e-3):
+    np.testing.assert_allclose(actual, expected, atol=tolerance * np.nanmax(np.abs(expected)))
+
+
+def assert_refits(scores, changes, least=0.98):
+    """Query by query, the scores must follow the changes after refitting, and have their size."""
+    correlations = [np.corrcoef(x, y)[0, 1] for x, y in zip(scores.T, changes.T, strict=True)]
+    sizes = np.linalg.norm(scores, axis=0) / np.linalg.norm(changes, axis=0)
+    correlation, size = np.median(correlations), np.median(sizes)
+    assert correlation > least and 0.8 < size < 1.2, f"{correlation=:.3f}, {size=:.3f}"
 
 
 def rows(batch, chosen):
