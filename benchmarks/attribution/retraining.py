@@ -20,7 +20,7 @@ def cached(path, compute):
     return pickle.loads(path.read_bytes())
 
 
-def _train(task, data, seed):
+def train(task, data, seed):
     first, shuffling, dropout = jax.random.split(jax.random.key(seed), 3)
     steps = len(data["y"]) // task.batch_size
     orders = jax.vmap(lambda key: jax.random.permutation(key, len(data["y"])))(
@@ -40,8 +40,8 @@ def _train(task, data, seed):
 
 
 def model(task, folder, seed=0):
-    train = jax.jit(functools.partial(_train, task))
-    return cached(folder / f"model{seed}.pickle", lambda: train(task.train, seed))
+    compiled = jax.jit(functools.partial(train, task))
+    return cached(folder / f"model{seed}.pickle", lambda: compiled(task.train, seed))
 
 
 def query_losses(task, params):
@@ -55,7 +55,7 @@ def outcomes(task, folder):
 
     @jax.jit
     def outcome(data, seeds):
-        return jax.lax.map(lambda seed: query_losses(task, _train(task, data, seed)), seeds).mean(0)
+        return jax.lax.map(lambda seed: query_losses(task, train(task, data, seed)), seeds).mean(0)
 
     results = []
     for i in trange(task.subsets, desc="Retraining", leave=False, disable=None):

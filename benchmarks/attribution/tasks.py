@@ -63,9 +63,25 @@ def _cross_entropy(logits, labels):
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
 
+def standardised(images):
+    return (images / np.float32(255) - 0.286) / 0.353
+
+
+def halved(images):
+    return images.reshape(-1, 14, 2, 14, 2, 1).mean((2, 4))
+
+
+def cnn_logits(params, x):
+    layout = "NHWC", "HWIO", "NHWC"
+    for layer in params[:-1]:
+        x = jax.lax.conv_general_dilated(x, layer["w"], (2, 2), "VALID", None, None, layout)
+        x = jax.nn.relu(x + layer["b"])
+    return _perceptron(params[-1:], x.reshape(len(x), -1))
+
+
 def _fashion(sources, size, prepare):
     return (
-        {"x": prepare((images[:count] / np.float32(255) - 0.286) / 0.353), "y": np.int32(y[:count])}
+        {"x": prepare(standardised(images[:count])), "y": np.int32(y[:count])}
         for (images, y), count in zip(
             idx.read_folder(sources.fashion), (size, QUERIES), strict=True
         )
@@ -92,13 +108,9 @@ def cnn(sources):
         return _layers(key, (4, 4, 1, 12), (3, 3, 12, 24), (96, 10))
 
     def loss_fn(params, batch, key=None):
-        x, layout = batch["x"], ("NHWC", "HWIO", "NHWC")
-        for layer in params[:-1]:
-            x = jax.lax.conv_general_dilated(x, layer["w"], (2, 2), "VALID", None, None, layout)
-            x = jax.nn.relu(x + layer["b"])
-        return _cross_entropy(_perceptron(params[-1:], x.reshape(len(x), -1)), batch["y"]).mean()
+        return _cross_entropy(cnn_logits(params, batch["x"]), batch["y"]).mean()
 
-    data = _fashion(sources, 2000, lambda x: x.reshape(-1, 14, 2, 14, 2, 1).mean((2, 4)))
+    data = _fashion(sources, 2000, halved)
     return Task(init, loss_fn, *data, optax.adamw(3e-3, weight_decay=0.01), 20, batch_size=50)
 
 

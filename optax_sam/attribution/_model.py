@@ -123,14 +123,21 @@ def _as_tree(params: Any, wrt: Any) -> tuple[PyTree, PyTree, Callable[..., Any]]
     return split.whole, split.params, lambda fn, whole, *args: fn(split.rebuild(whole), *args)
 
 
-def _mark_shared_noise(equation: jaxprs.Equation, marks: Sequence[flow.Marks]) -> flow.Marks | None:
-    """Marks with its equation each random draw whose key does not come from the examples."""
+def _mark_suspects(equation: jaxprs.Equation, marks: Sequence[flow.Marks]) -> flow.Marks | None:
+    """Marks as "noise" a random draw whose key does not come from the examples, and as "penalty" a
+    number that is added to theirs and depends on the parameters alone."""
+    name = equation.primitive.name
     if equation.params.get("name") == "_bernoulli":
         kept: jaxprs.Atom = equation.invars[1]
         if jaxprs.is_literal(kept) and kept.val in (0, 1):  # Dropout at the rate 0 is off.
             return flow.UNMARKED
-    is_shared = equation.primitive.name in _DRAWS and "examples" not in marks[0]
-    return flow.mark(equation) if is_shared else None
+    if name in _DRAWS and "examples" not in marks[0]:
+        return flow.mark("noise")
+    if name in ("add", "sub") and not jaxprs.shape(equation.outvars[0]) and {"params"} in marks:
+        return flow.union(marks) | flow.mark(
+            "penalty" if "examples" in flow.union(marks) else "params"
+        )
+    return None
 
 
 class Model:
@@ -238,7 +245,13 @@ class Model:
 
         data_set = DataSet(batches, options.example_weights, options.progress)
         passes = Passes(data_set, self.losses, self.parameters, token_counts)
-        self._check(next(iter(data_set))[0])
+        first, _ = next(iter(data_set))
+        if (
+            "penalty" in self._check(first)
+            and options.keep_batch_dim
+            and options.reduction != "mean"
+        ):
+            self._require_mean(first)
         return passes
 
     def queries(self, queries: Any, like: PyTree = None) -> list[PyTree]:
@@ -250,8 +263,25 @@ class Model:
     def trace(self, data: PyTree) -> jax.ShapeDtypeStruct:
         return jax.eval_shape(self.on(data), self.arrays)
 
-    def _check(self, data: PyTree) -> None:
-        """Traces the function on a batch, so that a mistake shows before the fit."""
+    def _require_mean(self, data: PyTree) -> None:
+        """In a sum, each example's loss would hold the whole penalty, and not its share of it."""
+        once, twice = (
+            jax.jit(self.on(_data.take(data, rows)))(self.arrays) for rows in ([0], [0, 0])
+        )
+        penalty, rounding = (
+            2 * float(once) - float(twice),
+            max(1e-3, 4 * jnp.finfo(once.dtype).eps) * abs(once),
+        )
+        if abs(twice - once) > rounding and abs(penalty) > rounding:
+            raise ValueError(
+                "loss_fn adds a penalty to a sum over the batch, so an example's share of it is "
+                "not known. Return losses.mean() + penalty / n, where n is the number of examples "
+                "that the sum ran over in training."
+            )
+
+    def _check(self, data: PyTree) -> flow.Marks:
+        """Traces the function on a batch, so that a mistake shows before the fit. Returns the
+        marks of its result."""
         require_splittable({"the batch": data}, count_examples({"the batch": data}))
         skeleton, given = compiled.split(data)
 
@@ -269,9 +299,10 @@ class Model:
 
         program, _ = jaxprs.trace(differentiate, given, self.dtype.type(1), self.arrays, self.fixed)
         marks = [flow.mark("examples") if has_rows(x) else flow.UNMARKED for x in given]
-        marks += [flow.mark("cotangent")] + [flow.UNMARKED] * (len(self.arrays) + len(self.fixed))
-        loss, *grads = flow.follow(program, marks, _mark_shared_noise)
-        if any(isinstance(mark, jaxprs.Equation) for mark in loss):
+        marks += [flow.mark("cotangent"), *[flow.mark("params")] * len(self.arrays)]
+        marks += [flow.UNMARKED] * len(self.fixed)
+        loss, *grads = flow.follow(program, marks, _mark_suspects)
+        if "noise" in loss:
             raise ValueError(
                 f"{self._name} draws random numbers, so the scores would be those of one dropout "
                 "mask. Turn dropout off: model.eval() in NNX, deterministic=True in Linen, "
@@ -284,6 +315,7 @@ class Model:
                 "0. Compute it from its first argument, and in place of an accuracy or an argmax "
                 "use a smooth measure, such as the loss or the margin of the right class."
             )
+        return loss
 
     def call(self, arrays: Arrays, fixed: Arrays, data: PyTree) -> Any:
         """What the user's function returns, without its aux."""

@@ -9,7 +9,7 @@ from helpers.attribution_problems import assert_close, cut, regression, rows, sl
 
 from optax_sam import attribution
 from optax_sam._batching.data_set import DataSet
-from optax_sam.attribution import _data, _influence
+from optax_sam.attribution import _data, _influence, _model
 
 PARAMS, TRAIN, QUERIES = regression(queries=7)
 KEY = jax.random.key(0)
@@ -143,6 +143,18 @@ def test_a_fisher_of_another_loss_is_refused(fisher, call):
         call(fisher=fisher)
 
 
+def test_a_penalty_is_refused_beside_a_sum_and_taken_beside_a_mean():
+    def read(reduce):
+        def loss_fn(params, batch):
+            return reduce(errors(params, batch) ** 2) + params["w"] @ params["w"]
+
+        return _model.Model(loss_fn, PARAMS, _model.Keywords()).data([TRAIN])
+
+    assert read(jnp.mean).size == 40
+    with pytest.raises(ValueError, match=r"losses\.mean\(\) \+ penalty / n"):
+        read(jnp.sum)
+
+
 def test_a_sample_has_its_share_of_sorted_and_of_interleaved_sources():
     numbers = np.arange(1000)
     passes = _data.Passes(DataSet(cut(numbers, 64), progress=False), None, 1)
@@ -182,7 +194,7 @@ def language_model(reduce):
 )
 def test_sentences_are_lengthened_only_if_their_losses_stay(padding, reduce, lengths):
     table = np.random.default_rng(0).normal(size=(7, 3))
-    model = attribution._model.Model(language_model(reduce), table, attribution._model.Keywords())
+    model = _model.Model(language_model(reduce), table, _model.Keywords())
     assert [x.data["x"].shape[1] for x in model.data(sentences(padding)).read("")] == lengths
 
 
