@@ -1,6 +1,6 @@
 """All knowledge of how JAX lays out traced programs, which differs between its releases."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -94,6 +94,60 @@ def scan_layout(equation: Equation) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
+def called(equation: Equation) -> tuple[Program, list[int]] | None:
+    """The program that an equation runs once, and the operands that it gets, if it is a call."""
+    positions = list(range(len(equation.invars)))
+    if equation.primitive.name == "custom_linear_solve":
+        lengths = equation.params["const_lengths"]
+        own = positions[lengths.matvec + lengths.vecmat :][: lengths.solve]
+        return program(equation.params["jaxprs"].solve), own + positions[sum(lengths) :]
+    if equation.primitive.name.startswith(("reduce", "scatter")):  # Their programs combine entries.
+        return None
+    outside = list(map(shape, [*equation.invars, *equation.outvars]))
+    for inner in inner_programs(equation):
+        if list(map(shape, [*inner.inputs, *inner.outputs])) == outside:
+            return inner, positions
+    return None
+
+
+def backward_rule(equation: Equation, positions: Sequence[int]) -> Program:
+    """The program from a call's operands and cotangents to the gradients of some operands."""
+
+    def pull_back(values: list[Any], cotangents: list[Any]) -> Any:
+        def call(*chosen: Any) -> list[Any]:
+            new = dict(zip(positions, chosen, strict=True))
+            results = bind(equation, [new.get(i, x) for i, x in enumerate(values)])
+            return [
+                x for x, atom in zip(results, equation.outvars, strict=True) if is_floating(atom)
+            ]
+
+        return jax.vjp(call, *(values[i] for i in positions))[1](cotangents)
+
+    types = [x.aval for x in equation.invars], [x.aval for x in equation.outvars if is_floating(x)]
+    with equation.ctx.manager:
+        return trace(pull_back, *types)[0]
+
+
+def counts(loop: Program, start: Atom, end: Atom) -> bool:
+    """Whether a loop's body adds 1 to a carry, as that of `fori_loop` does."""
+    makers = [e for e in loop.equations if e.outvars == [end] and e.primitive.name == "add"]
+    return any(a is start and is_literal(b) and b.val == 1 for a, b in (e.invars for e in makers))
+
+
+def shard_map_layout(equation: Equation) -> tuple[dict[Any, int], list[Any], list[Any]]:
+    """The mesh axes' sizes, and the mesh axes that cut each axis of each operand and result."""
+    params = equation.params
+    manual = params.get("newly_manual_axes", params.get("manual_axes"))
+    sizes = {name: size for name, size in params["mesh"].shape.items() if name in manual}
+
+    def names(spec: Any, atom: Atom) -> list[list[Any]]:
+        entries = [*spec, *[None] * (len(shape(atom)) - len(spec))]
+        return [[name for name in jax.tree.leaves(entry) if name in sizes] for entry in entries]
+
+    inputs = list(map(names, params["in_specs"], equation.invars))
+    return sizes, inputs, list(map(names, params["out_specs"], equation.outvars))
+
+
 def bind(equation: Equation, operands: Sequence[Any], **overrides: Any) -> list[Any]:
     """Runs one equation as it stands."""
     params = equation.primitive.get_bind_params({**equation.params, **overrides})
@@ -147,56 +201,6 @@ def prune(traced: Program) -> Program:
             kept.append(equation)
             needed.update(variables(equation.invars))
     return traced._replace(equations=kept[::-1])
-
-
-def leading_to(traced: Program, atoms: Sequence[Atom], known: Collection[Atom] = ()) -> Program:
-    """The part of the program that makes `atoms` from its inputs and from the atoms `known`."""
-    needed = set(variables(atoms)).difference(known)
-    kept = []
-    for equation in reversed(traced.equations):
-        if needed.intersection(equation.outvars):
-            kept.append(equation)
-            needed.update(atom for atom in variables(equation.invars) if atom not in known)
-    return traced._replace(equations=kept[::-1], outputs=atoms)
-
-
-def values_of(
-    traced: Program, atoms: Sequence[Atom], operands: Sequence[Any], known: Mapping[Atom, Any]
-) -> list[Any]:
-    """Computes `atoms` and nothing else, taking the `known` values as they are."""
-    part = leading_to(traced, atoms, known)
-
-    def run(equation: Equation, operands: Sequence[Any]) -> list[Any]:
-        return list(map(known.get, equation.outvars, bind(equation, operands)))
-
-    return evaluate(part._replace(constants={**traced.constants, **known}), operands, run)
-
-
-def inline(traced: Program, opens: Callable[[Equation], bool]) -> Program:
-    """The same program, with the body of each call that `opens` chooses in place of the call."""
-    equations: list[Equation] = []
-    constants: dict[Atom, Any] = {}
-
-    def visit(inner: Program, operands: Sequence[Atom], call: Equation | None) -> list[Atom]:
-        # One body may be called twice, so each visit has variables of its own.
-        renamed = {atom: core.Var(atom.aval) for atom in inner.constants}
-        constants.update({renamed[atom]: value for atom, value in inner.constants.items()})
-        renamed |= dict(zip(inner.inputs, operands, strict=True))
-
-        def read(atoms: Sequence[Atom]) -> list[Atom]:
-            return [atom if is_literal(atom) else renamed[atom] for atom in atoms]
-
-        for equation in inner.equations:
-            equation = equation.replace(source_info=with_line(equation, call).source_info)
-            if opens(equation):
-                results = visit(body(equation), read(equation.invars), equation)
-            else:
-                results = [core.Var(atom.aval) for atom in equation.outvars]
-                equations.append(equation.replace(invars=read(equation.invars), outvars=results))
-            renamed.update(zip(equation.outvars, results, strict=True))
-        return read(inner.outputs)
-
-    return Program(traced.inputs, visit(traced, traced.inputs, None), equations, constants)
 
 
 def with_line(equation: Equation, call: Equation | None) -> Equation:

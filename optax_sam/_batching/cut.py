@@ -6,24 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import checks, jaxprs, leaves, trees
+from optax_sam._base import trees
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import aux_data, sweep
-from optax_sam._loss import example_flow, formula, refusals
+from optax_sam._loss import refusals
 from optax_sam._loss.analysis import Analysis
-from optax_sam._loss.axes import Rows
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.bound import Loss
-from optax_sam._loss.example_flow import Pooling
+from optax_sam._loss.formula import Formula, flip
 from optax_sam._loss.settings import AUX_FIX, AUX_MODES
+from optax_sam._loss.twins import UNCHANGED
 
 # A part's aux is a list of arrays for each of these.
 MODES = {mode: mode for mode in (*AUX_MODES, "max")}
-
-
-def _flip(x: jax.Array) -> jax.Array:
-    """Reverses the order, so that a maximum finds the minimum."""
-    return -x if trees.is_floating(x) else ~x
+_AVERAGE = "To average it over the parts all the same, give it aux_reduce='mean'."
 
 
 def _at_least_one_token(counts: jax.Array, m: int) -> jax.Array:
@@ -34,51 +30,81 @@ def _at_least_one_token(counts: jax.Array, m: int) -> jax.Array:
     return counts * jnp.maximum(1, least / sums)
 
 
+@jax.custom_jvp
+def _with_slope(x: jax.Array, slope: Any) -> jax.Array:
+    return x
+
+
+_with_slope.defjvp(lambda xs, dxs: (xs[0], trees.scale(xs[1], dxs[0]).astype(xs[0].dtype)))
+
+
 class Cut:
-    """Where the loss's formula is not known, it is trusted to be a mean over the examples.
+    """Parts are put together by the loss's proved formula, or as the user has said.
 
     Args:
         loss: The user's loss.
-        analysis: Its analysis, if it could be traced on the whole batch.
-        sizes: The numbers of examples in a part. None are given if the batch stays whole.
+        analysis: Its analysis, if the batch is cut and has examples.
+        sizes: The numbers of examples in a part, the least first.
         m: The examples in a group. Weighed by its tokens, a group's loss is its own token mean.
+
+    Attributes:
+        reduction: "mean" or "sum", or None for a loss that is neither.
+        formula: None if the parts' own losses are simply averaged or added.
     """
 
     def __init__(
         self, loss: Loss, analysis: Analysis | None, sizes: Sequence[int], m: int | None
     ) -> None:
-        self._loss, self._sizes, self._analysis = loss, sizes, analysis if sizes else None
+        self._loss, self._sizes, self._analysis = loss, sizes, analysis
         self.weights, self.formula = loss.weights, None
+        self.reduction: str | None = loss.settings.reduction or "mean"
+        self._has_formula = False
+        if analysis and loss.settings.reduction is None:
+            self._prove(analysis)
         self._modes: list[Any] = []
-        # A loss that takes only a part's size has no whole to differ from.
-        self._is_checked = (
-            not sizes or loss.weights is not None or not (analysis or loss.devices.names)
-        )
-        self._doubled = analysis and list(map(jaxprs.shape, analysis.doubled.program.outputs))
-        self._totals: list[jaxprs.Atom] = []  # Those of aux.
-        if self._analysis is None or analysis is None:
-            return
-        refusals.require_apart(loss, analysis, sizes)
-        if loss.weights is None:
-            refusals.require_no_hidden_sum(loss, analysis)
-        is_global = analysis.size == loss.batch.size * loss.devices.count
-        # With `example_weights`, the user has said how parts are averaged, unless nothing is.
-        is_wanted = loss.weights is None or (is_global and analysis.is_plain_sum)
-        if is_wanted and formula.can_follow(analysis):
-            self.formula = formula.Formula(loss, analysis)
-            self.formula.require_sums(0)
-        self._is_exact = self.formula is not None and loss.weights is None and is_global
-        types = [atom.aval for atom in analysis.whole.program.outputs[1:]]
-        self._choose_modes(jax.tree.unflatten(analysis.whole.aux_structure, types))
-        if self.formula is not None:
-            self.formula.prepare([0, *self._needing_the_whole()])
-            if m and self._is_exact and (counts := self.formula.token_counts(1e-3)) is not None:
+        self._totals: list[Any] = []  # Those of aux.
+        if analysis:
+            types = [atom.aval for atom in analysis.graph.program.outputs[1:]]
+            self._choose_modes(jax.tree.unflatten(analysis.whole.aux_structure, types))
+        if analysis and self._has_formula:
+            self._totals = analysis.estimated(*self._outputs("formula"))
+            self.formula = Formula(loss, analysis, self._outputs("formula", int))
+            is_weighed = m and loss.weights is None and analysis.is_global
+            if is_weighed and m and (counts := self.formula.token_counts(1e-3)) is not None:
                 self.weights = _at_least_one_token(counts, m)
-        self._weight = sweep.total_weight(loss.batch._replace(weights=self.weights), loss.devices)
-        self._weight = self._weight if is_global else analysis.size
+        self._weight = (
+            sweep.total_weight(loss.batch._replace(weights=self.weights), loss.devices)
+            if loss.slots
+            else 0
+        )
 
-    def _needing_the_whole(self) -> list[int]:
-        return [i for i, x in enumerate(self._modes, 1) if x == "formula" or isinstance(x, int)]
+    def _prove(self, analysis: Analysis) -> None:
+        loss = self._loss
+        is_cut_here = analysis.is_global or (
+            analysis.twins is not None and self._sizes[0] < loss.batch.size
+        )
+        if is_cut_here:
+            refusals.require(loss, refusals.obstacle(analysis, self._sizes))
+        if analysis.is_global:
+            self.reduction = analysis.reduction
+        else:
+            refusals.require_mean_of_parts(loss, analysis)
+        # With `example_weights`, the user has said how the parts of a mean are averaged.
+        is_averaged = loss.weights is not None and self.reduction == "mean" and analysis.is_linear
+        self._has_formula = is_cut_here and not is_averaged
+        if (
+            self._has_formula
+            and not analysis.is_global
+            and (loss.weights is not None or not analysis.is_linear)
+        ):
+            what = "puts the devices together itself, which leaves their parts no simple shares"
+            refusals.refuse(
+                loss, refusals.Obstacle(what, analysis.outputs[0], "Leave the collective out.")
+            )
+
+    def _outputs(self, *kinds: Any) -> list[int]:
+        """The numbers of the leaves of aux whose mode, or type of mode, is among these."""
+        return [i for i, x in enumerate(self._modes, 1) if x in kinds or type(x) in kinds]
 
     def _choose_modes(self, aux: PyTree) -> None:
         root = "" if isinstance(aux, aux_data.WithState) else "aux"
@@ -91,122 +117,137 @@ class Cut:
 
     def _mode(self, output: int, name: str, x: Any, given: str | None) -> str | int:
         """One of `MODES`, or "formula", or the axis along which the leaf has rows."""
-        analysis, shape = self._analysis, x.shape
-        found = f"{name} is an array of {x.dtype}{list(shape)}"
-        other = self._doubled[output] if self._doubled else None
-        if given == "concat" and (not shape or shape == other):
+        analysis, found = self._analysis, f"{name} is an array of {x.dtype}{list(x.shape)}"
+        doubled = (
+            analysis.twins.other.outputs[output].shape if analysis and analysis.twins else None
+        )
+        if given == "concat" and (not x.shape or x.shape == doubled):
             raise ValueError(
                 f"{found} whatever the size of the batch, so aux_reduce='concat' would stack "
                 "copies of it, not a row for each example. Give aux_reduce aux's structure, as in "
                 "aux_reduce=('concat', 'mean') for (logits, statistics)."
             )
-        if given == "concat" and analysis and shape[0] != analysis.size:
+        if given == "concat" and analysis and doubled and x.shape[0] != analysis.size:
             raise ValueError(
                 f"{found}, whose leading axis is not the examples'. Leave its mode out."
             )
-        mode: str | int | None = None if self._sizes else "state"
-        if analysis and given not in ("sum", "concat"):
-            mode = self._inferred(analysis, output, name, shape != other, given)
-        if given in ("sum", "concat") or (given == "mean" and mode not in ("formula", "state")):
-            return given
-        if mode is not None:
+        if given in ("sum", "concat") or analysis is None:
+            return given or "state"
+        mode = self._read(analysis, output, doubled)
+        if given == "mean":  # A mean over tokens is put together as such, but a sum is averaged.
+            is_mean = mode == "formula" and analysis.growth(output) == UNCHANGED
+            return mode if is_mean else given  # type: ignore[return-value]
+        if not isinstance(mode, refusals.Obstacle):
             return mode
-        if shape != other if analysis else given is None and {*shape} & {*self._sizes}:
-            raise ValueError(f"{found}, whose shape follows the size of the batch. {AUX_FIX}")
-        if given is None and not jax.dtypes.issubdtype(x.dtype, jnp.inexact):
-            raise TypeError(f"{found}, which cannot be averaged over parts of the batch. {AUX_FIX}")
-        return "state"
-
-    def _inferred(
-        self, analysis: Analysis, output: int, name: str, has_rows: bool, given: str | None
-    ) -> str | int | None:
-        atom = analysis.whole.program.outputs[output]
-        value, shape = analysis.whole.flow(atom), jaxprs.shape(atom)
-        is_of_layer = not analysis.layer_poolings.isdisjoint(value.all(Pooling))
-        if is_of_layer or example_flow.EXCHANGED in value.marks or value.kind == "positions":
-            return None
-        fix = "To average it over the parts all the same, give it aux_reduce='mean'."
+        if doubled not in (None, x.shape):
+            refusals.refuse(
+                self._loss, mode, f"{found}, which follows the batch's size, and", AUX_FIX
+            )
         if given is None:
-            refusals.require_apart(self._loss, analysis, self._sizes, output, name, fix)
-        if has_rows:
-            doubled = jaxprs.shape(analysis.doubled.program.outputs[output])
-            axis, *others = [i for i, n in enumerate(shape) if doubled[i : i + 1] != (n,)] or [0, 0]
-            rows = value.rows or Rows(axis, 1, tuple(range(analysis.size)))
-            return axis if not others and rows.are_in_order(shape, analysis.size) else None
-        if value.kind == "shared" and not (
-            analysis.follows_size(output) or checks.is_key(atom.aval)
-        ):
-            return "state"
-        statistics = analysis.statistics(atom)
-        is_mixed = analysis.mixing(output) or any(
-            x.is_costly and not x.in_layer for x in statistics
+            refusals.refuse(self._loss, mode, name, _AVERAGE)
+        return given
+
+    def _read(
+        self, analysis: Analysis, output: int, doubled: tuple[int, ...] | None
+    ) -> str | int | refusals.Obstacle:
+        """How a leaf of aux is put together, or why it cannot be."""
+        node, is_declared = analysis.outputs[output], self._loss.settings.reduction is not None
+        formula, exchanges = analysis.behind([node]), analysis.exchanges(output)
+        is_cut_here = analysis.twins is not None and self._sizes[0] < self._loss.batch.size
+        if exchanges and node not in analysis.found.rows:
+            is_right = not is_cut_here or analysis.is_plain_mean(formula)
+            return "state" if is_right else refusals.Obstacle("is exchanged by devices", node)
+        if not is_declared and (found := refusals.obstacle(analysis, self._sizes, output)):
+            return found
+        axis = analysis.found.example_axis(node)
+        if doubled is not None and doubled != node.shape:
+            axis = analysis.growing_axis(output, in_order=not is_declared)
+        if axis is not None and (doubled or axis == 0):
+            return axis if doubled else "concat"
+        if node in analysis.found.rows or doubled not in (None, node.shape):
+            return refusals.Obstacle("has no row for each example in order", node)
+        sized = formula & (
+            analysis.totals.keys() | (analysis.twins.changed if analysis.twins else ())
         )
-        is_sum = value.adds_up and not (analysis.follows_size(output) or statistics)
-        is_picked = value.has_examples and (shape or not analysis.follows_size(output))
-        if given is None and is_picked and not analysis.loss.has_examples:
-            raise ValueError(f"{name} is made from some of the examples only. {fix}")
-        if value.has_examples or (given and is_mixed) or (is_sum and given == "mean"):
-            return None
-        if self.formula is None or not self._is_exact:
-            if is_sum and example_flow.OFFSET not in value.marks:
-                return "sum"
-            extremes = [x for x in analysis.totals(atom) if not analysis.whole.flow(x).adds_up]
-            if given is None and (is_sum or extremes):
-                raise ValueError(f"{name} is no mean, so example_weights cannot average it. {fix}")
-            return None
-        totals = self.formula.costly_totals(output)
-        if given is None:
-            self.formula.require_sums(output, fix, name)
-        elif not all(map(self.formula.kind, totals)):
-            return None
-        self._totals += [x for x in totals if x not in self._totals]
-        return "formula"
+        if not sized or not analysis.of_layers.isdisjoint(sized):
+            return "state"
+        if self._has_formula and analysis.is_global:
+            return "formula"
+        growth = analysis.growth(output)
+        if growth == {2}:
+            return "sum"
+        is_mean = growth == UNCHANGED and node.is_floating
+        return "mean" if is_mean else refusals.Obstacle("is neither a mean nor a sum", node)
 
-    def estimates(self, params: PyTree, part: Batch) -> tuple[list[Any], list[Any], list[Any]]:
-        """The loss's totals as a part suggests them, its own aux, and its terms of aux's totals."""
-        assert self.formula is not None
-        count = len(self.formula.totals)
-        aux, added = self.formula.on_part(params, part, self.formula.totals + self._totals)
+    def _scale(self, part: Batch) -> Any:
+        """One over the part's share of the batch."""
+        if not self._loss.slots:
+            return self._loss.devices.count
+        if self._analysis and self._has_formula and not self._analysis.is_global:
+            return self._analysis.size / part.size
         weight = part.size if part.weights is None else trees.as_divisor(part.weights.sum())
-        return trees.scale(self._weight / weight, added[:count]), aux, added[count:]
+        return self._weight / weight
+
+    def estimates(self, params: PyTree, part: Batch) -> list[Any]:
+        """The loss's totals as a part suggests them."""
+        assert self.formula is not None
+        return self.formula.estimates(params, part, self._scale(part))
 
     def __call__(self, params: PyTree, part: Batch, totals: Any = None) -> tuple[Any, PyTree]:
+        if self._analysis is None or not self._analysis.in_rules:
+            return self._evaluate(params, part, totals)
+        # A backward rule that is not linear must see cotangents of the whole batch's size.
+        scale = self._scale(part)
+        params = jax.tree.map(lambda x: _with_slope(x, scale), params)
+        value, aux = self._evaluate(params, part, totals)
+        return _with_slope(value, 1 / scale), aux
+
+    def _evaluate(self, params: PyTree, part: Batch, totals: Any) -> tuple[Any, PyTree]:
         filed: dict[str, list[Any]] = {mode: [] for mode in MODES}
         if self.formula is None:
-            if not self._is_checked:
-                refusals.require_no_count(self._loss, params, part)
-                self._is_checked = True
             value, aux = self._loss(params, part)
             if self._analysis is None:
                 self._choose_modes(jax.tree.map(jnp.asarray, aux))
+            if self.reduction == "sum":
+                value = trees.scale(self._scale(part), value).astype(value.dtype)
             aux = jax.tree.leaves(aux)
         else:
-            estimates, aux, added = self.estimates(params, part)
-            value = self._loss.devices.local(self.formula.loss(params, part, estimates, totals))
-            for atom, x in zip(self._totals, added, strict=True):
-                kind = self.formula.kind(atom)
-                filed["max" if kind in ("max", "min") else "sum"] += [
-                    _flip(x) if kind == "min" else x
-                ]
-        for x, mode in zip(map(jnp.asarray, aux), self._modes, strict=True):
+            value, aux = self._by_formula(self.formula, params, part, totals, filed)
+        for x, mode in zip(aux, self._modes, strict=True):
             if isinstance(mode, int):
                 x = jnp.moveaxis(x, mode, 0)
                 filed["concat"].append(x.reshape(part.size, len(x) // part.size, *x.shape[1:]))
             elif mode != "formula":
-                filed[mode].append(x)
+                filed[mode].append(jnp.asarray(x))
         return value, filed
+
+    def _by_formula(
+        self, formula: Formula, params: PyTree, part: Batch, totals: Any, filed: dict[str, Any]
+    ) -> tuple[Any, list[Any]]:
+        outputs, added = formula.on_part(params, part, self._scale(part), totals, self._totals)
+        for total, x in zip(self._totals, added, strict=True):
+            mode, is_flipped = self._mode_of_total(total)
+            filed[mode].append(flip(x) if is_flipped else x)
+        # A leaf with a mode of its own is the part's own, even if the loss shares a total with it.
+        own = [i for i in self._outputs(*AUX_MODES) if formula.is_edited(i)]
+        for i, x in zip(own, own and formula.unedited(params, part, own), strict=True):
+            outputs[i] = x
+        return self._loss.devices.local(jnp.asarray(outputs[0])), outputs[1:]
+
+    def _mode_of_total(self, total: Any) -> tuple[str, bool]:
+        assert self._analysis is not None
+        kind = self._analysis.totals[total].kind
+        return "max" if kind != "sum" else "mean" if total.is_floating else "sum", kind == "min"
 
     def finish(self, filed: dict[str, list[Any]]) -> PyTree:
         """The whole batch's aux, from the parts' put together."""
         loss, fresh = self._loss, {mode: iter(values) for mode, values in filed.items()}
-        if outputs := [i for i, mode in enumerate(self._modes, 1) if mode == "formula"]:
-            assert self.formula is not None
+        if self.formula and (outputs := self._outputs("formula")):
             totals = {}
-            for atom in self._totals:
-                kind = self.formula.kind(atom)
-                x = next(fresh["max" if kind in ("max", "min") else "sum"])
-                totals[atom] = _flip(x) if kind == "min" else x
-            made = self.formula.at(outputs, leaves.trainable(loss.params), loss.batch, totals)
+            for total in self._totals:
+                mode, is_flipped = self._mode_of_total(total)
+                totals[total] = flip(next(fresh[mode])) if is_flipped else next(fresh[mode])
+            made = self.formula.at(outputs, totals)
             if loss.devices.local_axes:  # They are equal on all devices, but not yet typed so.
                 sorted_ = aux_data.sort(made, "state")
                 made = aux_data.unsort(

@@ -14,7 +14,8 @@ from optax_sam._base.trees import PyTree
 from optax_sam._batching import aux_data, groups, sweep
 from optax_sam._batching.cut import MODES, Cut
 from optax_sam._batching.outputs import Outputs
-from optax_sam._loss import refusals
+from optax_sam._loss import finding, noise, refusals
+from optax_sam._loss.analysis import analyse_one_size
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.bound import Loss, Pass
 
@@ -42,6 +43,11 @@ class Objective:
     def needs_totals(self) -> bool:
         return bool(self.cut and self.cut.formula and not self.cut.formula.is_linear)
 
+    @property
+    def reduction(self) -> str | None:
+        """Whether the loss is a "mean" or a "sum" over the examples. None is neither."""
+        return self.cut.reduction if self.cut else "mean"
+
     def average(self, fn: Callable[[Batch], PyTree], modes: PyTree = "mean") -> PyTree:
         """The results of `fn` on the parts, put together."""
         if not self._is_in_parts:
@@ -60,12 +66,15 @@ class Objective:
         )
 
     def totals_at(self, params: PyTree) -> Any:
-        """They take a forward pass."""
+        """The whole batch's totals, for a loss that is not linear in them, by one forward pass."""
         cut, params = self.cut, self.loss.with_scales(params)
-        return cut and self.average(lambda part: cut.estimates(params, part)[0])
+        return cut and self.average(lambda part: cut.estimates(params, part))
 
     def evaluate(self, params: PyTree, *, aux: bool = False, grads: bool = True) -> Pass:
         """The loss, and what is asked for. `finish` turns its aux into the user's."""
+        if self.cut is None and grads and not self._is_in_parts:
+            result = self.loss.differentiate(params, self.batch)
+            return result if aux else result._replace(aux=None)
         totals = self.totals_at(params) if self.needs_totals and not self.is_group else self.totals
         fn = self.loss if self.cut is None else functools.partial(self.cut, totals=totals)
 
@@ -160,29 +169,29 @@ class Objective:
 
 
 def of_batch(loss: Loss, m: int | None = None, stride: int | None = None) -> Objective:
-    """The objective of the whole batch, unless cutting it as asked would change the loss."""
+    """The objective of the whole batch, unless cutting it as asked might change the loss."""
     devices, microbatch_size = loss.devices, loss.settings.microbatch_size
-    analysis, sizes = None, []
+    is_declared, analysis = loss.settings.reduction is not None, None
     if m or microbatch_size or stride:
-        analysis = refusals.examine(loss, devices.count)
+        analysis = finding.examine(loss, devices.count)
     elif devices.count > 1:
-        loss, analysis = refusals.likely_batch(loss, devices.count, choose=not loss.slots)
-    if m or microbatch_size:
-        size = loss.batch.size
-        sizes += [m] if m and m < size * devices.count else []
-        sizes += [microbatch_size] if microbatch_size and microbatch_size < (m or size) else []
-    if devices.count > 1:
-        if not sizes and analysis and analysis.size != loss.batch.size * devices.count:
-            analysis = None  # The loss puts the devices together itself.
-        sizes += [loss.batch.size] if loss.slots else [0]
-    if analysis and sizes and m == 1:
-        refusals.require_no_layer_statistics(loss, analysis)
+        loss, analysis = finding.likely_batch(loss, devices.count, choose=not loss.slots)
+    size = loss.batch.size if loss.slots else 1  # A batch in a closure is one part.
+    sizes = [size] if devices.count > 1 else []
+    sizes += [m] if m and m < size * devices.count else []
+    sizes += [microbatch_size] if microbatch_size and microbatch_size < min(m or size, size) else []
+    run = analysis.run if analysis and not is_declared else 1
+    if analysis and stride and not sizes:
+        refusals.require_sample(loss, run, stride)
 
-    if analysis and stride and not (m or microbatch_size or devices.names):
-        refusals.require_sample(loss, analysis, stride)
-
+    if sizes and size:
+        analysis = analysis or analyse_one_size(loss, min(sizes) if loss.slots else None)
+        if (noisy := noise.with_own_draws(loss, analysis)) is not loss:
+            return of_batch(noisy, m, stride)
+        if m == 1 and not is_declared:
+            refusals.require_no_layer_statistics(loss, analysis)
     batch, cut = loss.batch, None
     if m or microbatch_size or devices.names or loss.weights is not None:
-        cut = Cut(loss, analysis, sizes, m)
+        cut = Cut(loss, analysis if sizes else None, sorted(sizes), m)
         batch = batch._replace(weights=cut.weights)
-    return Objective(loss, batch, devices, microbatch_size, cut, analysis.run if analysis else 1)
+    return Objective(loss, batch, devices, microbatch_size, cut, run)

@@ -8,7 +8,7 @@ from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
 from optax_sam._diagnostics.report import Findings
 from optax_sam._loss import batch as batches
-from optax_sam._loss import bound, refusals
+from optax_sam._loss import bound, finding, refusals
 from optax_sam._loss.call import BatchArgnums, Call, candidates
 from optax_sam._loss.settings import Settings
 
@@ -23,13 +23,13 @@ def check(call: Call, batch_argnums: BatchArgnums, findings: Findings) -> list[P
     loss = bound.bind(call, settings, Devices(), cuts=False)
     try:
         if candidates(call):
-            refusals.examine(bound.bind(call, settings, Devices()), each=True)
+            finding.examine(bound.bind(call, settings, Devices()), each=True)
     except (TypeError, ValueError) as error:
         findings.notes.append(
             "m, microbatch_size, ascent_stride and the per-example functions refuse this call, "
             f"although SAM on the whole batch takes it: {error}"
         )
-    loss, analysis = refusals.likely_batch(loss, choose=batch_argnums is None)
+    loss, analysis = finding.likely_batch(loss, choose=batch_argnums is None)
     if analysis is None:
         findings.skipped.append(f"{_CHECK}: no argument looks like a batch of any size.")
     else:
@@ -41,7 +41,4 @@ def check(call: Call, batch_argnums: BatchArgnums, findings: Findings) -> list[P
                 "are not independent. SAM on the whole batch is sound, with or without a stride, "
                 f"but per-example gradients are refused: {error}"
             )
-        else:
-            if analysis.loss.has_examples:
-                findings.skipped.append(f"{_CHECK}: they pass an operation that hides them.")
     return list(call.named(loss.slots).values())

@@ -1,38 +1,46 @@
-"""Traces a loss on its batch and on one twice as large, and follows the examples through both."""
+"""Reads a loss as a formula of totals over independent examples, or finds why it is none.
 
-import dataclasses
+The loss is traced on its batch and on one twice as large. Comparing the two shows which sums run
+over the examples, and which constants hold their number. `Ownership` shows that nothing else joins
+them. Each total is then one of three kinds:
+
+- *fixed*: it needs the data alone, as a count of tokens does, and is taken from the whole batch;
+- *estimated*: it needs the model, and each part of the batch adds to it;
+- *a layer's*: it normalises activations, as in BatchNorm, which sees each part alone.
+"""
+
 import functools
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import flow, jaxprs, leaves
-from optax_sam._base.jaxprs import Atom, Equation, Program
+from optax_sam._base import checks, flow, jaxprs, leaves, varying
 from optax_sam._base.trees import PyTree
-from optax_sam._loss import example_flow
+from optax_sam._loss import axes
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.bound import Loss
-from optax_sam._loss.example_flow import Flow, Mixing, Number, Pooling, Statistic, Term
+from optax_sam._loss.call import is_raw_key
+from optax_sam._loss.graph import REARRANGES, Graph, Node, is_zero, upstream
+from optax_sam._loss.ownership import Mixing, Ownership, Total
+from optax_sam._loss.twins import UNCHANGED, Growth, Twins, as_number
 
 # The ways in which a loss says that shapes do not fit.
 _MISFITS = (TypeError, ValueError, IndexError, AssertionError, RuntimeError)
+_NORMALISES = frozenset({"add", "sub", "mul", "div"})
 
 
-def _flat(program: Program, opens_checkpoints: bool) -> Program:
-    def opens(equation: Equation) -> bool:
-        name, returns_loss = equation.primitive.name, not all(map(jaxprs.shape, equation.outvars))
-        return name in jaxprs.INLINE_CALLS or (
-            opens_checkpoints and returns_loss and name in jaxprs.CHECKPOINTS
-        )
+class Traced(NamedTuple):
+    """The program from parameters, examples and keys to the loss and the leaves of aux."""
 
-    return jaxprs.inline(program, opens)
+    graph: Graph
+    data: list[Node]
+    aux_structure: Any
 
 
-def trace(
-    loss: Loss, types: tuple[PyTree, list[Any], list[Any]], opens_checkpoints: bool
-) -> tuple[Program, Any]:
-    """The program from parameters, examples and keys to the loss and aux, and aux's structure."""
+def trace(loss: Loss, params: PyTree, batch: Batch, size: int | None, *, backward: bool) -> Traced:
+    """The loss on arrays of these types, with `size` examples if that is given."""
 
     def whole(params: PyTree, data: list[Any], keys: list[Any]) -> tuple[Any, PyTree]:
         if loss.settings.keep_batch_dim:
@@ -40,202 +48,269 @@ def trace(
         each = jax.vmap(lambda data: loss(params, Batch([x[None] for x in data], None, keys))[0])
         return jnp.mean(each(data)), None
 
-    program, structure = jaxprs.trace(whole, *types)
-    return _flat(program, opens_checkpoints), structure.children()[1]
+    params, data, keys = jax.tree.map(jax.typeof, loss.devices.local((params, *batch[::2])))
+    data = [x.update(shape=(size, *x.shape[1:])) if size else x for x in data]
+    program, structure = jaxprs.trace(whole, params, data, keys)
+    first = len(jax.tree.leaves(params))
+    # The backward rules of float8 layers keep statistics, which parts combine by their maximum.
+    backward &= loss.settings.reduction is None and not jax.tree.leaves(
+        leaves.float8_scales(leaves.trainable(loss.params))
+    )
+    graph = Graph(program, range(first, first + len(data)), backward=backward)
+    return Traced(graph, graph.inputs[first : first + len(data)], structure.children()[1])
 
 
-class Traced(NamedTuple):
-    program: Program
-    aux_structure: Any
-    flows: dict[Atom, Flow]
-
-    def flow(self, atom: Atom) -> Flow:
-        return example_flow.read(self.flows, atom)
+def trace_at(loss: Loss, size: int | None, *, backward: bool = False) -> Traced | Exception:
+    try:
+        return trace(loss, leaves.trainable(loss.params), loss.batch, size, backward=backward)
+    except _MISFITS as error:
+        return error
 
 
-class Counterparts:
-    """Finds an equation again in a trace of the same code on another number of examples."""
-
-    def __init__(self, one: Program, other: Program) -> None:
-        self._found: dict[Equation, Equation] = {}
-        # Operations on axes of length 1 come and go, so only equations of one kind are counted.
-        for with_shapes in (False, True):
-            mine, theirs = (self._by_kind(x, with_shapes) for x in (one, other))
-            for kind, equations in mine.items():
-                if len(equations) == len(theirs.get(kind, ())):
-                    self._found = dict(zip(equations, theirs[kind], strict=True)) | self._found
-        self._makers = {atom: e for e in one.equations for atom in e.outvars}
-
-    @staticmethod
-    def _by_kind(program: Program, with_shapes: bool) -> dict[Any, list[Equation]]:
-        found: dict[Any, list[Equation]] = {}
-        for e in program.equations:
-            results = [(jaxprs.dtype(x), with_shapes and jaxprs.shape(x)) for x in e.outvars]
-            scalars = [not jaxprs.shape(x) for x in e.invars]
-            found.setdefault((e.primitive, *results, *scalars), []).append(e)
-        return found
-
-    def equation(self, equation: Equation) -> Equation | None:
-        return self._found.get(equation)
-
-    def atom(self, atom: Atom) -> Atom | None:
-        """The same result, if it has the same shape there."""
-        maker = self._makers[atom]
-        other = self._found.get(maker)
-        result = other and other.outvars[maker.outvars.index(atom)]
-        return result if result and jaxprs.shape(result) == jaxprs.shape(atom) else None
-
-
-@dataclasses.dataclass(frozen=True)
 class Analysis:
-    size: int
-    whole: Traced
-    doubled: Traced
-    opens_checkpoints: bool
+    """What is proved about a loss on `size` examples.
 
-    @property
-    def loss(self) -> Flow:
-        one, other = (x.flow(x.program.outputs[0]) for x in (self.whole, self.doubled))
-        return one if one.kind == other.kind else one._replace(kind="lost")
+    Without a `doubled` trace, nothing is known of other sizes, and only a plain mean is recognised.
+    """
 
-    def mixing(self, output: int = 0) -> Mixing | None:
-        """The longest run of examples that must stay together. It may be the whole batch."""
-        flows = [x.flow(x.program.outputs[output]) for x in (self.whole, self.doubled)]
-        found = [x for value in flows for x in value.all(Mixing)]
-        return max(found, key=lambda x: (x.size, jaxprs.line_of(x.equation)), default=None)
+    def __init__(self, loss: Loss, size: int, whole: Traced, doubled: Traced | None) -> None:
+        self.size, self.whole, self._doubled, self._devices = size, whole, doubled, loss.devices
+        self.graph, self.outputs = whole.graph, whole.graph.outputs
+        self.twins = doubled and Twins(whole.graph, doubled.graph)
+        self.is_global = bool(doubled) and size == loss.batch.size * loss.devices.count
+        self._params = self.graph.inputs[: len(jax.tree.leaves(leaves.trainable(loss.params)))]
+
+    @functools.cached_property
+    def found(self) -> Ownership:
+        return Ownership(self.graph, self.whole.data, self.size, self.twins)
+
+    @functools.cached_property
+    def _found_doubled(self) -> Ownership | None:
+        other = self._doubled
+        return other and Ownership(
+            other.graph, other.data, 2 * self.size, Twins(other.graph, self.graph)
+        )
+
+    def needs(self, *outputs: int) -> set[Node]:
+        """The nodes that these outputs are made from. The loss is output 0."""
+        return _needed(self.graph, outputs)
+
+    def behind(self, nodes: Iterable[Node]) -> set[Node]:
+        """What values without rows are made from, back to and with the nearest totals."""
+        return upstream(nodes, lambda x: not (x in self.totals or x in self.found.rows))
+
+    @functools.cached_property
+    def learned(self) -> set[Node]:
+        return self.graph.downstream(self._params)
+
+    @functools.cached_property
+    def _not_from_data_alone(self) -> set[Node]:
+        draws = [x for x in self.graph.nodes if x.is_random or x.op.endswith("callback")]
+        return self.learned | self.graph.downstream(draws)
+
+    @functools.cached_property
+    def statistics(self) -> dict[Node, set[Node]]:
+        """The nodes at which totals act on rows, each with what lies between."""
+        rows, totals = self.found.rows, self.found.totals
+        pooled = self.graph.downstream(totals, lambda x: x not in rows and x.op != "cotangent")
+        return {
+            node: upstream(acting, lambda x: x not in totals and x not in rows)
+            for node in self.graph.nodes
+            if (acting := pooled.intersection(node.operands))
+            and any(x in rows for x in node.operands)
+        }
+
+    @functools.cached_property
+    def layers(self) -> dict[Node, set[Node]]:
+        """The statistics that normalise each feature of activations, before more weights."""
+        rows, totals = self.found.rows, self.found.totals
+        weights = self.learned - self.graph.downstream(self.whole.data) - totals.keys()
+        weights = {x for x in weights if x.size > 1 and x.source.size > 1}
+        weighed = [x for x in self.graph.nodes if not weights.isdisjoint(x.operands)]
+        before_weights = upstream(weighed)
+
+        def is_layer(node: Node, between: set[Node]) -> bool:
+            own = between & totals.keys()
+            costly = own & self._not_from_data_alone
+            adds_features = all(
+                x.op.startswith(("reduce_sum", "psum")) and x.shape[len(x.scope.lengths) :]
+                for x in costly
+            )
+            is_scaled = node in before_weights or not between.isdisjoint(weights)
+            return bool(costly) and adds_features and is_scaled and node.op in _NORMALISES
+
+        return {x: y for x, y in self.statistics.items() if x in rows and is_layer(x, y)}
+
+    @functools.cached_property
+    def of_layers(self) -> set[Node]:
+        """The nodes of those statistics. They are left as each part computes them."""
+        return set().union(*self.layers.values())
+
+    @functools.cached_property
+    def sealed(self) -> dict[Node, set[Node]]:
+        """The results of sealed calls that depend on the batch's size, with their insides."""
+        causes = {*self.found.totals, *(self.twins.changed if self.twins else ())} - self.of_layers
+        calls = (x for x in self.graph.nodes if x.op == "result" and not x.scope.is_sealed)
+        return {x: inside for x in calls if not causes.isdisjoint(inside := insides_of(x))}
+
+    @functools.cached_property
+    def totals(self) -> dict[Node, Total]:
+        """The totals that can be reached. The result of a sealed call stands for those in it."""
+        found = {x: total for x, total in self.found.totals.items() if not x.scope.is_sealed}
+        for node in found:  # What a sum of integers starts from cannot be averaged over parts.
+            if node.terms and not node.is_floating and not is_zero(node.operands[0]):
+                found[node] = found[node]._replace(kind=None)
+        return found | {x: Total(self._kind_of_sealed(x), frozenset()) for x in self.sealed}
+
+    def _kind_of_sealed(self, result: Node) -> str | None:
+        """Returns "sum" if one factor turns a part's result into its share of the whole."""
+        inside, totals = self.sealed[result], self.found.totals
+        own = inside & totals.keys() - self.of_layers
+        made_of = upstream([result], lambda x: x not in totals and x not in self.found.rows)
+        is_apart = self._not_from_data_alone.isdisjoint(made_of & totals.keys() - inside)
+        adds_up = all(totals[x].kind == "sum" for x in own) and not self.nonlinear_step(own, inside)
+        has_factor = not self.twins or len(self.twins.growth(result, inside, exact=True) or ()) == 1
+        is_total = result.is_floating and result not in self.found.rows
+        return "sum" if is_total and is_apart and adds_up and has_factor else None
+
+    @functools.cached_property
+    def fixed(self) -> set[Node]:
+        """The totals of the data alone. One behind a frozen network is fixed only if it must be."""
+        rows = self.found.rows
+        products = (x for x in self.graph.nodes if x.op in flow.LAYERS and x in rows)
+        optional = self.graph.downstream(products).difference(*self.statistics.values())
+        found = self.totals.keys() - self._not_from_data_alone - self.of_layers - optional
+        return {
+            x for x in found - self.sealed.keys() if self.totals[x].kind and not x.scope.in_while
+        }
+
+    def estimated(self, *outputs: int) -> list[Node]:
+        """The totals in the formulas of these outputs to which each part must add."""
+        found = self.behind(self.outputs[i] for i in outputs) & self.totals.keys() - self.fixed
+        return [x for x in self.graph.nodes if x in found]
+
+    def nonlinear_step(self, totals: Collection[Node], within: Collection[Node]) -> Node | None:
+        """The first node among `within` that is not affine in these totals."""
+        varying_ = self.graph.downstream(totals, within.__contains__)
+        steps = (x for x in self.graph.nodes if x in varying_ and x not in totals)
+        return next((x for x in steps if not axes.is_linear(x, varying_)), None)
+
+    @functools.cached_property
+    def is_linear(self) -> bool:
+        """Whether the loss is affine in its estimated totals."""
+        totals, formula = self.estimated(0), self.behind(self.outputs[:1])
+        return all(x.is_floating for x in totals) and not self.nonlinear_step(totals, formula)
+
+    @functools.cached_property
+    def in_rules(self) -> set[Node]:
+        """The steps of custom backward rules that are not linear, such as clipping."""
+        seeds = {x for x in self.needs(0) if x.op == "cotangent"}
+        moved = self.graph.downstream(seeds, lambda x: x.op != "gradient")
+        return {x for x in moved if x.op in axes.NONLINEAR and not axes.is_linear(x, moved)}
+
+    def mixing(self, output: int = 0) -> tuple[Mixing, Node] | None:
+        """The longest run of examples that must stay together, and the first node that needs it."""
+        worst: tuple[Mixing, Node] | None = None
+        for found, traced in ((self.found, self.whole), (self._found_doubled, self._doubled)):
+            if found and traced and found.mixing:
+                needed = _needed(traced.graph, [output])
+                for node in (x for x in traced.graph.nodes if x in needed and x in found.mixing):
+                    run = min(found.mixing[node].run, self.size)
+                    if worst is None or run > worst[0].run:
+                        worst = found.mixing[node]._replace(run=run), node
+        return worst
 
     @property
     def run(self) -> int:
         """The examples that belong together, such as a pair, if they are fewer than all."""
         mixing = self.mixing()
-        return mixing.size if mixing and mixing.size < self.size else 1
+        return mixing[0].run if mixing and mixing[0].run < self.size else 1
 
-    def follows_size(self, output: int) -> bool:
-        """Whether an output is made with the number of examples, as a mean is."""
-        one, other = (x.flow(x.program.outputs[output]) for x in (self.whole, self.doubled))
-        return one.all(Number) != other.all(Number)
+    def growing_axis(self, output: int, *, in_order: bool) -> int | None:
+        """The one axis of an output that doubles with the batch, with the examples in order."""
+        assert self.twins is not None
+        node, doubled = self.outputs[output], self.twins.other.outputs[output].shape
+        for axis, length in enumerate(node.shape):
+            if doubled == (*node.shape[:axis], 2 * length, *node.shape[axis + 1 :]):
+                is_alike = node not in self.found.rows and self.found.labels[node][axis] is None
+                is_known = is_alike or self.found.example_axis(node) == axis
+                is_taken = not in_order and self.mixing(output) is not None
+                return axis if (is_known or is_taken) and length % self.size == 0 else None
+        return None
 
-    @property
-    def is_plain_sum(self) -> bool:
-        """Whether the loss adds the examples up, and divides by no count of them."""
-        atom = self.whole.program.outputs[0]
-        totals = self.totals(atom)
-        is_linear = self.nonlinear_step(totals) is None
-        are_sums = all(self.sum_or_mean(x) == "sum" for x in totals) and not self.statistics(atom)
-        return self.loss.kind == "pooled" and is_linear and are_sums and not self.follows_size(0)
+    def growth(self, output: int) -> Growth:
+        """By what factors an output's terms grow when the batch is doubled."""
+        if self.twins is None:
+            return UNCHANGED if self.is_plain_mean(self.behind([self.outputs[output]])) else None
+        nodes = upstream([self.outputs[output]]) - self.of_layers
+        return self.twins.growth(self.outputs[output], nodes, exact=False)
 
-    def is_resized(self, atom: Atom) -> bool:
-        return self._counterparts.atom(atom) is None
-
-    def sum_or_mean(self, atom: Atom, *, as_replaced: bool = False) -> str | None:
-        """Which it is, if either; `as_replaced`, with the whole batch's numbers where in reach."""
-        value, other = self.whole.flow(atom), self._counterparts.atom(atom)
-        if not value.adds_up:
+    @functools.cached_property
+    def reduction(self) -> str | None:
+        """Is "mean" if the loss does not grow with the batch, "sum" if it grows in proportion."""
+        growth = self.growth(0)
+        if growth is None or not growth <= {1, 2}:
             return None
-        one, twice = (
-            {
-                frozenset(n for n in term.numbers if n.is_nested or not as_replaced)
-                for term in x.all(Term)
-            }
-            for x in (value, self.doubled.flow(other) if other else value)
+        return "sum" if 2 in growth else "mean"
+
+    def is_plain_mean(self, formula: Collection[Node]) -> bool:
+        """Whether a formula is affine in its totals, each divided by the number of its terms."""
+
+        def is_divided(node: Node, counts: Collection[Any]) -> bool:
+            if node.op == "div" and (divisor := node.operands[1].source).op == "constant":
+                return as_number(divisor) in counts
+            users = [x for x in self.graph.users[node] if x in formula]
+            passes = node in totals or node.op in REARRANGES
+            return passes and bool(users) and all(is_divided(x, counts) for x in users)
+
+        totals = self.totals.keys() & formula - self.of_layers
+        are_means = all(
+            self.totals[x].kind == "sum" and is_divided(x, (axes.summed_length(x), self.size))
+            for x in totals
         )
-        if one.isdisjoint(twice):
-            return "mean"
-        return "sum" if one == twice and example_flow.OFFSET not in value.marks else None
+        return are_means and not self.nonlinear_step(totals, formula)
 
-    @property
-    def hides_sums(self) -> bool:
-        """Whether a checkpoint does more to its sums than can be put together from outside."""
-        totals = self.totals(self.whole.program.outputs[0])
-        hidden = [x for x in totals if self.borders[x].primitive.name in jaxprs.CHECKPOINTS]
-        scalars = [x for x in hidden if self.whole.flow(x).kind == "pooled" and not jaxprs.shape(x)]
-        scaled = [x for x in scalars if not all(y.in_layer for y in self.statistics(x))]
-        return bool(scaled) or not all(self.sum_or_mean(x, as_replaced=True) for x in scalars)
-
-    @functools.cached_property
-    def _counterparts(self) -> Counterparts:
-        return Counterparts(self.whole.program, self.doubled.program)
-
-    @functools.cached_property
-    def layer_poolings(self) -> frozenset[Pooling]:
-        """The statistics of layers such as BatchNorm, which see each part of the batch alone."""
-        found = [x for atom in self.whole.program.outputs for x in self.statistics(atom)]
-        layers = [x for x in found if x.in_layer and (x.is_costly or not x.is_scalar)]
-        if all(x.only_scales and not x.is_costly for x in layers):  # Such as counts of tokens.
-            return frozenset()
-        return frozenset().union(*(x.poolings for x in layers))
-
-    def statistics(self, atom: Atom) -> list[Statistic]:
-        return list(self.whole.flow(atom).all(Statistic))
-
-    @functools.cached_property
-    def borders(self) -> dict[Atom, Equation]:
-        """The values at which the examples' rows end. What follows is a formula of those."""
-        flow_of = self.whole.flow
-        return {
-            atom: equation
-            for equation in self.whole.program.equations
-            if any(flow_of(x).has_examples for x in equation.invars)
-            for atom in equation.outvars
-            if not flow_of(atom).has_examples
-        }
-
-    def totals(self, atom: Atom) -> list[Atom]:
-        """The borders from which a value without rows is made."""
-        formula = jaxprs.leading_to(self.whole.program, [atom], self.borders)
-        used = jaxprs.variables([x for e in formula.equations for x in e.invars] + [atom])
-        return [x for x in dict.fromkeys(used) if x in self.borders]
-
-    def nonlinear_step(self, totals: list[Atom], *, smooth: bool = False) -> Equation | None:
-        """Where the loss is not linear in these totals; if `smooth`, integers aside."""
-        program = self.whole.program
-        formula = jaxprs.leading_to(program, program.outputs[:1], self.borders)
-
-        def rule(equation: Equation, operands: Any) -> flow.Marks | None:
-            name, params = equation.primitive.name, equation.params
-            if not any(operands) or name in jaxprs.CALLS | {"cond"}:
-                return None
-            if smooth and not jaxprs.is_floating(equation.outvars[0]):
-                return flow.UNMARKED
-            is_square = name == "square" or (name == "integer_pow" and params["y"] == 2)
-            if smooth and is_square and _is_root(operands[0]):  # As in `norm(residuals) ** 2`.
-                return flow.mark("total")
-            is_linear = example_flow.is_linear(equation, list(map(bool, operands)))
-            return None if is_linear else flow.union(operands) | {equation}
-
-        pooled = [x for x in totals if self.whole.flow(x).kind == "pooled"]
-        (marks,) = flow.follow(
-            formula._replace(inputs=pooled), [flow.mark("total")] * len(pooled), rule
-        )
-        return next((x for x in marks if isinstance(x, Equation)), None)
+    def exchanges(self, output: int) -> set[Node]:
+        """The collectives with which the loss itself puts the devices' examples together."""
+        names, has_data = set(self._devices.names), self.graph.downstream(self.whole.data)
+        found = {x for x in self.needs(output) & has_data if names & axes.device_axes(x)}
+        return found and found - self.of_layers
 
 
-def _is_root(marks: flow.Marks) -> bool:
-    return [x.primitive.name for x in marks if isinstance(x, Equation)] == ["sqrt"]
+def _needed(graph: Graph, outputs: Sequence[int]) -> set[Node]:
+    needed = upstream(graph.outputs[i] for i in outputs)
+    return needed | upstream(graph.rules_of(needed)) if 0 in outputs else needed
 
 
-def _trace_at(loss: Loss, size: int, opens_checkpoints: bool) -> tuple[Program, Any] | Exception:
-    inputs = leaves.trainable(loss.params), loss.batch.data, loss.batch.keys
-    params, data, keys = jax.tree.map(jax.typeof, loss.devices.local(inputs))
-    resized = [x.update(shape=(size, *x.shape[1:])) for x in data]
-    try:
-        return trace(loss, (params, resized, keys), opens_checkpoints)
-    except _MISFITS as error:
-        return error
+def insides_of(result: Node) -> set[Node]:
+    """The result of a sealed call, and the nodes in the call from which it is made."""
+
+    def is_inside(x: Node) -> bool:
+        path = result.scope.path
+        return x is result or (x.scope.is_sealed and x.scope.path[: len(path)] == path)
+
+    return set(filter(is_inside, upstream([result], is_inside)))
 
 
-def takes(loss: Loss, size: int) -> bool:
-    return not isinstance(_trace_at(loss, size, False), Exception)
+def analyse(loss: Loss, size: int, *, backward: bool = False) -> Analysis | Exception | None:
+    """The analysis, or what the loss raised at twice the size, or None if it does not take this."""
+    whole = trace_at(loss, size, backward=backward)
+    if isinstance(whole, Exception):
+        return None
+    doubled = trace_at(loss, 2 * size, backward=backward)
+    return doubled if isinstance(doubled, Exception) else Analysis(loss, size, whole, doubled)
 
 
-def analyse(loss: Loss, size: int, opens_checkpoints: bool = False) -> Analysis | Exception | None:
-    """The analysis, or what the loss raised at another size, or None if it does not take this."""
-    counts = len(jax.tree.leaves(leaves.trainable(loss.params))), len(loss.batch.data)
-    traces: list[Traced] = []
-    for count in (size, 2 * size):
-        traced = _trace_at(loss, count, opens_checkpoints)
-        if isinstance(traced, Exception):
-            return traced if traces else None
-        traces.append(Traced(*traced, example_flow.follow(traced[0], count, *counts)))
-    analysis = Analysis(size, traces[0], traces[1], opens_checkpoints)
-    return analyse(loss, size, True) if analysis.hides_sums and not opens_checkpoints else analysis
+def analyse_one_size(loss: Loss, size: int | None) -> Analysis:
+    """For a loss that takes no other size, or whose examples are in its closure."""
+    whole = trace(loss, leaves.trainable(loss.params), loss.batch, size, backward=True)
+    if not loss.slots:
+        # Where types do not show which arrays differ between devices, any may hold examples.
+        names = loss.devices.local_axes
+        captured = [x for x in whole.graph.captured.values() if x.shape]
+        captured = [x for x in captured if not names or names & varying.axes_of(x.value)]
+        captured = [x for x in captured if not checks.is_key(x.value) and not is_raw_key(x.value)]
+        data = [x for x in captured if x in upstream(whole.graph.outputs[:1])]
+        size = data[0].shape[0] if data else 1
+        whole = whole._replace(data=[x for x in captured if x in data or x.shape[0] == size])
+    return Analysis(loss, size or 1, whole, None)

@@ -42,15 +42,19 @@ class Batch(NamedTuple):
         return self._replace(data=data, weights=weights)
 
     def fold_keys(self, index: Any) -> "Batch":
-        def fold(keys: jax.Array) -> jax.Array:
-            return jax.vmap(fold)(keys) if keys.ndim else jax.random.fold_in(keys, index)
-
-        return self._replace(keys=[fold(keys) for keys in self.keys])
+        return self._replace(keys=[fold_in(keys, index) for keys in self.keys])
 
     def as_padding(self) -> "Batch":
         """One example of weight 0, which stands in for an empty batch."""
         zeros = self.map_examples(lambda x: jnp.zeros_like(x, shape=(1, *x.shape[1:])))
         return zeros._replace(weights=jnp.zeros(1))
+
+
+def fold_in(keys: jax.Array, index: Any) -> jax.Array:
+    """`jax.random.fold_in`, for an array of keys of any shape."""
+    return (
+        jax.vmap(fold_in, (0, None))(keys, index) if keys.ndim else jax.random.fold_in(keys, index)
+    )
 
 
 def has_rows(leaf: Any) -> bool:

@@ -1,7 +1,6 @@
 """What the per-example functions share: their arguments, and the loss of one example."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from optax_sam._base import devices, eager, leaves, nnx_models
+from optax_sam._base import compiled, devices, leaves, nnx_models
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import explicit, sweep
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss import batch as batches
-from optax_sam._loss import bound, formula, refusals
+from optax_sam._loss import bound, finding, formula, noise, refusals
+from optax_sam._loss.analysis import analyse_one_size
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.bound import Loss, Pass
 from optax_sam._loss.call import Call, batch_slots
@@ -52,21 +52,21 @@ def as_row(tree: PyTree) -> PyTree:
 
 def bind(settings: Settings, call: Call, *, is_local: bool = False) -> Examples:
     """`is_local` says that each example's result is its own, so that devices need not talk."""
-    loss = bound.bind(call, settings, devices.Devices())
-    must_name = not is_local or bool(loss.batch.keys)
-    mesh = devices.find(settings.axis_name, call._replace(params=None), must_name=must_name)
+    loss, arguments = bound.bind(call, settings, devices.Devices()), call._replace(params=None)
+    mesh = devices.find(settings.axis_name, arguments, must_name=not is_local)
     trainable = mesh.local(leaves.require_trainable(call.params))
     loss = dataclasses.replace(loss, devices=mesh)
     refusals.require_whole_parameters(loss)
-    analysis = refusals.examine(loss, each=True)
-    if analysis is not None and settings.keep_batch_dim:
+    analysis = finding.examine(loss, each=True)
+    if analysis and settings.keep_batch_dim and settings.reduction is None:
         refusals.require_independent(loss, analysis)
         # In a clipped sum, whether an example counts must not depend on the others' tokens.
         is_weighed = loss.weights is None and settings.name != "clipped_grad_sum"
         if is_weighed and analysis.size == loss.batch.size:
-            loss = dataclasses.replace(
-                loss, weights=formula.Formula(loss, analysis).example_weights()
-            )
+            loss = dataclasses.replace(loss, weights=formula.example_weights(loss, analysis))
+    loss = noise.with_own_draws(loss, analysis or analyse_one_size(loss, 1))
+    # Keys are folded with an example's index among all the devices' examples.
+    devices.find(settings.axis_name, arguments, must_name=bool(loss.batch.keys))
     return Examples(settings, loss, trainable)
 
 
@@ -104,7 +104,8 @@ def per_example_function(
     """The function that users call; see `bind` and `evaluate`."""
 
     def run(call: Call) -> tuple[PyTree, PyTree]:
-        return eager.run(functools.partial(compute, bind(settings, call, is_local=is_local)))
+        examples = bind(settings, call, is_local=is_local)
+        return compiled.run(lambda w: compute(examples._replace(trainable=w)), examples.trainable)
 
     def per_example(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         call = Call(settings.loss_fn, params, args, kwargs)

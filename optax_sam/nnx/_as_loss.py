@@ -14,7 +14,7 @@ from jax.interpreters import batching, mlir
 
 from optax_sam._base import checks, devices
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._loss import bound, formula, refusals
+from optax_sam._loss import bound, finding, formula
 from optax_sam._loss.call import BatchArgnums, Call
 from optax_sam._loss.settings import Settings
 from optax_sam._step import backward_rule, transformation
@@ -60,12 +60,12 @@ def _require_kept(total: jax.Array, result: PyTree) -> tuple[jax.Array, PyTree]:
 def _weight(call: Call, settings: Settings) -> Any:
     """What a batch's loss counts for among other batches: its labels, or 1 if it is their sum."""
     loss = bound.bind(call, settings, devices.Devices(), cuts=False)
-    loss, analysis = refusals.likely_batch(loss, 1, choose=not loss.slots)
-    if not loss.slots or settings.reduction == "sum" or (analysis and analysis.is_plain_sum):
+    loss, analysis = finding.likely_batch(loss, 1, choose=not loss.slots)
+    if not loss.slots or (settings.reduction or (analysis and analysis.reduction)) == "sum":
         return 1
     weights = loss.weights
-    if weights is None and analysis and formula.can_follow(analysis):
-        weights = formula.Formula(loss, analysis).token_counts(0)
+    if weights is None and analysis:
+        weights = formula.token_counts(loss, analysis)
     return loss.batch.size if weights is None else weights.sum()
 
 

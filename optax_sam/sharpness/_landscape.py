@@ -75,9 +75,9 @@ class _Problem(NamedTuple):
             settings = Settings("sharpness", call.fn, None, 1)
             loss = bound.bind(call._replace(args=args), settings, Devices(), cuts=False)
             found = analysis.analyse(loss, loss.batch.size)
-            if not isinstance(found, analysis.Analysis) or not formula.can_follow(found):
+            if not isinstance(found, analysis.Analysis):
                 return None
-            counts = formula.Formula(loss, found).token_counts(least=0)
+            counts = formula.token_counts(loss, found)
             return None if counts is None else counts / copies
 
         return explicit.in_pieces(count, (self._call(arrays, (batch,)),), PartitionSpec)

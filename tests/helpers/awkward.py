@@ -166,7 +166,19 @@ SEPARABLE = {
     "scanned in chunks": _in_chunks,
     "flattened": _flattened,
     "two views": _two_views,
-    "sorted experts": _sorted_experts,
+    "sum in a Python loop": lambda w, b: sum(x.sum() for x in losses(w, b)),
+    "token mean in a loop": lambda w, b: (
+        jax.lax.fori_loop(
+            0, len(b["x"]), lambda i, total: total + (losses(w, b) * b["mask"])[i].sum(), 0.0
+        )
+        / b["mask"].sum()
+    ),
+    "token mean in a branch": lambda w, b: jax.lax.cond(
+        b["mask"].any(), lambda: token_mean(w, b), float
+    ),
+    "mean and sum in a scan": lambda w, b: jax.lax.map(
+        lambda s: losses(w, b).mean() + s * losses(w, b).sum(), jnp.ones(2)
+    ).sum(),
     "gradient penalty": lambda w, b: jnp.mean(
         jax.grad(lambda x: (logits(w, x) * b["mask"][:, :1, None]).sum())(b["x"]) ** 2
     ),
@@ -240,22 +252,11 @@ MIXING = {
         (losses(w, b).mean(1) * (jnp.arange(len(b["x"])) < 5)).sum() / 5
     ),
 }
-# Their sums cannot be followed, and they are plainly no mean over the examples.
-HIDDEN = {
-    "sum in a Python loop": lambda w, b: sum(x.sum() for x in losses(w, b)),
+# No reading proves that these add up. The first does, and is right with `reduction`.
+UNPROVED = {
+    "sorted experts": _sorted_experts,
     "sum and the first example": lambda w, b: losses(w, b).sum() + losses(w, b)[0, 0],
-    "token mean in a loop": lambda w, b: (
-        jax.lax.fori_loop(
-            0, len(b["x"]), lambda i, total: total + (losses(w, b) * b["mask"])[i].sum(), 0.0
-        )
-        / b["mask"].sum()
-    ),
-    "token mean in a branch": lambda w, b: jax.lax.cond(
-        b["mask"].any(), lambda: token_mean(w, b), float
-    ),
-    "mean and sum in a scan": lambda w, b: jax.lax.map(
-        lambda s: losses(w, b).mean() + s * losses(w, b).sum(), jnp.ones(2)
-    ).sum(),
+    "other code for few examples": lambda w, b: (losses(w, b) ** (1 + (len(b["x"]) < 8))).mean(),
 }
 # These take no other number of examples.
 RIGID = {

@@ -1,9 +1,10 @@
-"""The four laws, over awkward losses and chains.
+"""The five laws, over awkward losses and chains.
 
 1. At rho=0, SAM changes nothing, wherever it stands in a chain and whatever wraps the chain.
 2. The descent is on the user's own loss and whole batch.
 3. The value and aux are those of the plain call.
 4. Cutting the batch gives the right number, or an error that names the line and the fix.
+5. A number is changed only on proof.
 """
 
 import functools
@@ -117,8 +118,8 @@ def test_microbatches_give_the_whole_batch_s_step(name, size):
 @pytest.mark.parametrize("name", cases(ADDS_UP, 1))
 def test_devices_give_the_whole_batch_s_step(name):
     layout = list(layouts.MAPPED)[list(ADDS_UP).index(name) % len(layouts.MAPPED)]
-    if "branch" in name or "scan" in name or "experts" in name:
-        layout = "unchecked"  # JAX cannot check their types, or cannot vmap them.
+    if "branch" in name or "scan" in name or "loop" in name:
+        layout = "unchecked"  # JAX cannot check their types.
     fn = optax_sam.sam_value_and_grad(ALL[name], RHO, axis_name=layouts.MAPPED[layout])
     found = layouts.common(layouts.on_each_device(layout, fn, PARAMS, BATCH))
     assert_leaves_close(found, by_hand(name))
@@ -146,8 +147,6 @@ def test_each_group_ascends_its_own_token_mean():
 def test_an_example_s_gradient_is_that_of_a_batch_of_one(name):
     batch = rows(BATCH, [0, 1, 4, 5])
     each = jax.vmap(jax.grad(lambda w, example: ALL[name](w, rows(example, None))), (None, 0))
-    if name == "sorted experts":  # JAX cannot vmap it.
-        each = lambda w, b: jax.lax.map(lambda x: jax.grad(ALL[name])(w, rows(x, None)), b)  # noqa: E731
     found = jax.jit(optax_sam.per_example_grad(ALL[name], microbatch_size=1))(PARAMS, batch)
     assert_leaves_close(found, jax.jit(each)(PARAMS, batch))
 
@@ -190,6 +189,7 @@ CUTS = {
 def assert_refused(fn, message):
     with pytest.raises(ValueError, match=message) as caught:
         jax.eval_shape(fn, PARAMS, BATCH)
+    assert "reduction=" in str(caught.value) or "aux_reduce=" in str(caught.value)
     assert re.search(r"(awkward|test_laws|optax/losses/\w+)\.py:\d", str(caught.value))
 
 
@@ -199,9 +199,23 @@ def test_a_loss_that_mixes_the_examples_is_not_cut(name, cut):
     assert_refused(CUTS[cut](ALL[name], 4), "cutting the batch would change it")
 
 
-@pytest.mark.parametrize("name", awkward.HIDDEN)
-def test_what_cannot_be_followed_is_not_taken_for_a_mean(name):
-    assert_refused(CUTS["microbatches"](awkward.HIDDEN[name], 4), "would change it")
+@pytest.mark.parametrize("name", awkward.UNPROVED)
+def test_what_is_not_proved_is_not_taken_for_a_mean(name):
+    assert_refused(CUTS["microbatches"](awkward.UNPROVED[name], 4), "would change it")
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_reduction_is_the_user_s_word(reduction):
+    def loss(w, b):
+        value = awkward.UNPROVED["sorted experts"](w, b)
+        return value * (b["mask"].sum() if reduction == "sum" else 1), (b["y"], b["mask"].sum())
+
+    options = {"reduction": reduction, "example_weights": lambda b: b["mask"].sum(1)}
+    fn = optax_sam.sam_value_and_grad(loss, RHO, has_aux=True, microbatch_size=3, **options)
+    expected = jax.jit(lambda w, b: (loss(w, b), sam_by_hand(lambda *x: loss(*x)[0], w, b, RHO)))(
+        PARAMS, BATCH
+    )
+    assert_leaves_close(jax.jit(fn)(PARAMS, BATCH), expected)
 
 
 def test_a_token_mean_in_a_closure_is_not_averaged_over_devices():
@@ -219,8 +233,8 @@ def test_a_sum_is_not_averaged_by_example_weights():
     assert_leaves_close(jax.jit(fn)(PARAMS, BATCH), plain(loss)[1])
 
 
-def test_the_advice_on_a_hidden_token_mean_works():
-    loss, weights = awkward.HIDDEN["token mean in a branch"], lambda b: b["mask"].sum(1)
+def test_example_weights_average_the_parts_of_a_token_mean():
+    loss, weights = ALL["token mean in a branch"], lambda b: b["mask"].sum(1)
     fn = optax_sam.sam_grad(loss, RHO, microbatch_size=2, example_weights=weights)
     assert_leaves_close(jax.jit(fn)(PARAMS, BATCH), by_hand("token mean")[1])
 

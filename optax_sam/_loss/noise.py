@@ -1,0 +1,92 @@
+"""Gives each part of the batch its own draws from a key in the loss's closure.
+
+Keys among the arguments are folded with the part's index. One in a closure is out of reach, so the
+index is folded in where the traced loss draws from it.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from optax_sam._base import jaxprs
+from optax_sam._base.trees import PyTree
+from optax_sam._loss import refusals
+from optax_sam._loss.analysis import Analysis
+from optax_sam._loss.batch import Batch, fold_in
+from optax_sam._loss.bound import Loss
+from optax_sam._loss.edits import Edit, Place, replay
+from optax_sam._loss.graph import Graph, Node, upstream
+
+_DRAWS = frozenset({"random_bits", "random_gamma"})
+
+
+def _draws(graph: Graph) -> dict[int, list[Node]]:
+    """The random draws, by the name of their key."""
+    found = collections.defaultdict(list)
+    forward = upstream(graph.outputs)
+    for node in graph.nodes:
+        if node.op in _DRAWS and node in forward:
+            found[node.operands[0].name].append(node)
+    return found
+
+
+@dataclasses.dataclass(frozen=True)
+class _WithOwnDraws(Loss):
+    # For each name of a key, whether each draw from it is for the examples.
+    folded: Mapping[int, list[bool]] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def batch(self) -> Batch:
+        """It has one more key, which the loops fold with the part's index like any other."""
+        batch = super().batch
+        return batch._replace(keys=[*batch.keys, jax.random.key(0)])
+
+    def __call__(self, trainable: PyTree, part: Batch) -> tuple[jax.Array, PyTree]:
+        inputs = trainable, part._replace(weights=None, keys=part.keys[:-1])
+        program, structure = jaxprs.trace(super().__call__, *inputs)
+        first = len(jax.tree.leaves(trainable))
+        graph = Graph(program, range(first, first + len(part.data)), backward=False)
+        fold = Edit(
+            functools.partial(fold_in, index=jax.random.bits(part.keys[-1], dtype="uint32"))
+        )
+        edits: dict[Place, Any] = {}
+        for name, draws in _draws(graph).items():
+            flags = self.folded.get(name, [])
+            flags = flags if len(flags) == len(draws) else [any(flags)] * len(draws)
+            edits |= {
+                Place(x.scope.path, 0, True): fold for x, y in zip(draws, flags, strict=True) if y
+            }
+        return jax.tree.unflatten(structure, replay(program, jax.tree.leaves(inputs), edits)[0])
+
+
+def with_own_draws(loss: Loss, analysis: Analysis) -> Loss:
+    """The loss itself, unless parts would share noise that each example has of its own."""
+    graph, twins = analysis.graph, analysis.twins
+    if isinstance(loss, _WithOwnDraws) or not _draws(graph):
+        return loss
+    given = graph.downstream(graph.inputs[len(graph.inputs) - len(loss.batch.keys) :])
+    from_data, doubled = graph.downstream(analysis.whole.data), _draws(twins.other) if twins else {}
+    folded: dict[int, list[bool]] = {}
+    for name, draws in _draws(graph).items():
+        others = doubled.get(name, []) if loss.settings.keep_batch_dim else []
+        for i, draw in enumerate(draws):
+            key, twin = draw.operands[0], others[i] if len(others) == len(draws) else None
+            # A draw that is no larger for more examples, such as noise on the weights, is shared.
+            is_shared = twin is not None and twin.size == draw.size
+            has_own_keys = key in from_data and (twin is None or twin.operands[0].size > key.size)
+            folds = not (key in given or is_shared or has_own_keys)
+            if folds and draw.scope.is_sealed:
+                what = "draws the examples' noise inside a call, from a key in its closure"
+                fix = (
+                    "Pass the key as an argument, as in loss_fn(params, batch, key), with or "
+                    "without reduction=."
+                )
+                refusals.refuse(loss, refusals.Obstacle(what, draw), fix=fix)
+            folded.setdefault(name, []).append(folds)
+    if not any(map(any, folded.values())):
+        return loss
+    return _WithOwnDraws(loss.call, loss.settings, loss.devices, loss.slots, loss.weights, folded)

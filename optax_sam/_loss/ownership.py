@@ -1,0 +1,375 @@
+"""Which example each entry of each array belongs to.
+
+An array made from the examples has *rows*: an owner for each entry. Where entries of several
+owners meet, the examples mix, unless that is a sum whose length grows with the batch. Such a sum
+is a *total*, and has no rows. Other arrays have *labels*, which say along which axes their entries
+differ. One that differs from example to example makes the loss depend on their positions.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from optax_sam._loss import axes
+from optax_sam._loss.axes import Take, Target
+from optax_sam._loss.graph import JOINS, Graph, Node, upstream
+from optax_sam._loss.twins import Twins, details
+
+# Along one axis, entries of one label are equal. None is one label for all, and True one for each.
+Labels = np.ndarray | Literal[True] | None
+_MOST_ENTRIES = 2**24  # Two owners for each pair of examples could exhaust the memory.
+
+
+class Rows(NamedTuple):
+    owners: np.ndarray  # Compact. Padding belongs to an example past the last.
+    # The sums that have pooled chunks of the examples, if the chunks are still to be added up.
+    sums: frozenset[Node] = frozenset()
+
+    @property
+    def axes(self) -> list[int]:
+        return [axis for axis, length in enumerate(self.owners.shape) if length > 1]
+
+
+class Total(NamedTuple):
+    kind: str | None  # "sum", "max" or "min", if the totals of parts can be put together.
+    sums: frozenset[Node]  # The reductions that grow with the batch. Mostly, that is the total.
+
+
+class Mixing(NamedTuple):
+    run: int  # So many consecutive examples must stay together. It may be the whole batch.
+    by_position: bool
+
+
+class Ownership:
+    """Follows `size` examples through a graph. Without `twins`, any sum over them is a total."""
+
+    def __init__(
+        self, graph: Graph, data: Collection[Node], size: int, twins: Twins | None
+    ) -> None:
+        self.size, self._data, self._twins = size, data, twins
+        self._runs = [n for n in range(1, size + 1) if size % n == 0]
+        self.rows: dict[Node, Rows] = {}
+        self.labels: dict[Node, list[Labels]] = {}
+        self.totals: dict[Node, Total] = {}
+        self.mixing: dict[Node, Mixing] = {}
+        # A loop's carry comes before its next value, so what changes is followed once more.
+        stale = set(graph.nodes)
+        while stale:
+            for node in filter(stale.__contains__, graph.nodes):
+                stale.remove(node)
+                before = self._state(node)
+                self._visit(node)
+                if before != self._state(node):
+                    stale.update(graph.users[node])
+
+    def example_axis(self, node: Node) -> int | None:
+        """The axis along which each example has one run of entries, in the batch's order."""
+        rows = self.rows.get(node)
+        if rows is None or rows.sums or len(rows.axes) != 1:
+            return None
+        in_order = np.arange(self.size).repeat(rows.owners.size // self.size)
+        return rows.axes[0] if np.array_equal(rows.owners.ravel(), in_order) else None
+
+    def _state(self, node: Node) -> tuple[object, ...] | None:
+        if (rows := self.rows.get(node)) is not None:
+            return rows.owners.shape, rows.owners.tobytes(), rows.sums
+        if (labels := self.labels.get(node)) is not None:
+            return tuple(x.tobytes() if isinstance(x, np.ndarray) else x for x in labels)
+        return None
+
+    def _visit(self, node: Node) -> None:
+        for found in (self.rows, self.labels, self.totals):
+            found.pop(node, None)
+        if node in self._data:
+            owners = np.arange(self.size, dtype=np.int32)
+            self.rows[node] = Rows(owners.reshape(-1, *[1] * (len(node.shape) - 1)))
+        elif node.size and any(x in self.rows for x in node.operands):
+            self._of_rows(node)
+        elif node.size and self._grows(node):  # As in `ones(len(x)).sum()`, or a mean of noise.
+            self.totals[node] = Total(self._kind_without_rows(node), frozenset({node}))
+        if node not in self.rows:
+            self.labels[node] = self._labels_of(node)
+
+    def _grows(self, node: Node) -> bool:
+        return self._twins is not None and self._twins.stretch(node) != 1
+
+    def _kind_without_rows(self, node: Node) -> str | None:
+        assert self._twins is not None
+        for mine, theirs in zip(node.operands, self._twins.of[node].operands, strict=False):
+            along = zip(self._labels(mine), mine.shape, theirs.shape, strict=False)
+            if any(labels is not None and a != b for labels, a, b in along):
+                return None
+        return axes.reduction_of(node)
+
+    def _require_run(
+        self, node: Node, fits: Callable[[int], object], by_position: bool = False
+    ) -> int:
+        """Notes the shortest run of examples that `fits`, and returns it."""
+        run = next(n for n in self._runs if n == self.size or fits(n))
+        old = self.mixing.get(node, Mixing(1, by_position))
+        if run > 1:
+            self.mixing[node] = old._replace(run=math.lcm(run, old.run))
+        return run
+
+    def _mix_all(self, node: Node) -> None:
+        self._require_run(node, lambda _: False)
+        self.rows[node] = Rows(np.zeros([1] * len(node.shape), np.int32))
+
+    def _merged(self, node: Node, owners: np.ndarray, along: Sequence[int]) -> np.ndarray:
+        """The owners after all entries along some axes have met."""
+        if all(owners.shape[axis] == 1 for axis in along):
+            return owners
+        first, last = (find(owners, tuple(along), keepdims=True) for find in (np.min, np.max))
+        run = self._require_run(node, lambda n: (first // n == last // n).all())
+        return axes.compact(first % self.size // run * run)
+
+    def _covers(self, owners: Iterable[np.ndarray], run: int) -> bool:
+        """Whether each run of examples has its share of the entries, and padding has none."""
+        counts = np.bincount(np.concatenate([x.ravel() for x in owners]), minlength=self.size)
+        return len(counts) == self.size and bool((counts.reshape(-1, run) == counts[:run]).all())
+
+    def _of_rows(self, node: Node) -> None:
+        own = {i: self.rows[x] for i, x in enumerate(node.operands) if x in self.rows}
+        sums = frozenset().union(*(x.sums for x in own.values()))
+        if node.op == "reshape" and not node.params.get("dimensions"):
+            owners = axes.reshaped(own[0].owners, node.operands[0].shape, node.shape)
+            self.rows[node] = Rows(owners, sums)
+            return
+        if node.op in JOINS and not sums and self._is_joined(node, own):
+            return
+        where = {
+            i: _join_targets(node, i) if node.op in JOINS else axes.targets(node, i, x.axes)
+            for i, x in own.items()
+        }
+        rank = max([len(node.shape), *(1 + a for x in where.values() for a in _result_axes(x))])
+        if node.op == "reshape" or (sums and not self._only_adds(node, own, where)):
+            return self._mix_all(node)
+
+        lined_up = []
+        for i, (owners, _) in own.items():
+            owners = self._merged(node, owners, [a for a, to in enumerate(where[i]) if to is None])
+            for axis, to in enumerate(where[i]):
+                if isinstance(to, Take) and owners.shape[axis] > 1 and to.index.min() < 0:
+                    owners = np.insert(owners, owners.shape[axis], self.size, axis)
+            lined_up.append(axes.placed(owners, where[i], rank))
+        owners = lined_up[0]
+        for other in (x for x in lined_up[1:] if x is not lined_up[0]):
+            entries = math.prod(np.broadcast_shapes(owners.shape, other.shape))
+            if entries > max(owners.size, other.size, _MOST_ENTRIES):
+                return self._mix_all(node)
+            if not np.array_equal(owners, other):
+                owners = self._merged(node, np.stack(np.broadcast_arrays(owners, other)), [0])[0]
+        self._check_positions(node, owners, where)
+
+        reduced = tuple(range(len(node.shape), rank))
+        spans = any(owners.shape[axis] > 1 for axis in reduced)
+        grows = self._grows(node) if self._twins else spans and axes.reduction_of(node) == "sum"
+        if sums and (grows or node in self.mixing):
+            return self._mix_all(node)
+        if grows:
+            self._require_run(node, lambda n: self._covers([owners], n))
+            sums = frozenset({node})
+        owners = owners if sums else self._merged(node, owners, reduced)
+        owners = axes.compact(owners.min(reduced)) if reduced else owners
+        if sums and owners.size == 1:
+            self.totals[node] = Total(axes.reduction_of(node), sums)
+        elif grows and axes.reduction_of(node) != "sum":
+            self._mix_all(node)
+        else:
+            self.rows[node] = Rows(owners, sums)
+
+    def _only_adds(
+        self, node: Node, own: dict[int, Rows], where: dict[int, Sequence[Target]]
+    ) -> bool:
+        """Whether sums over chunks of the examples stay such sums, with every chunk in them."""
+        keeps = all(
+            isinstance(where[i][a], int | np.integer) for i, x in own.items() for a in x.axes
+        )
+        is_linear = axes.is_linear(node, {node.operands[i] for i in own})
+        return keeps and is_linear and all(x.sums for x in own.values())
+
+    def _check_positions(
+        self, node: Node, owners: np.ndarray, where: dict[int, Sequence[Target]]
+    ) -> None:
+        """Requires that each example meets the same entries of the operands without rows."""
+        if owners.size == 1:
+            return
+        finders = _row_finders(node, self.rows.get(node.operands[0]), where.get(0, ()))
+        for i, operand in enumerate(node.operands):
+            labels = self.labels.get(operand, ())
+            if operand in finders or all(x is None for x in labels):
+                continue
+            own = _join_targets(node, i) if node.op in JOINS else axes.targets(node, i)
+            for label, length, to in zip(labels, operand.shape, own, strict=True):
+                for axis in _result_axes([to]) if label is not None else ():
+                    if axis < owners.ndim and owners.shape[axis] > 1:
+                        whole = label is True or isinstance(to, Take)
+                        seen = np.arange(owners.shape[axis]) if whole or length == 1 else label
+                        seen = np.broadcast_to(axes.placed(seen, [axis], owners.ndim), owners.shape)
+                        self._require_run(node, lambda n, x=seen: _is_alike(x, owners // n), True)  # type: ignore[misc]
+
+    def _is_joined(self, node: Node, own: dict[int, Rows]) -> bool:
+        """Sets the rows of arrays that are joined along an axis of examples, if these are."""
+        axis, rank = _join_axis(node), len(node.shape)
+        pieces = {}
+        for i, x in own.items():
+            where = _join_targets(node, i)
+            pieces[i] = axes.placed(x.owners, [axis if to is None else to for to in where], rank)
+        first = next(iter(pieces.values()))
+        if all(x.shape[axis] == 1 and np.array_equal(x, first) for x in pieces.values()):
+            return False
+        shape = list(np.broadcast_shapes(*(x.take([0], axis).shape for x in pieces.values())))
+        filled = []
+        for i, operand in enumerate(node.operands):
+            shape[axis] = operand.shape[axis] if node.op == "concatenate" else 1
+            filled.append(np.broadcast_to(pieces.get(i, np.int32(self.size)), shape))
+        # A piece that has only some of the examples must be made as the pieces with the others.
+        alike: dict[object, list[np.ndarray]] = {}
+        for i in pieces:
+            is_whole = self._covers([filled[i]], 1)
+            alike.setdefault(is_whole or _recipe(node.operands[i]), []).append(filled[i])
+        self._require_run(node, lambda n: all(self._covers(x, n) for x in alike.values()))
+        self.rows[node] = Rows(axes.compact(np.concatenate(filled, axis)))
+        return True
+
+    def _labels(self, node: Node) -> list[Labels]:
+        """An operand's labels. A carry's next value has none at first."""
+        unknown: Labels = True if node in self.rows else None
+        return self.labels.get(node) or [unknown if n > 1 else None for n in node.shape]
+
+    def _labels_of(self, node: Node) -> list[Labels]:
+        rank, depth = len(node.shape), len(node.scope.lengths)
+        found: list[Labels] = [None] * rank
+        if not node.size or node.is_random:  # Noise is alike for all examples.
+            return found
+        if node.op == "iota":
+            found[depth + node.params["dimension"]] = True
+        elif node.op == "constant":
+            twin = self._twins and self._twins.of.get(node)
+            grows = twin and np.shape(twin.value) != np.shape(node.value)
+            found[depth:] = _distinct(np.asarray(node.value)) if grows else [True] * (rank - depth)
+        elif node.op == "reshape" and not node.params.get("dimensions"):
+            old, before = node.operands[0].shape, self._labels(node.operands[0])
+            for mine, theirs in axes.blocks(old, node.shape):
+                found[theirs] = _reshaped(before[mine], old[mine], node.shape[theirs])
+        else:
+            spreads = node.op in ("broadcast_in_dim", "move") or node.op.startswith("psum")
+            reached = set(range(rank)) if spreads or node.op in JOINS else set()
+            for i, operand in enumerate(node.operands if node.op != "reshape" else ()):
+                where = _join_targets(node, i) if node.op in JOINS else axes.targets(node, i)
+                reached.update(_result_axes(where))
+                for label, length, to in zip(
+                    self._labels(operand), operand.shape, where, strict=True
+                ):
+                    if isinstance(to, Take):
+                        label = _taken(label, length, to)
+                    for axis in (a for a in _result_axes([to]) if a < rank):
+                        found[axis] = _both(found[axis], label)
+            found = [x if axis in reached else True for axis, x in enumerate(found)]
+            if node.op in JOINS:
+                found[_join_axis(node)] = self._joined_labels(node)
+            if node.op == "counter":
+                found[-1] = True
+        return [x if length > 1 else None for x, length in zip(found, node.shape, strict=True)]
+
+    def _joined_labels(self, node: Node) -> Labels:
+        axis = _join_axis(node)
+        if node.op == "stack":
+            return True
+        starts = {x: i * node.shape[axis] for i, x in enumerate(node.operands)}
+        return np.concatenate(
+            [starts[x] + _listed(self._labels(x)[axis], x.shape[axis]) for x in node.operands]
+        )
+
+
+def _result_axes(where: Iterable[Target]) -> list[int]:
+    return [a for x in where if x is not None for a in (x.axes if isinstance(x, Take) else [x])]
+
+
+def _join_axis(node: Node) -> int:
+    own = node.params.get("dimension", node.params.get("axis"))
+    return len(node.shape) - 1 if own is None else len(node.scope.lengths) + own
+
+
+def _join_targets(node: Node, position: int) -> list[Target]:
+    axis, rank = _join_axis(node), len(node.operands[position].shape)
+    if node.op == "stack":
+        return [a + (a >= axis) for a in range(rank)]
+    return [None if a == axis else a for a in range(rank)]
+
+
+def _row_finders(node: Node, first: Rows | None, where: Sequence[Target]) -> set[Node]:
+    """The index columns that only find each example's own row, as in `x[arange(n), y]`."""
+    if not node.indices:
+        return set()
+    if node.op.startswith("scatter"):
+        found = set(axes.scattered_by_row(node).values())
+    else:
+        depth = len(node.scope.lengths)
+        found = {a - depth for a in (first.axes if first else ()) if isinstance(where[a], Take)}
+    others = {holder for axis, (holder, _) in axes.columns(node).items() if axis not in found}
+    return {x for x in node.indices if x.is_constant} - others
+
+
+def _recipe(node: Node) -> frozenset[object]:
+    """Equal for arrays that the same code makes, from any of the examples."""
+
+    def offset(x: Node) -> object:
+        if x.op in ("split", "unstack") and x.place:
+            return x.params["axis"] and x.place.position
+        return tuple(filter(None, x.params["start_indices"][1:])) if x.op == "slice" else None
+
+    made_of = upstream([node], ranges=False)
+    named = {(x.name, details(x)) for x in made_of if x.source is x}
+    return frozenset(named | {(x.name, offset(x)) for x in made_of if offset(x)})
+
+
+def _is_alike(labels: np.ndarray, groups: np.ndarray) -> bool:
+    """Whether each group of entries has the same labels, in the same order."""
+    counts = np.unique(groups, return_counts=True)[1]
+    if (counts != counts[0]).any():
+        return False
+    by_group = labels.ravel()[np.argsort(groups.ravel(), kind="stable")].reshape(len(counts), -1)
+    return bool((by_group == by_group[0]).all())
+
+
+def _listed(labels: Labels, length: int) -> np.ndarray:
+    return labels if isinstance(labels, np.ndarray) else np.arange(length) * bool(labels)
+
+
+def _both(one: Labels, other: Labels) -> Labels:
+    if one is None or other is None or one is True or other is True:
+        return other if one is None or other is True else one
+    return np.unique(np.stack([one, other]), axis=1, return_inverse=True)[1].ravel()
+
+
+def _taken(labels: Labels, length: int, take: Take) -> Labels:
+    if take.index.ndim != 1:
+        return None if labels is None else True
+    return _distinct(np.append(_listed(labels, length), -1)[take.index])[0]
+
+
+def _distinct(x: np.ndarray) -> list[Labels]:
+    """The labels of an array whose entries are known."""
+    x = axes.compact(x)
+    return [
+        np.unique(x, axis=axis, return_inverse=True)[1].ravel() if length > 1 else None
+        for axis, length in enumerate(x.shape)
+    ]
+
+
+def _reshaped(labels: list[Labels], old: Sequence[int], new: Sequence[int]) -> list[Labels]:
+    """The labels after one block of axes is reshaped."""
+    long = [x for x, length in zip(labels, old, strict=True) if length > 1]
+    if (
+        all(x is None for x in long)
+        or all(x is True for x in long)
+        or math.prod(old) > _MOST_ENTRIES
+    ):
+        return [None if all(x is None for x in long) else True] * len(new)
+    listed = [
+        np.unique(_listed(x, n), return_inverse=True)[1] for x, n in zip(labels, old, strict=True)
+    ]
+    return _distinct(np.ravel_multi_index(np.ix_(*listed), old).reshape(new))
