@@ -134,7 +134,9 @@ def test_a_loss_may_insist_on_its_batch_size():
         assert len(batch["x"]) == 5
         return loss_fn(params, batch), batch["x"].mean(0)
 
-    (_, aux), _ = trace(picky, BATCH, has_aux=True, m=5)
+    with pytest.raises(ValueError, match=r"no plain mean.*reduction="):
+        trace(picky, BATCH, has_aux=True, m=5)
+    (_, aux), _ = trace(picky, BATCH, has_aux=True, m=5, reduction="mean")
     assert aux.shape == (3,)
 
 
