@@ -86,11 +86,14 @@ class Cut:
         if is_cut_here:
             refusals.require(loss, refusals.obstacle(analysis, self._sizes))
         if analysis.is_global:
+            refusals.require_no_second_batch(loss, analysis)
             self.reduction = analysis.reduction
         else:
             refusals.require_mean_of_parts(loss, analysis)
         # With `example_weights`, the user has said how the parts of a mean are averaged.
-        is_averaged = loss.weights is not None and self.reduction == "mean" and analysis.is_linear
+        statistics = analysis.needs(0) & analysis.statistics.keys() - analysis.layers.keys()
+        is_mean = self.reduction == "mean" and analysis.is_linear and not statistics
+        is_averaged = loss.weights is not None and is_mean
         self._has_formula = is_cut_here and not is_averaged
         if (
             self._has_formula

@@ -126,8 +126,7 @@ class Analysis:
         rows, totals = self.found.rows, self.found.totals
         weights = self.learned - self.graph.downstream(self.whole.data) - totals.keys()
         weights = {x for x in weights if x.size > 1 and x.source.size > 1}
-        weighed = [x for x in self.graph.nodes if not weights.isdisjoint(x.operands)]
-        before_weights = upstream(weighed)
+        before_weights = upstream(x for x in rows if not weights.isdisjoint(x.operands))
 
         def is_layer(node: Node, between: set[Node]) -> bool:
             own = between & totals.keys()
@@ -301,15 +300,18 @@ def analyse(loss: Loss, size: int, *, backward: bool = False) -> Analysis | Exce
     return doubled if isinstance(doubled, Exception) else Analysis(loss, size, whole, doubled)
 
 
+def captured_arrays(graph: Graph, names: frozenset[Any]) -> list[Node]:
+    """The traced arrays in a loss's closure, less those whose type rules out these mesh axes."""
+    arrays = [x for x in graph.captured.values() if x.shape]
+    arrays = [x for x in arrays if not (checks.is_key(x.value) or is_raw_key(x.value))]
+    return [x for x in arrays if not names or names & varying.axes_of(x.value)]
+
+
 def analyse_one_size(loss: Loss, size: int | None) -> Analysis:
     """For a loss that takes no other size, or whose examples are in its closure."""
     whole = trace(loss, leaves.trainable(loss.params), loss.batch, size, backward=True)
     if not loss.slots:
-        # Where types do not show which arrays differ between devices, any may hold examples.
-        names = loss.devices.local_axes
-        captured = [x for x in whole.graph.captured.values() if x.shape]
-        captured = [x for x in captured if not names or names & varying.axes_of(x.value)]
-        captured = [x for x in captured if not checks.is_key(x.value) and not is_raw_key(x.value)]
+        captured = captured_arrays(whole.graph, loss.devices.local_axes)
         data = [x for x in captured if x in upstream(whole.graph.outputs[:1])]
         size = data[0].shape[0] if data else 1
         whole = whole._replace(data=[x for x in captured if x in data or x.shape[0] == size])

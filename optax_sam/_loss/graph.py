@@ -302,7 +302,8 @@ class Graph:
         carries = []
         for start, atom, end in zip(starts, body.inputs[fixed:], body.outputs, strict=False):
             carry = self._add("carry", [self._enter(start, scope, depth)], atom, scope)
-            if start.is_constant and not jaxprs.shape(atom) and jaxprs.counts(body, atom, end):
+            is_number = start.is_constant and not jaxprs.shape(atom)
+            if is_number and jaxprs.counts(body, atom, end) and not equation.params["reverse"]:
                 carry.op = "counter"
             carry.is_constant = carry.is_range = carry.op == "counter"
             carry.has_derivative = carry.is_floating and any(x.has_derivative for x in operands)

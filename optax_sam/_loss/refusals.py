@@ -10,7 +10,7 @@ import numpy as np
 from optax_sam._base import flow, jaxprs, leaves
 from optax_sam._base.jaxprs import Equation
 from optax_sam._loss import axes
-from optax_sam._loss.analysis import Analysis, insides_of, trace_at
+from optax_sam._loss.analysis import Analysis, captured_arrays, insides_of, trace_at
 from optax_sam._loss.bound import Loss
 from optax_sam._loss.graph import Node, upstream
 from optax_sam._loss.twins import Twins, as_number
@@ -139,6 +139,16 @@ def obstacle(analysis: Analysis, sizes: Sequence[int], output: int = 0) -> Obsta
         return Obstacle("has a custom backward rule that is not linear", node, fix)
     compared = upstream([result]) - analysis.of_layers
     return analysis.twins and _other_code(analysis, analysis.twins, compared, 2 * analysis.size)
+
+
+def require_no_second_batch(loss: Loss, analysis: Analysis) -> None:
+    """Where types show it, an array in the closure must not differ between the devices."""
+    names = loss.devices.local_axes.intersection(loss.devices.names)
+    for array in analysis.needs(0).intersection(
+        captured_arrays(analysis.graph, names) * bool(names)
+    ):
+        what = "reads an array that differs between devices, but is not in the batch"
+        refuse(loss, Obstacle(what, analysis.graph.users[array][0], "Put it in the batch."))
 
 
 def require_mean_of_parts(loss: Loss, analysis: Analysis) -> None:

@@ -1,0 +1,141 @@
+"""The analysis of the loss at its edges: weights, closures, meshes and the user's word."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import awkward
+from helpers import device_layouts as layouts
+from helpers.awkward import BATCH, PARAMS, losses, scores
+from helpers.compare import assert_leaves_close
+from jax.sharding import PartitionSpec as P
+
+import optax_sam
+
+
+def cut(loss, **options):
+    return jax.jit(optax_sam.sam_value_and_grad(loss, 0.0, **options))(PARAMS, BATCH)
+
+
+def whole(loss):
+    return jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH)
+
+
+def test_example_weights_leave_a_statistic_of_the_data_the_whole_batch_s():
+    loss, ones = awkward.POOLED["normalised advantages"], lambda b: jnp.ones(len(b["x"]))
+    assert_leaves_close(cut(loss, microbatch_size=4, example_weights=ones), whole(loss))
+
+
+def test_weights_on_the_terms_of_a_loss_do_not_make_a_statistic_a_layer():
+    def loss(w, b):
+        return jax.nn.standardize(scores(w, b), axis=0).clip(0).mean(0) @ w["b"][0]
+
+    with pytest.raises(ValueError, match=r"statistic of the batch.*reduction="):
+        cut(loss, microbatch_size=4)
+
+
+@pytest.mark.parametrize("name", ["mean and penalty", "sum and penalty", "token mean"])
+def test_a_batch_in_a_closure_must_be_a_plain_mean_or_declared(name):
+    def on_devices(loss, **options):
+        def grad(w, b):
+            fn = optax_sam.sam_value_and_grad(
+                lambda w: loss(w, b), 0.0, axis_name="data", **options
+            )
+            return fn(w)
+
+        return layouts.shard_map(grad)(PARAMS, BATCH)
+
+    loss = awkward.SEPARABLE[name]
+    if name == "mean and penalty":
+        assert_leaves_close(on_devices(loss), whole(loss))
+        return
+    with pytest.raises(ValueError, match=r"no plain mean.*reduction="):
+        on_devices(loss)
+    if name == "sum and penalty":
+        summed = lambda w, b: losses(w, b).sum()  # noqa: E731
+        assert_leaves_close(on_devices(summed, reduction="sum"), whole(summed))
+
+
+def test_a_second_batch_in_the_closure_is_not_taken_for_shared():
+    def grad(w, b):
+        loss = lambda w, x: scores(w, {"x": x}).mean() + losses(w, b).sum()  # noqa: E731
+        return optax_sam.sam_grad(loss, axis_name="data")(w, b["x"])
+
+    with pytest.raises(ValueError, match=r"differs between devices.*reduction="):
+        layouts.shard_map(grad)(PARAMS, BATCH)
+
+
+def test_a_count_that_the_loss_itself_adds_over_the_devices_is_not_guessed_at():
+    def loss(w, b):
+        return (losses(w, b) * b["mask"]).sum() / jax.lax.psum(b["mask"].sum(), "data")
+
+    def on_devices(**options):
+        fn = optax_sam.sam_value_and_grad(loss, 0.0, axis_name="data", **options)
+        return layouts.shard_map(fn)(PARAMS, BATCH)
+
+    with pytest.raises(ValueError, match="reduction="):
+        on_devices()
+    assert_leaves_close(on_devices(reduction="sum"), whole(awkward.token_mean))
+
+
+def inside_shard_map(body, out_spec):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("x",))
+    mapped = jax.shard_map(body, mesh=mesh, in_specs=(P(), P("x")), out_specs=out_spec)
+    return lambda w, b: mapped(w, b).mean()
+
+
+@pytest.mark.parametrize(
+    ("body", "out_spec"),
+    [(losses, P("x")), (lambda w, b: jax.lax.psum(losses(w, b).sum(), "x"), P())],
+    ids=["rows", "a sum"],
+)
+def test_examples_are_followed_through_a_shard_map_in_the_loss(body, out_spec):
+    loss = inside_shard_map(body, out_spec)
+    assert_leaves_close(cut(loss, microbatch_size=4), whole(loss))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda w, b: losses(w, b).cumsum(0),
+        lambda w, b: losses(w, b) * jax.lax.axis_index("x"),
+        lambda w, b: losses(w, b) * jax.lax.ppermute(losses(w, b), "x", [(0, 1), (1, 0)]),
+    ],
+    ids=["a running sum", "the device's index", "an exchange"],
+)
+def test_mixing_is_seen_inside_a_shard_map(body):
+    with pytest.raises(ValueError, match="reduction="):
+        cut(inside_shard_map(body, P("x")), microbatch_size=4)
+
+
+def test_a_print_in_the_loss_runs_once_for_each_part_and_pass():
+    seen = []
+
+    @jax.jit
+    def loss(w, b):
+        jax.debug.callback(seen.append, b["mask"])
+        return awkward.token_mean(w, b)
+
+    jax.block_until_ready(cut(loss, microbatch_size=4))
+    jax.effects_barrier()
+    assert [len(x) for x in seen] == [4] * 4
+
+
+@pytest.mark.parametrize("reduction", [None, "mean"])
+@pytest.mark.parametrize("make", [optax_sam.per_example_grad, optax_sam.sam_grad])
+def test_a_key_in_the_closure_gives_each_example_its_own_noise(make, reduction):
+    options = {"microbatch_size": 2, "reduction": reduction}
+
+    def step(key):
+        def loss(w, ids):
+            return (w[ids] * jax.random.normal(key, ids.shape)).mean()
+
+        return make(loss, **options)(jnp.zeros(8), jnp.arange(8))
+
+    noise = np.asarray(jax.jit(step)(jax.random.key(0)))
+    assert len(np.unique(noise[noise != 0])) == 8
+
+
+def test_a_wrong_reduction_is_named():
+    with pytest.raises(ValueError, match=r"reduction must be .* got 'average'"):
+        optax_sam.sam_grad(losses, reduction="average")
