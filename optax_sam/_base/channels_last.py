@@ -47,8 +47,9 @@ def evaluate(
 ) -> list[Any]:
     """As `jaxprs.evaluate`, rewriting where one of the faults could strike."""
     # A sharding that `jit` was given as `in_shardings` does not show while tracing.
-    mesh = jax.sharding.get_abstract_mesh()
-    may_be_sharded = bool(mesh.auto_axes) or (mesh.empty and jax.device_count() > 1)
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in operands)]
+    may_be_sharded = any(mesh.auto_axes and mesh.size > 1 for mesh in meshes)
+    may_be_sharded |= meshes[0].empty and jax.device_count() > 1
     rewrites = (in_loop and hardware.is_cpu()) or (in_vmap and may_be_sharded)
     rewrites = rewrites and jaxprs.uses(program, [_CONVOLUTION])
     return jaxprs.evaluate(program, operands, _bind if rewrites else jaxprs.bind)

@@ -132,12 +132,12 @@ def rescaled_norm(x: jax.Array) -> jax.Array:
 
 
 @jax.custom_batching.custom_vmap
-def _for_all(condition: jax.Array) -> jax.Array:
+def for_all(condition: jax.Array) -> jax.Array:
     """Under `vmap`, one condition for the whole batch, so that `cond` runs only one branch."""
     return condition
 
 
-_for_all.def_vmap(lambda size, mapped, condition: (_for_all(condition.all()), False))
+for_all.def_vmap(lambda size, mapped, condition: (for_all(condition.all()), False))
 
 
 def _norm_rescaled_if_needed(x: jax.Array) -> jax.Array:
@@ -145,16 +145,23 @@ def _norm_rescaled_if_needed(x: jax.Array) -> jax.Array:
     # Above this bound, all the squares that underflowed would not have changed the sum.
     info = jnp.finfo(squared.dtype)
     exact = (squared > x.size * info.tiny / info.eps) & (squared < jnp.inf)
-    return jax.lax.cond(_for_all(exact), lambda: safe_sqrt(squared), lambda: rescaled_norm(x))
+    return jax.lax.cond(for_all(exact), lambda: safe_sqrt(squared), lambda: rescaled_norm(x))
 
 
 @jax.jit
 def overflow_free_leaf_norm(x: jax.Array) -> jax.Array:
-    """One array's Euclidean norm. The factored engine knows this call by its name."""
     # On a CPU, a pass over a large array costs more than a branch. Elsewhere, branches stall.
-    if x.size >= _LARGE and hardware.is_cpu():
+    if x.size >= _LARGE and hardware.is_cpu(x):
         return _norm_rescaled_if_needed(x)
     return rescaled_norm(x)
+
+
+@jax.jit
+def overflow_free_norm(arrays: list[jax.Array]) -> jax.Array:
+    """The Euclidean norm over all the arrays. The factored engine knows this call by its name."""
+    dtype = real_dtype(arrays)
+    norms = [overflow_free_leaf_norm(x).astype(dtype) for x in arrays]
+    return norms[0] if len(norms) == 1 else rescaled_norm(jnp.array(norms, dtype))
 
 
 def norm(tree: PyTree) -> jax.Array:
@@ -166,11 +173,7 @@ def norm(tree: PyTree) -> jax.Array:
         >>> print(f"{parts.norm([jnp.array([3e25]), jnp.array([4e25])]):.1e}")
         5.0e+25
     """
-    dtype = real_dtype(tree)
-    norms = [overflow_free_leaf_norm(x).astype(dtype) for x in jax.tree.leaves(tree)]
-    if len(norms) == 1:
-        return norms[0]
-    return overflow_free_leaf_norm(jnp.array(norms, dtype))
+    return overflow_free_norm(jax.tree.leaves(tree))
 
 
 def normalize(tree: PyTree) -> PyTree:

@@ -1,77 +1,381 @@
-"""Runs a loss that shards its examples by name on pieces that the devices do not divide.
+"""Calls a loss that names mesh axes on parts of the batch that the devices do not divide.
 
-Such a loss does not type on a piece of one. It does on a mesh whose axes have the same names and
-the size 1. The program traced there is replayed without its shardings, for the compiler to lay out.
+A loss that calls `shard_map`, or places its examples on Explicit axes, cannot be traced on one
+example. So it is traced on the fewest examples that it takes, and on two and three times as many.
+The three programs may differ only in numbers that follow the count of examples, and are replayed
+with those numbers set for the part. Explicit shardings become constraints on Auto axes.
 """
 
+import contextlib
+import dataclasses
+import functools
+import inspect
+import math
+import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
-from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_sam._base import jaxprs
-from optax_sam._base.trees import PyTree
+from optax_sam._base import checks, jaxprs, trees
+from optax_sam._base.jaxprs import Equation, Program
+from optax_sam._loss.call import Call
 
-_ONLY_SHARD = frozenset({"reshard", "mesh_cast", "sharding_constraint"})
-
-
-def _plain_type(aval: Any, sharding: NamedSharding | None = None) -> jax.ShapeDtypeStruct:
-    weak = getattr(aval, "weak_type", False)
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=weak)
+Arrays = list[Any]
 
 
-def _without_shardings(value: Any) -> Any:
-    """An equation's parameter, with the programs in it traced again."""
-    if type(value) is tuple:
-        return tuple(map(_without_shardings, value))
-    if isinstance(value, (core.Jaxpr, core.ClosedJaxpr)):
-        inner = jaxprs.program(value)
-        replay = jax.make_jaxpr(lambda *operands: jaxprs.evaluate(inner, operands, _bind))
-        closed = replay(*(_plain_type(atom.aval) for atom in inner.inputs))
-        return closed if isinstance(value, core.ClosedJaxpr) else closed.jaxpr
-    return None if isinstance(value, NamedSharding) else value
+class _Refusal(ValueError):
+    def __init__(self, equation: Equation | None, what: str) -> None:
+        where = f", at {jaxprs.line_of(equation)}," if equation else ""
+        super().__init__(
+            f"The loss names mesh axes, so it cannot be called on fewer examples than there are "
+            f"devices, and{where} {what}. Make m or microbatch_size a multiple of the devices, or "
+            "put the whole step inside shard_map and pass axis_name."
+        )
 
 
-def _bind(equation: jaxprs.Equation, operands: Sequence[Any]) -> list[Any]:
-    primitive = equation.primitive
-    if primitive.name in _ONLY_SHARD:
-        return list(operands)
-    if primitive.name in jaxprs.INLINE_CALLS | jaxprs.CUSTOM_DERIVATIVES:
-        return jaxprs.evaluate(jaxprs.body(equation), operands, _bind)
-    params = {name: _without_shardings(value) for name, value in equation.params.items()}
-    # Not under the equation's own context, which holds the mesh that it was traced on.
-    result = primitive.bind(*operands, **primitive.get_bind_params(params))
-    return list(result) if primitive.multiple_results else [result]
+def _plain(aval: Any, shape: Sequence[int]) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
 
 
-def unsharded(
-    fn: Callable[[list[jax.Array]], PyTree], arrays: list[jax.Array], mesh: Any
-) -> Callable[[list[jax.Array]], PyTree]:
-    """`fn`, which is typed for `arrays` on the Explicit axes of `mesh`, with no axis named."""
-    # JAX requires as many devices as before, so a further axis takes them all.
-    unit = AbstractMesh(
-        (*[1] * len(mesh.axis_names), mesh.size),
-        (*mesh.axis_names, "optax_sam_unused"),
-        (*mesh.axis_types, AxisType.Explicit),
-    )
-    types = [_plain_type(t, NamedSharding(unit, t.sharding.spec)) for t in map(jax.typeof, arrays)]
-    with jax.sharding.use_abstract_mesh(unit):
-        program, structure = jaxprs.trace(fn, types)
-    return lambda arrays: jax.tree.unflatten(structure, jaxprs.evaluate(program, arrays, _bind))
+def _on_auto_axes(x: Any) -> Any:
+    """An array that lies on Explicit axes, as one of the mesh in force."""
+    if not (isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes):
+        return x
+    return jax.sharding.reshard(x, NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec()))
 
 
-def with_closure_in_view(fn: Callable[[PyTree], PyTree], like: PyTree) -> tuple[Any, PyTree]:
-    """`fn` as a pytree of the arrays in its closure, with no axis named, and its result's type.
+class _Replay(NamedTuple):
+    """Replays, for `size` examples, the programs for 1, 2 and 3 times `base` examples.
 
-    Only arguments can be moved from Explicit axes to Auto ones.
+    If `size` is `base`, one program will do.
     """
-    program, structure = jaxprs.trace(fn, jax.tree.map(_plain_type, like))
 
-    def replay(constants: list[Any], tree: PyTree) -> PyTree:
-        closed = program._replace(constants=dict(zip(program.constants, constants, strict=True)))
-        return jax.tree.unflatten(structure, jaxprs.evaluate(closed, jax.tree.leaves(tree), _bind))
+    size: int
+    base: int
+    mesh: Any  # The one with Explicit axes on which the programs were traced, if any.
 
-    types = jax.tree.unflatten(structure, [atom.aval for atom in program.outputs])
-    return jax.tree_util.Partial(replay, list(program.constants.values())), types
+    def typed(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.sharding.use_abstract_mesh(self.mesh) if self.mesh else contextlib.nullcontext()
+
+    def number(self, values: Sequence[Any], equation: Equation | None) -> Any:
+        """A constant, a linear function of the count of examples, or the reciprocal of one."""
+        if all(x is values[0] or np.array_equal(x, values[0], equal_nan=False) for x in values):
+            return values[0]
+        dtype = np.asarray(values[0]).dtype
+        is_integer = np.issubdtype(dtype, np.integer)
+        for power in (1, -1) if all(np.ndim(x) == 0 for x in values) else ():
+            with np.errstate(all="ignore"):
+                first, second, third = (np.float64(x) ** power for x in values)
+                found = (first + (second - first) * (self.size - self.base) / self.base) ** power
+            rounding = 0 if is_integer or power == 1 else 4 * float(jnp.finfo(dtype).eps)
+            is_linear = abs(third - 2 * second + first) <= rounding * abs(third)
+            if np.isnan([first, second, third]).all():
+                return values[0]
+            if is_linear and np.isfinite(found) and not (is_integer and found % 1):
+                return (
+                    int(found)
+                    if isinstance(values[0], int) and not hasattr(values[0], "dtype")
+                    else np.asarray(found, dtype)[()]
+                )
+        raise _Refusal(equation, "a number does not follow the count of examples linearly")
+
+    def parameter(self, values: Sequence[Any], equation: Equation) -> Any:
+        first = values[0]
+        if type(first) is tuple:
+            return tuple(self.parameter(x, equation) for x in zip(*values, strict=True))
+        if isinstance(first, (core.Jaxpr, core.ClosedJaxpr)):
+            inner = list(map(jaxprs.program, values))
+            inputs = zip(*(program.inputs for program in inner), strict=True)
+            types = [_plain(atoms[0].aval, self.shape(atoms, equation)) for atoms in inputs]
+            closed = jax.make_jaxpr(lambda *operands: self.run(inner, operands))(*types)
+            return closed if isinstance(first, core.ClosedJaxpr) else closed.jaxpr
+        if isinstance(first, NamedSharding) and first.mesh.explicit_axes:
+            return None
+        if isinstance(first, numbers.Number):
+            return self.number(values, equation)
+        if not callable(first) and any(x != first for x in values):
+            raise _Refusal(equation, "an operation changes with the count of examples")
+        return first
+
+    def shape(self, atoms: Sequence[jaxprs.Atom], equation: Equation) -> tuple[int, ...]:
+        return self.parameter([jaxprs.shape(atom) for atom in atoms], equation)
+
+    def run(self, programs: Sequence[Program], operands: Sequence[Any]) -> Arrays:
+        first = programs[0]
+        forms = [(len(p.constants), [e.primitive for e in p.equations]) for p in programs]
+        if any(form != forms[0] for form in forms):
+            raise _Refusal(None, "it takes other steps for another count of examples")
+        constants = zip(*(program.constants.values() for program in programs), strict=True)
+        values = dict(zip(first.inputs, operands, strict=True))
+        for atom, alike in zip(first.constants, constants, strict=True):
+            values[atom] = _on_auto_axes(self.number(alike, None))
+
+        def read(atoms: Sequence[Sequence[jaxprs.Atom]], equation: Equation | None) -> Arrays:
+            return [
+                self.number([x.val for x in alike], equation)
+                if jaxprs.is_literal(alike[0])
+                else values[alike[0]]
+                for alike in zip(*atoms, strict=True)
+            ]
+
+        for alike in zip(*(program.equations for program in programs), strict=True):
+            results = self.bind(alike, read([e.invars for e in alike], alike[0]))
+            values.update(zip(alike[0].outvars, results, strict=True))
+        return read([program.outputs for program in programs], None)
+
+    def bind(self, alike: Sequence[Equation], operands: Arrays) -> Arrays:
+        equation = alike[0]
+        primitive, params = equation.primitive, equation.params
+        if primitive.name in jaxprs.INLINE_CALLS:
+            return self.run(list(map(jaxprs.body, alike)), operands)
+        if primitive.name in jaxprs.CUSTOM_DERIVATIVES:
+            return self.with_its_derivative(alike, operands)
+        if primitive.name == "shard_map":
+            return self.shard_map(alike, operands)
+        placed = params.get("dst_sharding") or params.get("out_sharding")
+        if primitive.name == "sharding_constraint" and self.mesh:
+            placed = params["sharding"]
+        if not (placed and primitive.name in ("reshard", "mesh_cast", "sharding_constraint")):
+            own = {key: self.parameter([e.params[key] for e in alike], equation) for key in params}
+            # Not under the equation's own context, which holds the mesh that it was traced on.
+            result = primitive.bind(*operands, **primitive.get_bind_params(own))
+            operands = list(result) if primitive.multiple_results else [result]
+        if not (isinstance(placed, NamedSharding) and any(placed.spec)):
+            return operands
+        mesh = jax.sharding.get_abstract_mesh()
+        return jax.lax.with_sharding_constraint(
+            operands, NamedSharding(mesh, PartitionSpec(*placed.spec))
+        )
+
+    def with_its_derivative(self, alike: Sequence[Equation], operands: Arrays) -> Arrays:
+        """A call with a custom derivative, whose rule is traced and replayed in the same way."""
+        fixed = alike[0].params["num_consts"]
+        varied = [i for i, x in enumerate(alike[0].invars) if i >= fixed and jaxprs.is_floating(x)]
+        floating = [i for i, x in enumerate(alike[0].outvars) if jaxprs.is_floating(x)]
+
+        def of_varied(equation: Equation, arrays: Arrays) -> Callable[[Arrays], Arrays]:
+            def call(own: Arrays) -> Arrays:
+                new = dict(zip(varied, own, strict=True))
+                results = jaxprs.bind(equation, [new.get(*x) for x in enumerate(arrays)])
+                return [results[i] for i in floating]
+
+            return call
+
+        def derivative(arrays: Arrays, vectors: Arrays, *, is_forward: bool) -> Arrays:
+            def rule(equation: Equation, arrays: Arrays, vectors: Arrays) -> Arrays:
+                fn, own = of_varied(equation, arrays), [arrays[i] for i in varied]
+                return (
+                    jax.jvp(fn, [own], [vectors])[1]
+                    if is_forward
+                    else jax.vjp(fn, own)[1](vectors)[0]
+                )
+
+            def traced(e: Equation) -> Program:
+                atoms = (
+                    [e.invars[i] for i in varied]
+                    if is_forward
+                    else [e.outvars[i] for i in floating]
+                )
+                types = [[atom.aval for atom in x] for x in (e.invars, atoms)]
+                with self.typed():
+                    return jaxprs.trace(functools.partial(rule, e), *types)[0]
+
+            return self.run(list(map(traced, alike)), [*arrays, *vectors])
+
+        def primal(arrays: Arrays) -> Arrays:
+            return self.run(list(map(jaxprs.body, alike)), arrays)
+
+        def pushed(primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
+            results = forward(*primals)
+            found = derivative(primals[0], [tangents[0][i] for i in varied], is_forward=True)
+            by_place = dict(zip(floating, found, strict=True))
+            zeros = [np.zeros(jnp.shape(x), jax.dtypes.float0) for x in results]
+            return results, [by_place.get(*x) for x in enumerate(zeros)]
+
+        def pulled(arrays: Arrays, cotangents: Arrays) -> tuple[Arrays]:
+            found = derivative(arrays, [cotangents[i] for i in floating], is_forward=False)
+            return (list(map(dict(zip(varied, found, strict=True)).get, range(len(arrays)))),)
+
+        if alike[0].primitive.name == "custom_jvp_call":
+            forward = jax.custom_jvp(primal)
+            forward.defjvp(pushed)
+            return forward(operands)
+        reverse = jax.custom_vjp(primal)
+        reverse.defvjp(lambda arrays: (reverse(arrays), arrays), pulled)
+        return reverse(operands)
+
+    def shard_map(self, alike: Sequence[Equation], operands: Arrays) -> Arrays:
+        """The user's own call, on `base` examples at a time."""
+        equation = alike[0]
+
+        def as_written(arrays: Arrays) -> Arrays:
+            if not self.mesh:
+                return jaxprs.bind(equation, arrays)
+            with self.typed():
+                wanted = [NamedSharding(self.mesh, x.aval.sharding.spec) for x in equation.invars]
+                placed = jax.sharding.reshard(arrays, wanted)
+                results = jaxprs.bind(equation, placed)
+            return list(map(_on_auto_axes, results))
+
+        def example_axis(*atoms: jaxprs.Atom) -> int | None:
+            sizes = list(zip(*map(jaxprs.shape, atoms), strict=True))
+            axes = [axis for axis, x in enumerate(sizes) if x[0] != x[-1]]
+            if len(axes) > 1 or any(sizes[a][0] % self.base for a in axes):
+                raise _Refusal(equation, "its shard_map mixes examples")
+            return axes[0] if axes else None
+
+        in_axes = list(map(example_axis, *(e.invars for e in alike)))
+        out_axes = list(map(example_axis, *(e.outvars for e in alike)))
+        if all(axis is None for axis in in_axes + out_axes):
+            return as_written(operands)
+        if None in out_axes or all(axis is None for axis in in_axes):
+            raise _Refusal(equation, "its shard_map does not map examples to examples")
+
+        def of_base(rows: Arrays, others: Arrays) -> Arrays:
+            own, rest = iter(rows), iter(others)
+            results = as_written(
+                [next(rest) if a is None else _joined(next(own), a) for a in in_axes]
+            )
+            return [_by_row(x, a, self.base) for x, a in zip(results, out_axes, strict=True)]
+
+        def of_any(rows: Arrays, others: Arrays) -> Arrays:
+            count = len(rows[0])
+            if spare := -count % self.base:
+                rows = [jnp.concatenate([x, *[x[:1]] * spare]) for x in rows]
+            rows = [x.reshape(self.base, -1, *x.shape[1:]) for x in rows]
+            results = jax.vmap(of_base, (1, None), 1)(rows, others)
+            return [jax.lax.collapse(x, 0, 2)[:count] for x in results]
+
+        pairs = list(zip(operands, in_axes, strict=True))
+        rows = [_by_row(x, axis, self.size) for x, axis in pairs if axis is not None]
+        results = _row_by_row(of_any, rows, [x for x, axis in pairs if axis is None])
+        return list(map(_joined, results, out_axes))
+
+
+def _by_row(x: jax.Array, axis: Any, count: int) -> jax.Array:
+    """`x`, with the `count` examples that lie along an axis on a new leading one."""
+    return jnp.moveaxis(x.reshape(*x.shape[:axis], count, -1, *x.shape[axis + 1 :]), axis, 0)
+
+
+def _joined(x: jax.Array, axis: Any) -> jax.Array:
+    """The inverse of `_by_row`."""
+    return jax.lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2)
+
+
+def _row_by_row(fn: Callable[[Arrays, Arrays], Arrays], rows: Arrays, others: Arrays) -> Arrays:
+    """`fn(rows, others)`, which treats each leading row alone. `vmap` only gives it more rows.
+
+    So the examples of a `vmap` fill a `shard_map`'s devices, where each would else be repeated.
+    """
+
+    def mapped(count: int, is_mapped: Any, rows: Arrays, others: Arrays) -> tuple[Arrays, Any]:
+        if any(is_mapped[1]):
+            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_mapped))
+            results = jax.vmap(fn, axes)(rows, others)
+        else:
+            pairs = zip(rows, is_mapped[0], strict=True)
+            rows = [x if flag else jnp.broadcast_to(x, (count, *x.shape)) for x, flag in pairs]
+            results = _row_by_row(fn, [jax.lax.collapse(x, 0, 2) for x in rows], others)
+            results = [x.reshape(count, -1, *x.shape[1:]) for x in results]
+        return results, [True] * len(results)
+
+    def forward(*primals: Any) -> tuple[Arrays, Any]:
+        rows, others = jax.tree.map(lambda x: x.value, primals)
+        is_shared = () if any(x.perturbed for x in primals[1]) else None  # A residual is a tree.
+        return call(rows, others), (rows, others, is_shared)
+
+    def backward(residuals: Any, cotangents: Arrays) -> tuple[Any, Any]:
+        rows, others, is_shared = residuals
+        cotangents = [
+            jnp.zeros(x.shape, x.dtype) if isinstance(x, jax.custom_derivatives.SymbolicZero) else x
+            for x in cotangents
+            if x.dtype != jax.dtypes.float0
+        ]
+
+        def pull_back(rows: Arrays, others: Arrays, cotangents: Arrays) -> tuple[Arrays, Arrays]:
+            return jax.vjp(lambda *x: list(filter(trees.is_floating, fn(*x))), rows, others)[1](
+                cotangents
+            )
+
+        def of_rows(both: Arrays, others: Arrays) -> Arrays:
+            found, _ = pull_back(both[: len(rows)], others, both[len(rows) :])
+            return [x for x in found if x.dtype != jax.dtypes.float0]
+
+        if is_shared is not None:  # Each example of a `vmap` has its own cotangent for `others`.
+            return pull_back(rows, others, cotangents)
+        found = iter(_row_by_row(of_rows, rows + cotangents, others))
+        return [next(found) if trees.is_floating(x) else None for x in rows], [None] * len(others)
+
+    folding = jax.custom_batching.custom_vmap(fn)
+    folding.def_vmap(mapped)
+    call = jax.custom_vjp(lambda rows, others: folding(rows, others))
+    call.defvjp(forward, backward, symbolic_zeros=True)
+    return call(rows, others)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _OfAnySize:
+    """A call's function, which takes any number of the call's examples, on Auto axes."""
+
+    fn: Callable[..., Any]
+    types: tuple[Any, ...] = dataclasses.field(metadata={"static": True})  # Of the call's arrays.
+    mesh: Any = dataclasses.field(metadata={"static": True})
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.fn)
+
+    def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten(Call(self.fn, params, args, kwargs))
+        if len(leaves) != len(self.types):  # It is not the loss, but a function of its gradient.
+            return self.fn(params, *args, **kwargs)
+        places = [i for i, aval in enumerate(self.types) if aval is not None]
+        arrays, avals = [jnp.asarray(leaves[i]) for i in places], [self.types[i] for i in places]
+        is_cut = [
+            x.ndim == t.ndim and x.shape != t.shape for x, t in zip(arrays, avals, strict=True)
+        ]
+        size, whole = next(
+            ((len(x), t.shape[0]) for x, t, cut in zip(arrays, avals, is_cut, strict=True) if cut),
+            (1, 1),
+        )
+
+        def call(arrays: Arrays) -> Any:
+            new = dict(zip(places, arrays, strict=True))
+            return structure.unflatten([new.get(*x) for x in enumerate(leaves)])()
+
+        def trace(count: int) -> tuple[Program, Any]:
+            shapes = [
+                (count, *x.shape[1:]) if cut else x.shape
+                for x, cut in zip(arrays, is_cut, strict=True)
+            ]
+            with _Replay(size, count, self.mesh).typed():
+                return jaxprs.trace(call, list(map(_like, avals, arrays, shapes)))
+
+        for base in (size, *(n for n in range(2, whole) if whole % n == 0 and n != size)):
+            with contextlib.suppress(ValueError, TypeError):  # With `whole`, a mistake is raised.
+                first, result = trace(base)
+                break
+        else:
+            (first, result), base = trace(whole), whole
+        programs = [first, *(trace(n * base)[0] for n in (2, 3) if base != size)]
+        return result.unflatten(_Replay(size, base, self.mesh).run(programs, arrays))
+
+
+def _like(aval: Any, x: jax.Array, shape: tuple[int, ...]) -> Any:
+    """The type of `x` with another shape, placed as `aval` is where the devices divide it."""
+    mesh, spec = aval.sharding.mesh, tuple(aval.sharding.spec)[aval.ndim - len(shape) :]
+    devices = [math.prod(mesh.shape[name] for name in jax.tree.leaves(names)) for names in spec]
+    spec = [None if n % d else names for names, n, d in zip(spec, shape, devices, strict=False)]
+    return jax.typeof(x).update(shape=shape, sharding=NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def adapt(call: Call, mesh: Any) -> Call:
+    """The same call, whose function takes any part of its batch. `mesh` has its Explicit axes."""
+    types = tuple(jax.typeof(x) if checks.is_array(x) else None for x in jax.tree.leaves(call))
+    return call._replace(fn=_OfAnySize(call.fn, types, mesh))

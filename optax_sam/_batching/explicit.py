@@ -1,15 +1,15 @@
 """Meshes with Explicit axes, under which `vmap` and loops over a sharded batch do not type."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_sam._base import compiled
+from optax_sam._base import compiled, hardware
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import any_size
+from optax_sam._loss.call import Call
 
 
 def _arrays(tree: PyTree) -> list[jax.Array]:
@@ -45,52 +45,40 @@ def unshard(x: jax.Array) -> jax.Array:
     return x if mesh is None else place(x, PartitionSpec(), mesh)
 
 
-OutSpecs = Callable[[], PyTree]  # Gives the results' partition specs, as a tree prefix.
-
-
-def _of_arrays(fn: Callable[..., PyTree], operands: tuple[Any, ...]) -> Callable[..., PyTree]:
-    def of_arrays(arrays: list[jax.Array]) -> PyTree:
-        fresh = iter(arrays)
-        return fn(*jax.tree.map(lambda x: next(fresh) if isinstance(x, jax.Array) else x, operands))
-
-    return of_arrays
-
-
-def _automatic(fn: Callable[..., PyTree], mesh: Any, specs: PyTree) -> Callable[..., PyTree]:
-    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
-    return jax.jit(jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=shardings))
-
-
-def in_pieces(fn: Callable[..., PyTree], operands: tuple[Any, ...], out_specs: OutSpecs) -> PyTree:
-    """`fn(*operands)`, even if it cuts the batch into pieces that the devices do not divide."""
-    mesh = mesh_of(operands)
-    if mesh is None:
-        return fn(*operands)
-    of_arrays, arrays = _of_arrays(fn, operands), _arrays(operands)
-    try:
-        return compiled.run(jax.jit(of_arrays), arrays)
-    except (ValueError, TypeError):  # A mistake of the caller's is raised again below.
-        unsharded = any_size.unsharded(of_arrays, arrays, mesh)
-    return compiled.run(_automatic(unsharded, mesh, out_specs()), arrays)
-
-
 def with_auto_axes(
-    fn: Callable[..., PyTree], operands: tuple[Any, ...], out_specs: OutSpecs
+    fn: Callable[..., PyTree], operands: tuple[Any, ...], out_specs: Callable[[], PyTree]
 ) -> PyTree:
-    """`fn(*operands)`, with the layout of what lies in between left to the compiler."""
+    """`fn(*operands)`, which cuts a batch, planned for the devices that hold the operands.
+
+    Under Explicit axes, the compiler lays out what lies between the operands and the results, whose
+    partition specs `out_specs` gives as a tree prefix. Among the operands, each `Call` whose
+    function names mesh axes is adapted to take any part of its batch.
+    """
     mesh = mesh_of(operands)
-    if mesh is None:
-        return fn(*operands)
-    automatic = _automatic(_of_arrays(fn, operands), mesh, out_specs())
-    try:
-        return compiled.run(automatic, _arrays(operands))
-    except (ValueError, TypeError) as error:
-        # A mistake of the caller's is raised again by this second attempt.
-        result = in_pieces(fn, operands, out_specs)
-        warnings.warn(
-            "The loss names Explicit mesh axes or closes over arrays placed on them, so groups "
-            "and examples run one at a time, which is exact but slow. Pass such arrays as "
-            f"arguments, or use Auto axes. JAX said: {str(error)[:200]}",
-            stacklevel=2,
+
+    def run(operands: tuple[Any, ...]) -> PyTree:
+        if mesh is None:
+            return fn(*operands)
+
+        def of_arrays(arrays: list[jax.Array]) -> PyTree:
+            fresh = iter(arrays)
+            return fn(
+                *jax.tree.map(lambda x: next(fresh) if isinstance(x, jax.Array) else x, operands)
+            )
+
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), out_specs())
+        automatic = jax.sharding.auto_axes(
+            of_arrays, axes=mesh.explicit_axes, out_sharding=shardings
         )
-        return result
+        return compiled.run(jax.jit(automatic), _arrays(operands))
+
+    with hardware.of(operands):
+        try:
+            return run(operands)
+        except (ValueError, TypeError) as error:  # A mistake of the caller's is raised again below.
+            if mesh is None and "shard_map applied to" not in str(error):
+                raise
+        return run(tuple(any_size.adapt(x, mesh) if isinstance(x, Call) else x for x in operands))
+
+
+in_pieces = with_auto_axes

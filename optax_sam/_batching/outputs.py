@@ -14,7 +14,6 @@ from optax_sam import _factored as engine
 from optax_sam._base import trees, varying
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import explicit
 
 
 class Outputs(NamedTuple):
@@ -38,42 +37,43 @@ class _Spread(NamedTuple):
     variance: PyTree
 
 
-def drop(results: Outputs, keep: jax.Array) -> Outputs:
-    """Zeroes the groups not kept, among results with a leading group axis."""
-    dropped = engine.drop_examples(results._replace(largest=None), keep)
-    return dropped._replace(largest=results.largest)
+class Window(NamedTuple):
+    """The results of groups that were computed side by side, with a leading group axis."""
+
+    results: Outputs
+    shares: jax.Array  # Each group's, of the whole batch's weight.
+    keep: jax.Array | None = None  # The groups that add to the sums. None is all.
+    doubtful: jax.Array | None = None  # The groups that are left out, to be done again.
 
 
-def drop_from_sums(results: Outputs, keep: jax.Array) -> Outputs:
-    """Zeroes the dense summands not kept, since a share of 0 turns an infinity into NaN."""
-
-    def of_leaf(x: Any) -> Any:
-        return x if engine.is_lazy(x) else engine.drop_examples(x, keep)
-
-    mean, total = jax.tree.map(of_leaf, (results.mean, results.total), is_leaf=engine.is_lazy)
-    return results._replace(mean=mean, total=total)
-
-
-def reduce(results: Outputs, shares: jax.Array) -> Outputs:
-    """The partial results of groups that were computed side by side."""
-    counted = shares != 0
-    spread = None
+def reduce(window: Window, onto: PyTree = None) -> tuple[Outputs, jax.Array | None]:
+    """A window's partial results and its doubtful groups. A clipped sum goes `onto` another."""
+    results, shares, keep, doubtful = window
+    counted = jnp.ones(len(shares), bool) if keep is None else keep
+    spread = clipped = None
     if results.moments is not None:
         share = shares.sum()
         within = shares / jnp.where(share == 0, 1, share)
-        spread = _Spread(share, *engine.moments(results.moments, within))
-    return Outputs(
-        mean=engine.weighted_sum(results.mean, shares),
-        total=engine.weighted_sum(results.total, counted, any_scale=True),
+        spread = _Spread(
+            share, *engine.moments(engine.drop_examples(results.moments, counted), within)
+        )
+    if results.clipped is not None:
+        tree, limit = results.clipped
+        clipped, more = engine.clipped_sum(tree, limit, counted, onto)
+        if engine.can_doubt(tree):
+            doubtful = more if doubtful is None else doubtful | more
+    partial = Outputs(
+        mean=engine.weighted_sum(results.mean, shares, keep),
+        total=engine.weighted_sum(results.total, counted, keep, any_scale=True),
         moments=spread,
-        clipped=results.clipped
-        and engine.clipped_sum(results.clipped[0], results.clipped[1], counted),
+        clipped=clipped,
         count=jax.tree.map(
             lambda x: x.sum(0, dtype=x.dtype), engine.drop_examples(results.count, counted)
         ),
         largest=jax.tree.map(lambda x: x.max(0), results.largest),
         rows=jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:]), results.rows),
     )
+    return partial, doubtful
 
 
 def neutral(types: Outputs) -> Outputs:
@@ -81,8 +81,6 @@ def neutral(types: Outputs) -> Outputs:
 
     def full(like: Any, value: Any = 0) -> jax.Array:
         x = jnp.full(like.shape, value, like.dtype) if value else jnp.zeros(like.shape, like.dtype)
-        if like.sharding is not None and any(like.sharding.spec):
-            x = explicit.place(x, like.sharding.spec, like.sharding.mesh)
         return varying.over(varying.of_type(like), x)
 
     def lowest(like: Any) -> jax.Array:
@@ -123,21 +121,18 @@ def merge(first: Outputs, second: Outputs) -> Outputs:
     )
 
 
-def accumulate(so_far: Outputs, results: Outputs, shares: jax.Array) -> Outputs:
-    """`merge(so_far, reduce(results, shares))`, with the new groups' rows."""
-    new = reduce(results._replace(clipped=None), shares)
-    merged = merge(so_far._replace(clipped=None), new)._replace(rows=new.rows)
-    if results.clipped is None:
-        return merged
-    tree, limit = results.clipped
-    return merged._replace(clipped=engine.clipped_sum(tree, limit, shares != 0, so_far.clipped))
+def accumulate(so_far: Outputs, window: Window) -> tuple[Outputs, jax.Array | None]:
+    """As `reduce`, with the window's sums merged with those so far."""
+    new, doubtful = reduce(window, so_far.clipped)
+    merged = merge(so_far._replace(clipped=None), new._replace(clipped=None))
+    return merged._replace(clipped=new.clipped, rows=new.rows), doubtful
 
 
 def finish(partial: Outputs, types: Outputs, devices: Devices) -> Outputs:
     """Adds up the devices, and gives the results the dtypes that one group's have."""
 
     def cast(tree: PyTree, like: PyTree) -> PyTree:
-        return jax.tree.map(lambda t, x: x.astype(t.dtype), like, tree, is_leaf=engine.is_lazy)
+        return jax.tree.map(lambda t, x: x.astype(t.dtype), like, tree)
 
     sums = partial.mean, partial.total, partial.clipped, partial.count
     mean, total, clipped, count = devices.sum(sums)

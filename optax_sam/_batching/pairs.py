@@ -4,7 +4,7 @@ The streaming vectors are computed again for each block, so a block is as large 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -12,15 +12,109 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_sam import _factored as engine
-from optax_sam._base import hardware, varying
+from optax_sam._base import hardware, trees, varying
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import explicit, outputs, recording, schedule, sweep, vectors, windows
+from optax_sam._batching import outputs, schedule, sweep, windows
 from optax_sam._batching.outputs import Outputs
-from optax_sam._batching.vectors import VectorFn, Vectors
 from optax_sam._loss.batch import Batch
 
+# From a batch of one to a vector, which is any tree, and aux.
+VectorFn = Callable[[Batch], tuple[PyTree, PyTree]]
 _PAIRS_PER_VECTOR = 8
+
+
+def keys_of(batch: Batch, indices: jax.Array) -> list[jax.Array]:
+    return jax.vmap(lambda index: batch.fold_keys(index).keys)(indices)
+
+
+def _in_order(parts: tuple[dict[int, Any], dict[int, Any]]) -> list[Any]:
+    by_place = parts[0] | parts[1]
+    return [by_place[place] for place in sorted(by_place)]
+
+
+class Vectors(NamedTuple):
+    """The planned function of one example, and this device's examples."""
+
+    plan: engine.Plan
+    # Their data is `(data, keys, reference)`. Whatever is per example travels so, to be sliced and
+    # gathered alike. That goes for keys too, since another device may have been given other ones.
+    examples: Batch
+    devices: Devices
+    references: list[Any] | None = None  # Each example's vector is less the one that it names.
+
+    @property
+    def types(self) -> list[Any]:
+        """The leaves of one example's vector."""
+        return _in_order(self.plan.results[0])
+
+    @property
+    def dtype(self) -> Any:
+        return trees.real_dtype([jnp.zeros((), x.dtype) for x in self.types])
+
+    @property
+    def size_in_bytes(self) -> int:
+        """The memory that one stored vector takes."""
+        return sum(map(engine.bytes_per_example, self.types)) * (2 if self.references else 1) or 1
+
+    @property
+    def pair_bytes(self) -> int:
+        return engine.pair_bytes(self.types) * (4 if self.references else 1)
+
+    @property
+    def cost_in_pairs(self) -> int:
+        """How many inner products take as long as computing a vector."""
+        return self.plan.operations // max(engine.pair_operations(self.types), 1) + 1
+
+    def run(self, data: PyTree, keys: list[jax.Array]) -> tuple[list[Any], PyTree]:
+        """The examples' vectors and aux."""
+        examples = jax.tree.map(lambda x: x[:, None], data), keys
+        vectors, aux, _ = self.plan.run(self.devices.local(examples))
+        return _in_order(vectors), aux
+
+    def less(self, data: PyTree, keys: list[jax.Array], chosen: jax.Array) -> "Vectors":
+        """These vectors, each less that of the example in `data` that `chosen` names for it."""
+        chosen = self.devices.local(chosen)
+        examples = self.examples._replace(data=(*self.examples.data[:2], chosen))
+        return self._replace(examples=examples, references=self.run(data, keys)[0])
+
+    def gathered(self) -> "Vectors":
+        return self._replace(examples=self.examples.map_examples(self.devices.gather))
+
+    def of(self, block: Batch) -> tuple[list[Any], PyTree]:
+        """The vectors and aux of some of the examples, with zeros for those of weight 0."""
+        data, keys, chosen = block.data
+        vectors, aux = self.run(data, keys)
+        if self.references:
+            vectors = engine.subtract_rows(vectors, self.references, chosen)
+        # Even without weights, this gives a vector that all examples share an example axis.
+        keep = jnp.ones(block.size, bool) if block.weights is None else block.weights != 0
+        vectors, aux = engine.drop_examples((vectors, aux), keep)
+        return engine.for_gram(vectors), aux
+
+
+def plan(
+    fn: VectorFn, batch: Batch, devices: Devices, factored: bool, dense: Collection[int] = ()
+) -> Vectors:
+    """Traces `fn`. The leaves at the places in `dense` are not left as factors."""
+
+    def of_example(example: tuple[PyTree, list[jax.Array]]) -> tuple[Any, Any]:
+        vector, aux = fn(Batch(example[0], None, example[1]))
+        free = dict(enumerate(jax.tree.leaves(vector)))
+        forced = {place: free.pop(place) for place in dense}
+        return (free, forced), aux
+
+    indices = jnp.arange(batch.size, dtype=jnp.int32) + devices.index * batch.size
+    examples = Batch(devices.local((batch.data, keys_of(batch, indices), None)), batch.weights, [])
+    data, keys, _ = windows.take(examples, 0, 1).data
+    _, planned = engine.make_plan(
+        of_example,
+        (data, [x[0] for x in keys]),
+        factored=factored,
+        objections=[engine.gram_pays, lambda _: "it is dense for the other batch"],
+        may_doubt=False,
+    )
+    return Vectors(planned, examples, devices)
 
 
 class References(NamedTuple):
@@ -37,7 +131,7 @@ def block_size(source: Vectors, count: int, most_at_once: int | None) -> int:
     """How many of `count` examples to compute side by side."""
     budget = hardware.gram_budget()
     most = min(budget // source.plan.bytes_per_example, math.isqrt(budget // source.pair_bytes))
-    return schedule.best_width(count, 1 if source.alone else min(most, most_at_once or most))
+    return schedule.best_width(count, min(most, most_at_once or most))
 
 
 def _most_stored(source: Vectors, width: int, most_at_once: int | None) -> int:
@@ -53,7 +147,7 @@ def _zeros(types: PyTree, count: int) -> PyTree:
     def room(x: jax.Array, axis: int | None) -> jax.Array:
         if axis is None:
             return x
-        return jnp.broadcast_to(explicit.unshard_rows(x)[:1], (count, *x.shape[1:]))
+        return jnp.broadcast_to(x[:1], (count, *x.shape[1:]))
 
     leaves, structure = jax.tree.flatten(outputs.neutral(Outputs(rows=types)).rows)
     return jax.tree.unflatten(structure, map(room, leaves, engine.leaf_axes(types)))
@@ -66,7 +160,7 @@ def _store(block: PyTree, results: PyTree, start: jax.Array) -> PyTree:
         if axis is None:
             return new
         rows = old.at[start + jnp.arange(len(new), dtype=start.dtype)]
-        return rows.set(explicit.unshard_rows(new), mode="drop", wrap_negative_indices=False)
+        return rows.set(new, mode="drop", wrap_negative_indices=False)
 
     leaves, structure = jax.tree.flatten(block)
     written = map(write, leaves, jax.tree.leaves(results), engine.leaf_axes(block))
@@ -83,7 +177,7 @@ def _symmetric(source: Vectors, most_at_once: int | None) -> tuple[jax.Array, Py
     """The examples from a block's first on stream past it, and fill it as they go."""
     count = source.examples.size
     width = block_size(source, count, most_at_once)
-    recording.add(recording.Loop(source.plan, count, width, fills_gram=True))
+    schedule.record(schedule.Loop(source.plan, count, width, fills_gram=True))
     if width == count:
         found, aux = source.of(source.examples)
         return engine.gram(found, found, source.dtype), aux
@@ -129,10 +223,10 @@ def gram(
         matrix, aux = gram(fn, batch.as_padding(), devices, most_at_once, factored)
         return matrix[:0, :0], jax.tree.map(lambda x: x[:0], aux)
 
-    source = vectors.plan(fn, batch, devices, factored)
+    source = plan(fn, batch, devices, factored)
     if references is not None:
         count = len(jax.tree.leaves(references.data)[0])
-        keys = vectors.keys_of(batch, jnp.zeros(count, jnp.int32))
+        keys = keys_of(batch, jnp.zeros(count, jnp.int32))
         source = source.less(references.data, keys, references.chosen)
     if devices.count == 1:
         return _symmetric(source, most_at_once)
@@ -146,7 +240,7 @@ def _plan_alike(
     """Plans in which each leaf is factored for both batches or for neither."""
     dense: set[int] = set()
     while True:
-        found = [vectors.plan(*side, devices, factored, dense) for side in sides]
+        found = [plan(*side, devices, factored, dense) for side in sides]
         pairs = enumerate(zip(*(x.types for x in found), strict=True))
         unlike = {place for place, (x, y) in pairs if engine.is_lazy(x) != engine.is_lazy(y)}
         if not unlike:
@@ -189,8 +283,8 @@ def _stream(
         schedule.budget(passing.plan) // passing.plan.bytes_per_example, most_at_once or count
     )
     most = min(most, hardware.gram_budget() // (at_once * max(passing.pair_bytes, held.pair_bytes)))
-    shards = math.gcd(count, devices, 1 if passing.alone else most_at_once or 0)
-    most = 1 if passing.alone else min(most, (most_at_once or count) // shards)
+    shards = math.gcd(count, devices, most_at_once or 0)
+    most = min(most, (most_at_once or count) // shards)
     width = schedule.best_width(count // shards, most)
     # Past this size, computing the passing vectors is a small part of the work.
     most = min(_PAIRS_PER_VECTOR * passing.cost_in_pairs, _most_stored(held, width, most_at_once))
@@ -212,12 +306,13 @@ def _stream(
     def against_block(start: jax.Array) -> tuple[jax.Array, PyTree, PyTree]:
         block, held_aux = stored(start)
 
-        def compute(start: Any, _: Any) -> sweep.Window:
+        def compute(start: Any, _: Any) -> outputs.Window:
             found, aux = passing.of(window(start).map_examples(lambda x: x[:, 0]))
             rows = engine.gram(found, block, passing.dtype), aux
-            return Outputs(rows=jax.tree.map(lambda x: x[:, None], rows)), jnp.ones(shards * width)
+            results = Outputs(rows=jax.tree.map(lambda x: x[:, None], rows))
+            return outputs.Window(results, jnp.ones(shards * width))
 
-        products, aux = sweep.loop(compute, shards, count // shards, width, 1).rows
+        products, aux = sweep.loop(compute, shards, count // shards, width, 1)[0].rows
         return products, aux, held_aux
 
     starts = _starts(total, size)
@@ -230,18 +325,8 @@ def _stream(
 
     no_aux = outputs.neutral(Outputs(rows=jax.eval_shape(against_block, starts[0])[1])).rows
     aux, blocks = jax.lax.scan(step, no_aux, starts)
-    transposed, held_aux = _join(blocks, total)
+    transposed, held_aux = windows.join(blocks, total)
     return transposed.T, aux, held_aux
-
-
-def _join(stacked: PyTree, count: int) -> PyTree:
-    """The rows of the blocks at `_starts`, without those that the last repeats."""
-
-    def join(blocks: jax.Array) -> jax.Array:
-        whole = blocks[:-1].reshape((len(blocks) - 1) * blocks.shape[1], *blocks.shape[2:])
-        return jnp.concatenate([whole, blocks[-1, len(whole) - count :]])
-
-    return jax.tree.map(join, stacked)
 
 
 def _starts(count: int, size: int) -> np.ndarray:

@@ -1,12 +1,16 @@
-"""Chooses how many groups of a batch to compute side by side, and by which plan."""
+"""Chooses how many groups of a batch to compute side by side, and tells `explain` of it."""
 
+import contextlib
+import contextvars
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
+import optax
 
 from optax_sam import _factored as engine
-from optax_sam._base import hardware
+from optax_sam._base import hardware, trees
 from optax_sam._base.hardware import MIB
 from optax_sam._base.trees import PyTree
 
@@ -28,8 +32,9 @@ def device_count(data: PyTree) -> int:
 
 def budget(plan: engine.Plan) -> int:
     """The bytes to spend on the groups in flight on one device."""
+    parameters = trees.size_in_bytes(list(plan.program.constants.values()))
     if not plan.is_factored:
-        return hardware.batch_budget(16 * MIB)
+        return hardware.batch_budget(16 * MIB, parameters)
     # A CPU is fastest on what fits its cache. But each step reads the weights and passes over the
     # sums, which a large matrix must spread over enough tokens. Tables need only two examples.
     forms = [x for x in next(iter(plan.gradients or ()), ()) if x and x.rank]
@@ -38,7 +43,7 @@ def budget(plan: engine.Plan) -> int:
     each, sums = plan.bytes_per_example, plan.dense_bytes
     for_weights = min(each * _TOKENS_PER_STEP // rank, 5 * matrices, 128 * MIB)
     for_sums = max(3 * min(matrices, sums) // 4, 2 * min(each, sums))
-    return hardware.batch_budget(max(32 * MIB, for_weights, for_sums))
+    return hardware.batch_budget(max(32 * MIB, for_weights, for_sums), parameters)
 
 
 def even_width(count: int, most: int) -> int:
@@ -64,6 +69,37 @@ def choose(
     if plan.acts_on_the_outside:  # No group may be repeated.
         width = max(w for w in range(1, width + 1) if count // shards % w == 0)
     # A batch that is one group has no copies of the parameters to save.
-    if count == 1 or not (plan.is_factored or shards * width > 1):
+    # Nor can an example that acts on the outside be done again.
+    if count == 1 or plan.acts_on_the_outside or not (plan.is_factored or shards * width > 1):
         plan = plain
     return Schedule(plan._replace(runs_in_loop=shards * width < count), shards, width)
+
+
+class Loop(NamedTuple):
+    plan: engine.Plan
+    groups: int
+    at_once: int
+    fills_gram: bool = False
+
+
+class JacobianTransformation(optax.GradientTransformationExtraArgs):
+    """An Optax transformation that works on the Jacobian of a function of one sample."""
+
+    trial_step: Callable[[Callable[..., Any], PyTree, PyTree], Any]  # Of it, params and samples.
+
+
+_loops: contextvars.ContextVar[list[Loop]] = contextvars.ContextVar("recorded")
+
+
+def record(loop: Loop) -> None:
+    _loops.get([]).append(loop)
+
+
+@contextlib.contextmanager
+def recorded() -> Iterator[list[Loop]]:
+    """Collects the recorded, each after those inside it."""
+    token = _loops.set([])
+    try:
+        yield _loops.get()
+    finally:
+        _loops.reset(token)

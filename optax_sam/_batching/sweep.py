@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from optax_sam import _factored as engine
+from optax_sam._base import jaxprs, trees, varying
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import explicit, outputs, recording, schedule, windows
-from optax_sam._batching.outputs import Outputs
+from optax_sam._batching import outputs, schedule, windows
+from optax_sam._batching.outputs import Outputs, Window
 from optax_sam._loss.batch import Batch
-
-# The results of groups computed side by side, and each one's share of the whole batch's weight.
-Window = tuple[Outputs, jax.Array]
 
 
 def total_weight(batch: Batch, devices: Devices) -> Any:
@@ -32,10 +30,21 @@ def over_devices(fn: Callable[[Batch], Outputs], batch: Batch, devices: Devices)
         shares = jnp.full(1, 1 / devices.count)
     else:
         shares = batch.weights.sum(keepdims=True) / total_weight(batch, devices)
-    side_by_side = jax.tree.map(lambda x: x[None], results)
-    if batch.weights is not None:
-        side_by_side = outputs.drop(side_by_side, shares != 0)
-    return outputs.finish(outputs.reduce(side_by_side, shares), results, devices)
+    window = Window(jax.tree.map(lambda x: x[None], results), shares)
+    window = window if batch.weights is None else _without_padding(window)
+    return outputs.finish(outputs.reduce(window)[0], results, devices)
+
+
+def _without_padding(window: Window) -> Window:
+    """Groups of weight 0 add nothing and have rows of zeros, whatever they gave."""
+    keep = window.shares != 0
+    rows = engine.drop_examples(window.results.rows, keep)
+    return window._replace(results=window.results._replace(rows=rows), keep=keep)
+
+
+def _leaving_out(window: Window, others: jax.Array) -> Window:
+    keep = ~others if window.keep is None else window.keep & ~others
+    return window._replace(shares=jnp.where(others, 0, window.shares), keep=keep)
 
 
 def _plans(
@@ -61,64 +70,131 @@ def _equal_groups(
     total: Any,
     most_at_once: int | None,
     factored: bool,
-) -> tuple[Outputs, schedule.Schedule]:
-    """The partial results of a batch that `size` divides, and how they were computed."""
+) -> tuple[Outputs, schedule.Schedule, Outputs]:
+    """The partial results of a batch that `size` divides, their schedule, and a group's types."""
     count = batch.size // size
     first_index = jnp.asarray(first_index, jnp.int32)
-    alone = explicit.mesh_of(batch) is not None
-    most_at_once = 1 if alone else most_at_once
-    plans = _plans(fn, batch, size, first_index, factored=factored and not alone)
-    devices = schedule.device_count(batch.data)
+    plain, _ = plans = _plans(fn, batch, size, first_index, factored=factored)
+    devices, batch = schedule.device_count(batch.data), batch._replace(keys=[])
     plan, shards, width = chosen = schedule.choose(plans, count, most_at_once, devices)
     depth = count // shards
-    window = windows.reader(batch._replace(keys=[]), size, shards, width, devices)
+    read = windows.reader(batch, size, shards, width, devices)
+
+    def run(plan: engine.Plan, groups: Batch, indices: jax.Array) -> Window:
+        lazy, dense, doubtful = plan.run((groups, first_index + indices))
+        weights = (
+            jnp.full(len(indices), float(size)) if groups.weights is None else groups.weights.sum(1)
+        )
+        window = Window(Outputs(*lazy, *dense), weights / total, doubtful=doubtful)
+        return window if groups.weights is None else _without_padding(window)
 
     def compute(start: Any, done: Any) -> Window:
         places = jnp.tile(jnp.arange(width, dtype=jnp.int32), shards) + start
         indices = jnp.repeat(jnp.arange(shards, dtype=jnp.int32) * depth, width) + places
-        groups = window(start)
-        lazy, dense = plan.run((groups, first_index + indices))
-        results = Outputs(*lazy, *dense)
-        weights = jnp.full(len(places), float(size))
-        if groups.weights is not None:
-            weights = groups.weights.sum(1)
-            results = outputs.drop(results, weights != 0)
-        # The last window is moved back to fit, and must not count what it repeats.
-        if depth % width:
-            results = outputs.drop_from_sums(results, places >= done)
-        return results, jnp.where(places >= done, weights / total, 0)
+        window = run(plan, read(start), indices)
+        if (
+            depth % width
+        ):  # The last window is moved back to fit, and must not count what it repeats.
+            window = _leaving_out(window, places < done)
+        if window.doubtful is None:
+            return window
+        doubtful = window.doubtful if window.keep is None else window.doubtful & window.keep
+        return _leaving_out(window, doubtful)._replace(doubtful=doubtful)
 
-    return loop(compute, shards, depth, width, size), chosen
+    def densely(index: jax.Array) -> Window:
+        groups = batch.map_examples(lambda x: x.reshape(count, size, *x.shape[1:]))
+        return run(plain, groups.map_examples(lambda x: engine.take(index)(x)[None]), index[None])
+
+    partial, doubtful = loop(compute, shards, depth, width, size, is_factored=plan.is_factored)
+    if doubtful is not None:
+        partial = _redo(partial, doubtful, densely, size, plain.program)
+    lazy_types, dense_types, _ = plain.results
+    return partial, chosen, Outputs(*lazy_types, *dense_types)
+
+
+def _redo(
+    partial: Outputs,
+    doubtful: jax.Array,
+    compute: Callable[[jax.Array], Window],
+    size: int,
+    program: jaxprs.Program,
+) -> Outputs:
+    """Adds the doubtful groups, one at a time, as the plain `program` computes them.
+
+    This is the engine's one guard. Usually no group is doubtful, and it costs a single branch.
+    """
+    equations = (e for inner in jaxprs.walk(program) for e in inner.equations)
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    talking = tuple({x for e in equations for x in jaxprs.named_axes(e) if x in manual})
+
+    def when(flag: jax.Array, update: Callable[[Outputs], Outputs], so_far: Outputs) -> Outputs:
+        """Devices that talk in the loss take the same branch, as do the lanes of a `vmap`."""
+        flag = (
+            jax.lax.pmax(varying.over(talking, flag.astype(jnp.int32)), talking) > 0
+            if talking
+            else flag
+        )
+        return jax.lax.cond(trees.for_all(~flag), lambda x: x, update, so_far)
+
+    def step(so_far: Outputs, index: jax.Array) -> tuple[Outputs, None]:
+        flag = engine.take(index)(doubtful)
+
+        def update(so_far: Outputs) -> Outputs:
+            new, _ = outputs.accumulate(so_far, _leaving_out(compute(index), ~flag[None]))
+            at = jnp.where(flag, index, len(doubtful)) * size + jnp.arange(size, dtype=jnp.int32)
+            rows = jax.tree.map(lambda x, y: x.at[at].set(y, mode="drop"), so_far.rows, new.rows)
+            return varying.over(axes, new._replace(rows=rows))
+
+        return when(flag, update, so_far), None
+
+    def each(so_far: Outputs) -> Outputs:
+        indices = jnp.arange(len(doubtful), dtype=jnp.int32)
+        return jax.lax.scan(jax.checkpoint(step), so_far, indices)[0]
+
+    axes = varying.axes_of(doubtful)
+    return when(doubtful.any(), each, varying.over(axes, partial))
 
 
 def loop(
-    compute: Callable[[Any, Any], Window], shards: int, depth: int, width: int, size: int
-) -> Outputs:
-    """Merges `compute(start, done)` over the windows, and writes their rows in place."""
+    compute: Callable[[Any, Any], Window],
+    shards: int,
+    depth: int,
+    width: int,
+    size: int,
+    *,
+    is_factored: bool = False,
+) -> tuple[Outputs, jax.Array | None]:
+    """Merges `compute(start, done)` over the windows. Also returns which groups are doubtful."""
+
+    def traced(fn: Callable[[], Any]) -> Any:
+        return engine.fused(fn) if is_factored else fn()
+
     if width == depth:
-        return outputs.reduce(*compute(0, 0))
+        return traced(lambda: outputs.reduce(compute(0, 0)))
     compute = jax.jit(compute)  # So that it is traced once, for its types and for the loop.
     zero = jnp.zeros((), jnp.int32)
-    shapes = jax.eval_shape(lambda: outputs.reduce(*compute(zero, zero)))
+    types, _ = jax.eval_shape(lambda: outputs.reduce(compute(zero, zero)))
 
     def step(so_far: tuple[Outputs, PyTree], done: jax.Array) -> tuple[Any, None]:
         start = jnp.minimum(done, depth - width)
-        partial = outputs.accumulate(so_far[0], *compute(start, done))
+        partial, flags = traced(lambda: outputs.accumulate(so_far[0], compute(start, done)))
 
         def write(rows: jax.Array, new: jax.Array) -> jax.Array:
-            new = explicit.unshard_rows(new).reshape(shards, width * size, *new.shape[1:])
+            new = new.reshape(shards, width * size, *new.shape[1:])
             return jax.lax.dynamic_update_slice_in_dim(rows, new, start * size, 1)
 
-        return (partial._replace(rows=None), jax.tree.map(write, so_far[1], partial.rows)), None
+        return (partial._replace(rows=None), jax.tree.map(write, so_far[1], partial.rows)), flags
 
     def room(x: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(explicit.unshard_rows(x)[:1], (shards, depth * size, *x.shape[1:]))
+        return jnp.broadcast_to(x[:1], (shards, depth * size, *x.shape[1:]))
 
-    empty = outputs.neutral(shapes)
+    empty = outputs.neutral(types)
     start = empty._replace(rows=None), jax.tree.map(room, empty.rows)
-    (partial, rows), _ = jax.lax.scan(step, start, jnp.arange(0, depth, width, dtype=jnp.int32))
+    (partial, rows), flags = jax.lax.scan(step, start, jnp.arange(0, depth, width, dtype=jnp.int32))
     rows = jax.tree.map(lambda x: x.reshape(shards * depth * size, *x.shape[2:]), rows)
-    return partial._replace(rows=rows)
+    if flags is not None:
+        flags = windows.join(flags.reshape(-1, shards, width).swapaxes(1, 2), depth).T.ravel()
+    return partial._replace(rows=rows), flags
 
 
 def in_groups(
@@ -162,14 +238,9 @@ def in_groups(
         for (start, length, group), index in zip(runs, indices, strict=True)
         if length
     ]
-    partial, (plan, shards, width) = done[0]
-    recording.add(recording.Loop(plan, full + bool(left_over), shards * width))
-    for last, _ in done[1:]:
-        rows = jax.tree.map(
-            lambda *runs: jnp.concatenate(list(map(explicit.unshard_rows, runs))),
-            partial.rows,
-            last.rows,
-        )
+    partial, (plan, shards, width), types = done[0]
+    schedule.record(schedule.Loop(plan, full + bool(left_over), shards * width))
+    for last, *_ in done[1:]:
+        rows = jax.tree.map(lambda *runs: jnp.concatenate(runs), partial.rows, last.rows)
         partial = outputs.merge(partial, last)._replace(rows=rows)
-    lazy_types, dense_types = plan.results
-    return outputs.finish(partial, Outputs(*lazy_types, *dense_types), devices)
+    return outputs.finish(partial, types, devices)

@@ -7,19 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_sam._batching import explicit
+from optax_sam._base.trees import PyTree
 from optax_sam._loss.batch import Batch
-
-
-def _cut(x: jax.Array, cut: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """`cut(x)`, sharded as `x` is where that is possible."""
-    mesh, spec = explicit.mesh_of(x), explicit.spec_of(x)
-    if mesh is None or not spec[0]:
-        return cut(x)
-    part = cut(explicit.unshard_rows(x))
-    names = spec[0] if isinstance(spec[0], tuple) else (spec[0],)
-    divides = len(part) % math.prod(mesh.shape[name] for name in names) == 0
-    return explicit.place(part, spec, mesh) if divides else part
 
 
 def columns(batch: Batch, period: int, start: int, stop: int) -> Batch:
@@ -29,7 +18,7 @@ def columns(batch: Batch, period: int, start: int, stop: int) -> Batch:
         runs = x.reshape(len(x) // period, period, *x.shape[1:])[:, start:stop]
         return runs.reshape(len(runs) * (stop - start), *x.shape[1:])
 
-    return batch.map_examples(lambda x: _cut(x, cut))
+    return batch.map_examples(cut)
 
 
 def take(batch: Batch, start: Any, size: int) -> Batch:
@@ -40,7 +29,7 @@ def take(batch: Batch, start: Any, size: int) -> Batch:
             return jax.lax.slice_in_dim(x, start, start + size)
         return jax.lax.dynamic_slice_in_dim(x, start, size)
 
-    return batch if size == batch.size else batch.map_examples(lambda x: _cut(x, cut))
+    return batch if size == batch.size else batch.map_examples(cut)
 
 
 def _by_device(x: jax.Array, shards: int, parts: int, size: int) -> jax.Array:
@@ -77,10 +66,9 @@ def reader(
     parts = math.gcd(size, devices // shards)
 
     def as_groups(x: jax.Array) -> jax.Array:
-        # Under Explicit axes, only the former keeps a sharded group's sharding.
-        return x[None] if count == 1 else x.reshape(count, size, *x.shape[1:])
+        return x.reshape(count, size, *x.shape[1:])
 
-    if shards * parts == 1 or count * size == batch.size or explicit.mesh_of(batch) is not None:
+    if shards * parts == 1 or count * size == batch.size:
         return lambda start: take(batch, start * size, count * size).map_examples(as_groups)
 
     dealt = batch.map_examples(lambda x: _by_device(x, shards, parts, size))
@@ -90,3 +78,13 @@ def reader(
         return window.swapaxes(1, 2).reshape(count, size, *x.shape[4:])
 
     return lambda start: dealt.map_examples(lambda x: cut(x, start))
+
+
+def join(stacked: PyTree, count: int) -> PyTree:
+    """The `count` rows of stacked blocks, of which the last was moved back to fit."""
+
+    def of_leaf(blocks: jax.Array) -> jax.Array:
+        whole = blocks[:-1].reshape((len(blocks) - 1) * blocks.shape[1], *blocks.shape[2:])
+        return jnp.concatenate([whole, blocks[-1, len(whole) - count :]])
+
+    return jax.tree.map(of_leaf, stacked)

@@ -5,7 +5,7 @@ function of one example and reruns it with such products left unmultiplied. It k
 what the function computes, so a group of examples that share a gradient counts as one example.
 """
 
-from optax_sam._factored.clipping import clipped_sum
+from optax_sam._factored.fusion import fused
 from optax_sam._factored.grams import (
     for_gram,
     gram,
@@ -18,17 +18,26 @@ from optax_sam._factored.interpreter import Form
 from optax_sam._factored.lazy import Lazy, bytes_per_example, is_lazy, leaf_axes
 from optax_sam._factored.norms import needs_dense as norm_needs_dense
 from optax_sam._factored.plan import Plan, make_plan
-from optax_sam._factored.reductions import drop_examples, weighted_sum
-from optax_sam._factored.variances import moments, moments_pay
+from optax_sam._factored.reductions import (
+    can_doubt,
+    clipped_sum,
+    drop_examples,
+    moments,
+    moments_pay,
+    take,
+    weighted_sum,
+)
 
 __all__ = [
     "Form",
     "Lazy",
     "Plan",
     "bytes_per_example",
+    "can_doubt",
     "clipped_sum",
     "drop_examples",
     "for_gram",
+    "fused",
     "gram",
     "gram_pays",
     "is_lazy",
@@ -40,5 +49,6 @@ __all__ = [
     "pair_bytes",
     "pair_operations",
     "subtract_rows",
+    "take",
     "weighted_sum",
 ]

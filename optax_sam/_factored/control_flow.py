@@ -19,7 +19,7 @@ class Evaluator(Protocol):
     known: dict[Hashable, str]
     refusals: dict[Hashable, str]
 
-    def run_inside(self, site: Site, operands: Sequence[Value]) -> list[Value]: ...
+    def apart(self, site: Site, operands: Sequence[Value]) -> tuple[list[Value], list[Any]]: ...
 
     def densify(self, value: Value, reason: str) -> Dense: ...
 
@@ -27,18 +27,23 @@ class Evaluator(Protocol):
 
 
 def checkpoint(engine: Evaluator, site: Site, operands: list[Value]) -> list[Value]:
-    results: list[Value] = []
+    traced: list[Any] = []
+    arrays, rebuild = lazy.distinct(lazy.arrays(operands))
 
-    def body(arrays: list[Any]) -> list[Any]:
-        results[:] = engine.run_inside(site, lazy.refilled(operands, arrays))
-        return lazy.arrays(results)
+    def body(arrays: list[Any]) -> tuple[list[Any], list[Any]]:
+        results, doubts = engine.apart(site, lazy.refilled(operands, rebuild(arrays)))
+        outputs, rebuild_results = lazy.distinct(lazy.arrays(results))
+        traced[:] = results, rebuild_results
+        return outputs, doubts
 
-    arrays = lazy.arrays(operands)
     if site.params["differentiated"] and np.any(site.params["prevent_cse"]):
         # Without the barrier, XLA would keep the first evaluation and not recompute.
         arrays = jax.lax.optimization_barrier(arrays)
-    outputs = jax.checkpoint(body, policy=site.params["policy"])(arrays)
-    return lazy.refilled(results, outputs)
+    outputs, doubts = jax.checkpoint(body, policy=site.params["policy"])(arrays)
+    for flag in doubts:
+        site.doubt(flag)
+    results, rebuild_results = traced
+    return lazy.refilled(results, rebuild_results(outputs))
 
 
 def custom_derivative(engine: Evaluator, site: Site, operands: list[Value]) -> list[Any]:
@@ -46,7 +51,9 @@ def custom_derivative(engine: Evaluator, site: Site, operands: list[Value]) -> l
     equation = site.equation
 
     def step_in(arrays: list[Any]) -> list[Any]:
-        results = engine.run_inside(site, lazy.refilled(operands, arrays))
+        results, doubts = engine.apart(site, lazy.refilled(operands, arrays))
+        if doubts:
+            raise Unfactorable("a function with a custom derivative takes its norm")
         reason = "a function with a custom derivative returns it"
         pairs = zip(results, equation.outvars, strict=True)
         return [engine.as_array(value, atom, reason) for value, atom in pairs]
@@ -143,6 +150,8 @@ def scan(engine: Evaluator, site: Site, operands: list[Value]) -> list[Value]:
         for pair in list(zip(operands, equation.invars, strict=True))[constants + carried :]
     ]
     emitted: dict[int, Value] = {}
+    stacks, rebuild_slices = lazy.distinct(lazy.arrays(scanned))
+    rebuilders: list[Any] = []
 
     def zeros(atom: jaxprs.Atom) -> Dense:
         array = varying.over(
@@ -150,13 +159,13 @@ def scan(engine: Evaluator, site: Site, operands: list[Value]) -> list[Value]:
         )
         return Dense(array, varies=False, is_zero=True)
 
-    def step(carry: dict[int, Any], slices: list[Any]) -> tuple[dict[int, Any], list[Any]]:
+    def step(carry: dict[int, Any], slices: list[Any]) -> tuple[dict[int, Any], Any]:
         state = [
             Dense(carry[i], varies=True) if i in carry else zeros(body.inputs[constants + i])
             for i in range(carried)
         ]
-        inputs = [*operands[:constants], *state, *lazy.refilled(scanned, slices)]
-        results = engine.run_inside(site, inputs)
+        own = lazy.refilled(scanned, rebuild_slices(slices, lambda ones: ones[0]))
+        results, doubts = engine.apart(site, [*operands[:constants], *state, *own])
         for i, value in enumerate(results):
             scaled = isinstance(value, Lazy) and any(
                 p.coefficient is not None for p in value.shared
@@ -166,11 +175,15 @@ def scan(engine: Evaluator, site: Site, operands: list[Value]) -> list[Value]:
             if i not in carry:
                 emitted[i] = value
         carry = {i: engine.as_array(results[i], body.outputs[i], in_carry) for i in carry}
-        return carry, lazy.arrays(list(emitted.values()))
+        arrays, *rebuilders[:] = lazy.distinct(lazy.arrays(list(emitted.values())))
+        return carry, (arrays, doubts)
 
     length = site.params["length"]
     options = {name: site.params[name] for name in ("reverse", "unroll")}
-    final, stacked = jax.lax.scan(step, initial, lazy.arrays(scanned), length, **options)
+    final, (stacked, doubts) = jax.lax.scan(step, initial, stacks, length, **options)
+    stacked = rebuilders[0](stacked, lambda ones: np.broadcast_to(ones, (length, *ones.shape)))
+    for flags in doubts:
+        site.doubt(flags.any())
     outputs: dict[int, Value] = {
         i: Dense(x, varies=True, why=engine.known.get(origins[i], "")) for i, x in final.items()
     }

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import trees
+from optax_sam._base import trees, varying
 from optax_sam._base.trees import PyTree
-from optax_sam._factored import lazy, norms, redo, reductions
+from optax_sam._factored import lazy, norms, reductions
 from optax_sam._factored.lazy import Lazy, is_lazy
 from optax_sam._factored.low_rank import LowRank
 
@@ -62,19 +62,36 @@ def _lazy_gram(rows: list[Lazy], columns: list[Lazy], dtype: Any) -> jax.Array:
     if not any(map(norms.can_cancel, rows)):
         return matrix
 
-    def cancels(row: list[Lazy]) -> jax.Array:
-        return norms.combine(list(map(norms.estimate, row))).cancels
+    def is_doubtful(row: list[Lazy]) -> jax.Array:
+        return norms.combine([norms.estimate(x, is_balanced=True) for x in row]).is_doubtful
 
-    cancelling = jax.vmap(cancels, (lazy.example_axes(rows),))(rows)
+    doubtful = jax.vmap(is_doubtful, (lazy.example_axes(rows),))(rows)
     estimates, rows, columns = jax.lax.stop_gradient((matrix, rows, columns))
+    places = jnp.arange(len(doubtful), dtype=jnp.int32)
+
+    def next_from(place: Any) -> jax.Array:
+        return jnp.min(jnp.where(doubtful & (places >= place), places, len(places)))
 
     # With one of two examples multiplied out, the other's cancellation is no longer squared.
-    def redo_row(so_far: jax.Array, place: jax.Array) -> jax.Array:
-        examples = lazy.map_examples(redo.take(place), rows)
+    def redo_row(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        place, so_far = state
+        examples = lazy.map_examples(reductions.take(place), rows)
         dense = [lazy.balance(lazy.of_shared(lazy.wide_array(x, exact=True))) for x in examples]
-        return jax.lax.dynamic_update_index_in_dim(so_far, against_columns(dense), place, 0)
+        so_far = jax.lax.dynamic_update_index_in_dim(so_far, against_columns(dense), place, 0)
+        return next_from(place + 1), so_far
 
-    return redo.with_derivative_of(matrix, redo.each(cancelling, redo_row, estimates))
+    start = varying.over(varying.axes_of(doubtful), (next_from(0), estimates))
+    _, redone = jax.lax.while_loop(lambda state: state[0] < len(places), redo_row, start)
+    return _with_derivative_of(matrix, redone)
+
+
+@jax.custom_jvp
+def _with_derivative_of(estimate: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, which a loop has made and reverse mode could not pass through."""
+    return value
+
+
+_with_derivative_of.defjvp(lambda primals, tangents: (_with_derivative_of(*primals), tangents[0]))
 
 
 def gram(rows: PyTree, columns: PyTree, dtype: Any) -> jax.Array:

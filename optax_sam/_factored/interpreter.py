@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_sam._base import jaxprs, trees, varying
-from optax_sam._factored import control_flow, dense_norms, lazy, norms, rules
+from optax_sam._factored import control_flow, lazy, norms, rules
 from optax_sam._factored import scope as scopes
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Product, Value
 from optax_sam._factored.scope import Scope
 
-_NORM = trees.overflow_free_leaf_norm.__name__  # type: ignore[attr-defined]
+_NORM = trees.overflow_free_norm.__name__  # type: ignore[attr-defined]
 # An array filled with one number is still so after these.
 _KEEP_FILL = frozenset({"broadcast_in_dim", "reshape", "transpose", "copy", "name"})
 _ENTRYWISE = frozenset({"convert_element_type", "pvary", "mul", "div", "neg", "square"})
@@ -53,13 +53,20 @@ class Interpreter:
 
     A lazy value that ends up dense has cost time and saved nothing. `refusals` records where
     each such value started, and why it failed, so that the next pass leaves it dense throughout.
+    `doubts` has the flags of which any, if set, says that this example's results are not accurate.
     """
 
-    def __init__(self, refusals: dict[Hashable, str], *, may_shrink: bool) -> None:
-        self.known, self.may_shrink = refusals, may_shrink
+    def __init__(self, refusals: dict[Hashable, str], *, may_shrink: bool, may_doubt: bool) -> None:
+        self.known, self.may_shrink, self.may_doubt = refusals, may_shrink, may_doubt
+        self.doubts: list[jax.Array] = []
         self.refusals = dict(refusals)
         self.started: set[Hashable] = set()
         self.gradients: dict[jaxprs.Atom, Form] = {}
+
+    def doubt(self, flag: jax.Array) -> None:
+        if not self.may_doubt:
+            raise Unfactorable("its norm is taken on the way to a Gram matrix")
+        self.doubts.append(flag)
 
     def densify(self, value: Value, reason: str) -> Dense:
         if isinstance(value, Dense):
@@ -89,6 +96,14 @@ class Interpreter:
         """Runs the program that a call or a loop holds."""
         return self.run(site.scope.inside(site.equation), operands, site.origin)
 
+    def apart(self, site: rules.Site, operands: Sequence[Value]) -> tuple[list[Value], list[Any]]:
+        """`run_inside`, within a JAX transformation, out of which the doubts must be returned."""
+        outer, self.doubts = self.doubts, []
+        try:
+            return self.run_inside(site, operands), self.doubts
+        finally:
+            self.doubts = outer
+
     def run(self, scope: Scope, operands: Sequence[Value], path: Any) -> list[Value]:
         program = scope.program
         values: dict[jaxprs.Atom, Value] = dict(zip(program.inputs, operands, strict=True))
@@ -99,32 +114,18 @@ class Interpreter:
                 return Dense(atom.val, False, is_zero=not np.any(atom.val))
             return values[atom]
 
-        def is_dense_norm(equation: jaxprs.Equation) -> bool:
-            operand = values.get(equation.invars[0]) if _is_norm(equation) else None
-            return isinstance(operand, Dense) and operand.varies
-
-        def take_norms(equations: list[jaxprs.Equation]) -> None:
-            found = dense_norms.of_each(lazy.arrays([values[e.invars[0]] for e in equations]))
-            for equation, norm in zip(equations, found, strict=True):
-                values[equation.outvars[0]] = _as_values([norm], equation)[0]
-            equations.clear()
-
-        waiting: list[jaxprs.Equation] = []  # A tree's leaves have their norms taken together.
+        factors: dict[Hashable, Any] = {}
         for position, equation in enumerate(program.equations):
-            if is_dense_norm(equation):
-                waiting.append(equation)
-                continue
-            if waiting and any(x not in values for x in jaxprs.variables(equation.invars)):
-                take_norms(waiting)
             origin = (*path, position)
             refusal = self.known.get(origin, "")
-            site = rules.Site(equation, scope, origin, refusal, self.densify, self.may_shrink)
+            site = rules.Site(
+                equation, scope, origin, refusal, self.densify, self.doubt, factors, self.may_shrink
+            )
             results = self._step(site, [read(atom) for atom in equation.invars])
             values.update(zip(equation.outvars, results, strict=True))
             self.started.update(*(x.origins for x in results if isinstance(x, Lazy)))
             if jaxprs.marks_gradient(equation):
                 self.gradients[equation.outvars[0]] = _form(results[0])
-        take_norms(waiting)
         return [read(atom) for atom in program.outputs]
 
     def _step(self, site: rules.Site, operands: list[Value]) -> list[Value]:
@@ -162,11 +163,14 @@ class Interpreter:
     def _apply_rule(self, site: rules.Site, operands: list[Value], any_lazy: bool) -> Any:
         """The equation's results, or None if it is to run as it stands."""
         equation, name = site.equation, site.equation.primitive.name
+        if _is_norm(equation) and not any(isinstance(x, Product) for x in operands):
+            found = norms.of_tree(lazy.arrays(operands))
+            if any(isinstance(x, Lazy) and norms.can_cancel(x) for x in operands):
+                self.doubt(found.is_doubtful)
+            return [found.norm]
         if name in scopes.ENTERED and not (any_lazy or site.scope.inside(equation).has_work):
             return None
         if name in jaxprs.INLINE_CALLS:
-            if _is_norm(equation) and isinstance(operands[0], Lazy):
-                return [norms.norm(operands[0])]
             return self.run_inside(site, operands)
         if any(map(jaxprs.is_reference, equation.invars)):
             return None
@@ -183,10 +187,14 @@ class Interpreter:
 
 
 def _is_norm(equation: jaxprs.Equation) -> bool:
-    # Differentiation keeps the name, and adds operands or results.
-    atoms = [*jaxprs.variables(equation.invars), *equation.outvars]
     is_named = equation.primitive.name == "jit" and equation.params["name"] == _NORM
-    return is_named and len(atoms) == len(equation.invars) + 1 == 2 and not jaxprs.shape(atoms[1])
+    # Differentiation and `vmap` keep the name, but not the program.
+    if not is_named or [jaxprs.shape(atom) for atom in equation.outvars] != [()]:
+        return False
+    types = [atom.aval for atom in equation.invars]
+    (fresh,) = jaxprs.trace(trees.overflow_free_norm, types)[0].equations
+    given, expected = ([e.primitive for e in jaxprs.body(x).equations] for x in (equation, fresh))
+    return given == expected
 
 
 def _as_values(results: Sequence[Any], equation: jaxprs.Equation) -> list[Value]:

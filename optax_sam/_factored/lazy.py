@@ -10,13 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_sam._base import trees
+from optax_sam._base import hardware, trees
 from optax_sam._factored import low_rank
 from optax_sam._factored.layout import Side, Unfactorable
 from optax_sam._factored.low_rank import LowRank
 
-# Factors pay while they hold at most this share of the dense array's entries.
+# On a CPU, factors pay while they hold at most this share of the dense array's entries.
 _LARGEST_SHARE = 0.5
+# An accelerator does so many operations in the time in which it moves a byte.
+_OPERATIONS_PER_BYTE = 256
 # Looked-up rows are compared in pairs, so they pay while rank² is at most this times the table's
 # height.
 _PAIRS_PER_ROW = 64
@@ -136,6 +138,22 @@ def refilled(values: Sequence[Value], crossed: Sequence[Any]) -> list[Value]:
     ]
 
 
+def distinct(tree: Any) -> tuple[list[Any], Callable[..., Any]]:
+    """The arrays of a tree, each once and without scales of 1, and what puts others in their place.
+
+    Matrices that share an input then share one copy of it across a loop or a checkpoint. The
+    function takes the new arrays, and what to do to the scales of 1.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    kept = {id(x): x for x in leaves if not low_rank.is_ones(x)}
+
+    def rebuild(arrays: Sequence[Any], on_ones: Callable[[Any], Any] = lambda x: x) -> Any:
+        new = dict(zip(kept, arrays, strict=True))
+        return structure.unflatten([new[id(x)] if id(x) in new else on_ones(x) for x in leaves])
+
+    return list(kept.values()), rebuild
+
+
 def example_axes(tree: Any) -> Any:
     """The `vmap` axes of a tree in which all but the shared arrays have a leading example axis."""
 
@@ -180,7 +198,7 @@ def wide_array(value: Lazy, *, exact: bool = False) -> jax.Array:
     return total([*value.shared, *products], value.dtype)
 
 
-def balance(value: Lazy, *, finite: bool = False) -> Lazy:
+def balance(value: Lazy, *, if_cheap: bool = False) -> Lazy:
     """The same value, with all sizes moved into scales and coefficients; see `low_rank.balance`."""
 
     def of_shared(part: Shared) -> Shared:
@@ -190,14 +208,13 @@ def balance(value: Lazy, *, finite: bool = False) -> Lazy:
         # Were it a constant, XLA would move it out of products, and square it.
         size = jax.lax.optimization_barrier(size)
         array = array * (1 / size).astype(array.dtype)
-        if finite:
-            size = jnp.where(trees.all_finite(array), size, jnp.nan)
         # Older XLA sees through the barrier, but moves no factor past a choice.
-        array = jnp.where(jnp.isfinite(array), array, 0 if finite else jnp.nan)
+        array = jnp.where(jnp.isfinite(array), array, jnp.nan)
         return Shared(array, total([(size, part.coefficient)], value.dtype))
 
-    terms = [low_rank.balance(term, finite=finite) for term in low_rank.merge(value.terms)]
-    return value.replace(shared=tuple(map(of_shared, value.shared)), terms=tuple(terms))
+    of_term = low_rank.balance_if_cheap if if_cheap else low_rank.balance
+    terms = tuple(map(of_term, low_rank.merge(value.terms)))
+    return value.replace(shared=tuple(map(of_shared, value.shared)), terms=terms)
 
 
 def to_array(value: Value) -> jax.Array:
@@ -211,7 +228,7 @@ def to_array(value: Value) -> jax.Array:
             pairs, np.result_type(*(x.dtype for x in trees.widen(jax.tree.leaves(pairs))))
         )
         return (entries.real if value.is_real_part else entries).astype(value.dtype)
-    terms = tuple(map(low_rank.balance, value.terms))
+    terms = tuple(map(low_rank.balance_if_cheap, value.terms))
     return wide_array(value.replace(terms=terms), exact=True).astype(value.dtype)
 
 
@@ -252,7 +269,7 @@ def multiply(first: Lazy, second: Lazy) -> Lazy:
     dtype = np.result_type(x.dtype, y.dtype)
     sides: tuple[Side, ...] = ("left", "right")
     left, right = (x.factor(side, dtype) * y.factor(side, dtype) for side in sides)
-    term = low_rank.scale(x.replace(left=left, right=right, cancels=None), y.scales)
+    term = low_rank.scale(x.replace(left=left, right=right), y.scales)
     return first.replace(terms=(term,), dtype=dtype, origins=first.origins | second.origins)
 
 
@@ -290,14 +307,20 @@ def bytes_per_example(value: Any) -> int:
 
 
 def excess(rank: int, held: int, dense: int) -> str:
-    """Why factors that hold so many numbers do not pay, or "" if they do."""
-    too_many = held > _LARGEST_SHARE * dense
-    return f"factors of rank {rank} would not be much smaller" if too_many else ""
+    """Why a matrix's factors do not pay, or "" if they do, given the numbers that each holds."""
+    if hardware.is_cpu():
+        pays = held <= _LARGEST_SHARE * dense
+    else:
+        # The bytes that either way moves, with the Gram matrices' products counted as bytes too.
+        by_factors = max(2 * held, 2 * rank * held // _OPERATIONS_PER_BYTE) + 16 * rank**2
+        pays = by_factors + 2 * held <= 12 * dense
+    return "" if pays else f"factors of rank {rank} would not be much smaller"
 
 
 def weigh(value: Lazy) -> Lazy:
     """`value`, marked if a norm, a sum or a pass through the model would be cheaper dense."""
-    reason = excess(value.rank, entries(value), math.prod(value.shape))
+    stack = max((term.width("stack") for term in value.terms), default=1)
+    reason = excess(value.rank, entries(value) // stack, math.prod(value.shape) // stack)
     for term in value.terms:
         height = term.width("left" if low_rank.is_index(term.left) else "right")
         if term.has_indices and term.rank**2 > _PAIRS_PER_ROW * height:

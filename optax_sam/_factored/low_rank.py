@@ -14,6 +14,8 @@ from optax_sam._base import trees
 from optax_sam._factored import layout as layouts
 from optax_sam._factored.layout import Digit, Layout, Side, Unfactorable
 
+# Up to this rank, a pass over the factors costs little beside one over the weights.
+_LOW_RANK = 8
 _OTHER_SIDE: dict[Side, Side] = {"stack": "stack", "left": "right", "right": "left"}
 
 
@@ -44,8 +46,6 @@ class LowRank:
     scales: jax.Array  # `(stack, rank, 1)`, in float32 at least.
     layout: Layout = dataclasses.field(metadata={"static": True})
     precision: Any = dataclasses.field(default=None, metadata={"static": True})
-    # Shaped like `scales`, where known: whether the sum that the token is part of cancels.
-    cancels: jax.Array | None = None
 
     @property
     def rank(self) -> int:
@@ -62,6 +62,10 @@ class LowRank:
         """The type in which to multiply the factors. Of the narrow, only bfloat16 has the range."""
         narrow = all(is_index(x) or x.dtype == jnp.bfloat16 for x in (self.left, self.right))
         return np.dtype(jnp.bfloat16) if narrow and self.dtype == np.float32 else self.dtype
+
+    @property
+    def is_cheap_to_balance(self) -> bool:
+        return self.rank <= _LOW_RANK
 
     @property
     def has_indices(self) -> bool:
@@ -82,8 +86,13 @@ class LowRank:
 
 
 def of_factors(left: jax.Array, right: jax.Array, layout: Layout, precision: Any = None) -> LowRank:
-    ones = jnp.ones((*left.shape[:2], 1), trees.real_dtype((left, right)))
+    ones: Any = np.ones((*left.shape[:2], 1), trees.real_dtype((left, right)))
     return LowRank(left, right, ones, layout, precision)
+
+
+def is_ones(x: Any) -> bool:
+    """Whether `x` is scales that nothing has changed, which no loop need store or read."""
+    return isinstance(x, np.ndarray) and bool((x == 1).all())
 
 
 def of_rows(indices: jax.Array, rows: jax.Array, kept: jax.Array, layout: Layout) -> LowRank:
@@ -117,12 +126,11 @@ def _row_sizes(x: jax.Array) -> jax.Array:
     return trees.power_of_two(trees.widen(magnitude.max(-1, keepdims=True)))
 
 
-@functools.partial(jax.jit, static_argnames="finite")
-def balance(term: LowRank, *, finite: bool = False) -> LowRank:
+@jax.jit
+def balance(term: LowRank) -> LowRank:
     """The same term, exactly, with each token's size moved out of its rows and into `scales`.
 
     Products of the rows then neither overflow nor underflow, however the tokens' sizes differ.
-    With `finite`, a row that is not finite becomes zeros, and its scale NaN.
     """
     real = np.finfo(term.dtype).dtype
     factors = term.left, term.right
@@ -140,20 +148,27 @@ def balance(term: LowRank, *, finite: bool = False) -> LowRank:
             return x
         x = x if x.dtype == jnp.bfloat16 else trees.widen(x)
         for_zeros = jnp.minimum(sizes[1 - side] / small, 1 / float(jnp.finfo(x.dtype).tiny))
-        x = x * jnp.where(found[side] == 0, for_zeros, 1 / sizes[side]).astype(x.dtype)
-        return jnp.where(found[side] < jnp.inf, x, 0) if finite else x
+        return x * jnp.where(found[side] == 0, for_zeros, 1 / sizes[side]).astype(x.dtype)
 
     size = jnp.where(jnp.minimum(*found) == 0, small, sizes[0] * sizes[1])
-    if finite:
-        size = jnp.where(jnp.maximum(*found) < jnp.inf, size, jnp.nan)
     return scale(term.replace(left=divide(0), right=divide(1)), size)
 
 
+def balance_if_cheap(term: LowRank) -> LowRank:
+    """A term of higher rank stays as it is. Its norm then tells if its products leave the range."""
+    return balance(term) if term.is_cheap_to_balance else term
+
+
+def scaled_side(term: LowRank) -> Side:
+    """The factor that takes the scales when the term is multiplied out: the narrower one."""
+    if term.has_indices:
+        return "left" if is_index(term.right) else "right"
+    return "left" if term.left.shape[-1] < term.right.shape[-1] else "right"
+
+
 def absorb_scales(term: LowRank) -> LowRank:
-    """The same term with scales of 1: the narrower floating factor takes them, and is widened."""
-    if is_index(term.right) or (
-        not is_index(term.left) and term.left.shape[-1] < term.right.shape[-1]
-    ):
+    """The same term with scales of 1. The factor that takes them is widened."""
+    if scaled_side(term) == "left":
         return swap_sides(absorb_scales(swap_sides(term)))
     right = term.factor("right") * term.scales.astype(term.dtype)
     return term.replace(right=right, scales=jnp.ones(term.scales.shape, trees.real_dtype(right)))
@@ -187,29 +202,6 @@ def arranged_like(term: LowRank, array: jax.Array) -> jax.Array:
     return array.reshape(term.width("stack"), term.width("left"), term.width("right"))
 
 
-def _narrow_product(left: jax.Array, right: jax.Array, term: LowRank, exact: bool) -> jax.Array:
-    """The product of two factors in bfloat16, of which one has been scaled in float32."""
-
-    def halves(x: jax.Array) -> list[jax.Array]:
-        if x.dtype == jnp.bfloat16 or not exact:
-            return [x]
-        leading = jax.lax.reduce_precision(x, 8, 7)  # XLA may skip a mere cast.
-        return [leading, x - leading]
-
-    products = [
-        jnp.einsum(
-            "skp,skq->spq",
-            x.astype(jnp.bfloat16),
-            y.astype(jnp.bfloat16),
-            precision=jax.lax.Precision.HIGHEST if exact else term.precision,
-            preferred_element_type=term.dtype,
-        )
-        for x in halves(left)
-        for y in halves(right)
-    ]
-    return functools.reduce(jnp.add, products)
-
-
 def _scatter_rows(indices: jax.Array, rows: jax.Array, height: int) -> jax.Array:
     """For each matrix of a stack, the sums of its rows by index."""
 
@@ -223,20 +215,31 @@ def _scatter_rows(indices: jax.Array, rows: jax.Array, height: int) -> jax.Array
 
 @functools.partial(jax.jit, static_argnames=("shape", "exact"))
 def multiply_out(term: LowRank, shape: tuple[int, ...], *, exact: bool = False) -> jax.Array:
-    """The dense array. With `exact`, the product does not round its inputs on any hardware."""
+    """The dense array. With `exact`, no hardware rounds the inputs of the product.
+
+    Only factors in bfloat16 are rounded, once, when one of them has taken the scales.
+    """
     term = canonical(term)
     if is_index(term.right):
         term = swap_sides(term)
     plain = absorb_scales(term)
     if is_index(term.left):
         entries = _scatter_rows(term.left[..., 0], plain.right, term.width("left"))
-    elif term.operand_dtype == jnp.bfloat16:
-        entries = _narrow_product(plain.left, plain.right, term, exact)
     else:
-        factors = plain.factor("left"), plain.factor("right")
-        precision = jax.lax.Precision.HIGHEST if exact else term.precision
-        entries = jnp.einsum("skp,skq->spq", *factors, precision=precision)
+        entries = jnp.einsum(
+            "skp,skq->spq",
+            plain.factor("left", term.operand_dtype),
+            plain.factor("right", term.operand_dtype),
+            precision=jax.lax.Precision.HIGHEST if exact else term.precision,
+            preferred_element_type=term.dtype,
+        )
     return arrange(entries, term.layout, shape)
+
+
+def stack_of_matrices(term: LowRank, *, exact: bool = False) -> jax.Array:
+    """The term multiplied out, as `(stack, left, right)`. The stack may be a slice of its own."""
+    shape = len(term.left), term.width("left"), term.width("right")
+    return multiply_out(term.replace(layout=layouts.of_matrices(*shape)), shape, exact=exact)
 
 
 def _left_first(term: LowRank) -> LowRank:
@@ -269,8 +272,7 @@ def canonical(term: LowRank) -> LowRank:
         return split.transpose([old.index(d) for d in new]).reshape(x.shape)
 
     arrays = reorder(term.left, "left"), reorder(term.right, "right"), reorder(term.scales)
-    cancels = jax.tree.map(reorder, term.cancels)
-    return LowRank(*arrays, layouts.coalesce(layout), term.precision, cancels)
+    return LowRank(*arrays, layouts.coalesce(layout), term.precision)
 
 
 def merge(terms: Sequence[LowRank]) -> list[LowRank]:

@@ -1,39 +1,46 @@
-"""Norms and inner products of lazy arrays, which are as accurate as those of dense ones.
+"""Norms and inner products of lazy arrays, and whether they can be trusted.
 
 The squared norm of a sum is the sum of its summands' inner products. Where the summands cancel,
-that squares their rounding error. So it is noticed, and the array is then multiplied out.
+that squares their rounding error, and products of factors can leave the range of floats where the
+array's own entries would not. Both show in the result, and that example is then done again densely.
 """
 
+import collections
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from optax_sam._base import trees
-from optax_sam._factored import lazy, low_rank, redo
+from optax_sam._base import hardware, trees, varying
+from optax_sam._factored import fusion, lazy, low_rank
 from optax_sam._factored.layout import Side, Unfactorable
-from optax_sam._factored.lazy import Lazy, Shared
+from optax_sam._factored.lazy import Lazy, Shared, is_lazy
 from optax_sam._factored.low_rank import LowRank, is_index
 from optax_sam._factored.products import HIGHEST
 
-# An estimate is trusted while its summands' size is at most this times the norm. In float32, its
-# relative error is then about 1e-5 at worst.
-_MOST_CANCELLATION = 16
+# A squared norm is trusted while its summands' magnitudes add up to at most this many times as
+# much. In float32, its relative error is then about 1e-5 at worst.
+_MOST_CANCELLATION = 2**8
+# For factors of 16 bits it is 1e-3, which is less than the rounding of a dense gradient.
+_MOST_CANCELLATION_OF_16_BITS = 2**13
+_BFLOAT16_ROUNDING = 2**-8
 _SPLIT_UNALIKE = "its uses split it into rows and columns in different ways"
+_LARGE = 2**14
 
 
-class FactoredNorm(NamedTuple):
-    """A norm from factors, and what it would be if no summands cancelled."""
+class Estimate(NamedTuple):
+    """A norm from factors. It errs on the large side."""
 
     norm: jax.Array
-    magnitude: jax.Array
+    least: jax.Array  # The least norm that rounding and underflow would leave accurate.
+    margin: jax.Array  # The most that the array moves if `multiply_out` rounds a scaled factor.
 
     @property
-    def cancels(self) -> jax.Array:
-        return self.magnitude / _MOST_CANCELLATION > self.norm
+    def is_doubtful(self) -> jax.Array:
+        return ~((self.least <= self.norm) & (self.norm < jnp.inf))
 
 
 def exact_einsum(subscripts: str, x: jax.Array, y: jax.Array, dtype: Any) -> jax.Array:
@@ -120,105 +127,114 @@ def _in_units(value: Lazy) -> tuple[Lazy, jax.Array]:
     return lazy.scale(value, 1 / unit, varies=True), unit
 
 
-def _squared(value: Lazy) -> tuple[jax.Array, jax.Array]:
-    """The squared norm, and the sum of its summands' magnitudes."""
-    dtype, parts = trees.wide_dtype(value.dtype), _parts(value)
-    blocks = [
-        _summands(trees.conj(first), parts[j], dtype).real * (1 if i == j else 2)
-        for i, first in enumerate(parts)
-        for j in range(i, len(parts))
-    ]
-    magnitude = sum(jnp.sum(jnp.abs(block)) for block in blocks)
-    return sum(jnp.sum(block) for block in blocks), jax.lax.stop_gradient(magnitude)  # type: ignore[return-value]
+def _with_itself(term: LowRank, lost: float, finds_zeros: bool, has_margin: bool) -> jax.Array:
+    """For each matrix of a stack: its squared norm, its summands' magnitudes, and its margin²."""
+    dtype, sides = term.dtype, ("left", "right")
+    grams = {side: factor_gram(trees.conj(term), term, side, dtype) for side in sides}  # type: ignore[arg-type]
+    scales = term.scales.astype(dtype)
+    weights = jnp.conj(scales) * scales.mT
+    summands = [(grams["left"] * weights * grams["right"]).real]
+
+    sizes = {side: jnp.abs(jax.lax.stop_gradient(gram)) for side, gram in grams.items()}
+    weights = jnp.abs(jax.lax.stop_gradient(weights))
+    floor = jnp.asarray(lost, weights.dtype)
+    if finds_zeros and lost:
+        floating = [x for x in (term.left, term.right) if not is_index(x)]
+        has_entries = [jnp.any(x != 0, (1, 2), keepdims=True) for x in floating]
+        floor = jnp.where(functools.reduce(jnp.logical_and, has_entries), floor, 0)
+    left, right = (sizes[side] + floor * getattr(term, side).shape[-1] for side in sides)
+    summands.append(left * weights * right + floor)
+
+    if has_margin:
+        # Rounding moves row k of A by at most u |A_k|, and so A.T @ B by the root of at most
+        # u² sum(|A_k| |A_l| |B_k . B_l|).
+        scaled = low_rank.scaled_side(term)
+        (other,) = set(sides) - {scaled}
+        lengths = jnp.sqrt(jnp.diagonal(sizes[scaled], axis1=1, axis2=2))[..., None]
+        summands.append(lengths * lengths.mT * weights * sizes[other])
+    if hardware.is_cpu():
+        return jnp.stack([x.sum((1, 2)) for x in summands], axis=1)
+    return jnp.stack(summands, axis=1).sum((2, 3))  # One kernel.
 
 
-def _root(squared: jax.Array, unit: jax.Array) -> jax.Array:
-    return unit * trees.safe_sqrt(jnp.where(squared < 0, 0, squared))
+def _root(squared: jax.Array) -> jax.Array:
+    return trees.safe_sqrt(jnp.where(squared < 0, 0, squared))
 
 
-def estimate(value: Lazy) -> FactoredNorm:
-    """The norm of a balanced value. It is not finite if the value is not."""
-    value, unit = _in_units(value)
-    squared, magnitude = _squared(value)
-    return FactoredNorm(
-        _root(squared + jnp.finfo(magnitude.dtype).eps * magnitude, unit), _root(magnitude, unit)
-    )
+def estimate(
+    value: Lazy, *, is_balanced: bool = False, finds_zeros: bool = False, has_margin: bool = False
+) -> Estimate:
+    """The norm of a value that is balanced where that is cheap.
 
-
-@jax.jit
-def _cancels(value: Lazy) -> jax.Array:
-    return estimate(lazy.balance(value)).cancels
-
-
-def note_cancellation(value: Lazy) -> Lazy:
-    """The same value, whose terms tell whether it cancels. It costs nothing unless one is asked."""
-    if not can_cancel(value) or needs_dense(value):
-        return value
-    cancels = _cancels(value.anonymous)
-    terms = [t.replace(cancels=jnp.broadcast_to(cancels, t.scales.shape)) for t in value.terms]
-    return value.replace(terms=tuple(terms))
-
-
-def combine(estimates: Sequence[FactoredNorm]) -> FactoredNorm:
-    """The estimate for a tree, from those of its leaves."""
-    dtype = trees.real_dtype(estimates)
-    return FactoredNorm(
-        *(trees.rescaled_norm(jnp.array(x, dtype)) for x in zip(*estimates, strict=True))
-    )
-
-
-def _dense_norm(value: Lazy) -> jax.Array:
-    return trees.rescaled_norm(lazy.wide_array(value, exact=True))
-
-
-@jax.jit
-def _norm(value: Lazy) -> jax.Array:
-    value = lazy.balance(value)
-    if not can_cancel(value):
+    Args:
+        value: The value.
+        is_balanced: Whether all its terms are balanced, so that no product underflows.
+        finds_zeros: Whether to spend a pass over each factor on telling a zero from an underflow.
+            Without it, an array of zeros is doubtful.
+        has_margin: Whether to compute the margin, which is otherwise 0.
+    """
+    unit: Any = 1
+    if value.shared or not all(low_rank.is_ones(term.scales) for term in value.terms):
         value, unit = _in_units(value)
-        return _root(_squared(value)[0], unit)
-    found = estimate(value)
-    dense = redo.if_cancels(_dense_norm, found.cancels, found.norm, value)
-    # Either way, the norm errs on the large side by a few times its rounding error.
-    margin = 2 * jnp.finfo(dense.dtype).eps / math.sqrt(math.prod(value.shape)) * found.magnitude
-    return _with_derivative(value, dense + jnp.where(found.cancels, jnp.minimum(margin, dense), 0))
+    dtype, parts = trees.wide_dtype(value.dtype), _parts(value)
+    factors = [x for term in value.terms for x in (term.left, term.right)]
+    is_coarse = any(x.dtype.itemsize == 2 for x in factors)
+    tolerance = _MOST_CANCELLATION_OF_16_BITS if is_coarse else _MOST_CANCELLATION
+    # Each product that underflows loses up to `tiny`. That counts as a summand which is large
+    # enough to cast doubt on any norm to which the loss would matter.
+    underflow = 2**17 * tolerance * float(jnp.finfo(dtype).tiny)
+
+    squared = magnitude = margin = jnp.zeros((), jnp.finfo(dtype).dtype)
+    for i, part in enumerate(parts):
+        blocks = [2 * _summands(trees.conj(part), other, dtype).real for other in parts[i + 1 :]]
+        if isinstance(part, Shared):
+            blocks.append(_summands(trees.conj(part), part, dtype).real)
+        else:
+            rounds = has_margin and part.operand_dtype == jnp.bfloat16 and not part.has_indices
+            lost = 0 if is_balanced or part.is_cheap_to_balance else underflow
+            options = {"lost": lost, "finds_zeros": finds_zeros, "has_margin": rounds}
+            of_layer = functools.partial(_with_itself, **options)  # type: ignore[arg-type]
+            sums = fusion.by_step(of_layer, value.steps, part).sum(0).astype(squared.dtype)
+            squared, magnitude = squared + sums[0], magnitude + sums[1]
+            margin += _BFLOAT16_ROUNDING * jnp.sqrt(sums[2]) if rounds else 0
+        squared += sum(jnp.sum(block) for block in blocks)
+        magnitude += sum(jnp.sum(jnp.abs(block)) for block in blocks)
+    magnitude, margin = jax.lax.stop_gradient((magnitude, margin))
+    squared += jnp.finfo(dtype).eps * magnitude if can_cancel(value) else 0
+    return Estimate(unit * _root(squared), unit * _root(magnitude / tolerance), unit * margin)
 
 
-@jax.custom_jvp
-def _with_derivative(value: Lazy, norm: jax.Array) -> jax.Array:
-    return norm
+def combine(estimates: Sequence[Estimate], dense: Sequence[jax.Array] = ()) -> Estimate:
+    """The estimate for a tree, from those of its lazy leaves and from its dense leaves."""
+    dtype = trees.real_dtype((estimates, dense))
+    norms, least, margins = ([x[i] for x in estimates] for i in range(3))
+    norms += _of_dense(list(dense))
+    return Estimate(*(trees.rescaled_norm(jnp.array(x, dtype)) for x in (norms, least, margins)))
 
 
-@_with_derivative.defjvp
-def _norm_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    value, norm = primals[0], _with_derivative(*primals)
-    direction = lazy.scale(trees.conj(value), trees.divide(jnp.ones_like(norm), norm), varies=True)
-    _, tangent = jax.jvp(lambda x: inner(direction, x).real, (value,), tangents[:1])
-    return norm, tangent
-
-
-def norm(value: Lazy) -> jax.Array:
-    """The Euclidean norm, without overflow."""
-    return _norm(lazy.require_small(value).anonymous)
-
-
-def _dense_inner(first: Lazy, second: Lazy) -> jax.Array:
-    return jnp.sum(lazy.wide_array(first, exact=True) * lazy.wide_array(second, exact=True))
+def of_tree(leaves: Sequence[Any]) -> Estimate:
+    """The Euclidean norm over lazy and dense leaves, without overflow."""
+    lazies = [lazy.require_small(x) for x in leaves if is_lazy(x)]
+    # A leaf is often zero, as one half of a new LoRA pair is. A whole gradient seldom is, so there
+    # an accelerator saves the passes over the factors.
+    finds_zeros = len(leaves) == 1 or hardware.is_cpu()
+    estimates = [estimate(lazy.balance(x, if_cheap=True), finds_zeros=finds_zeros) for x in lazies]
+    return combine(estimates, [x for x in leaves if not is_lazy(x)])
 
 
 @jax.jit
-def _sum_of_product(first: Lazy, second: Lazy) -> jax.Array:
+def _sum_of_product(first: Lazy, second: Lazy) -> tuple[jax.Array, jax.Array]:
     first, second = lazy.balance(first), lazy.balance(second)
-    found = inner(first, second)
-    if not (can_cancel(first) and can_cancel(second)):
-        return found
-    dense = redo.if_cancels(_dense_inner, estimate(first).cancels, found, first, second)
-    return redo.with_derivative_of(found, dense)
+    # Unless both cancel, their rounding errors are not squared.
+    return inner(first, second), estimate(first, is_balanced=True).is_doubtful
 
 
-def sum_of_product(first: Lazy, second: Lazy) -> jax.Array:
-    """`sum(first * second)`, without conjugation, in wide precision."""
-    return _sum_of_product(first.anonymous, second.anonymous)
+def sum_of_product(first: Lazy, second: Lazy | None = None) -> tuple[jax.Array, jax.Array]:
+    """`sum(first * second)` or a real `sum(first**2)`, widened, and whether it is doubtful."""
+    if second is not None:
+        return _sum_of_product(first.anonymous, second.anonymous)
+    found = estimate(lazy.balance(first, if_cheap=True), finds_zeros=True)
+    return found.norm**2, found.is_doubtful
 
 
 def needs_dense(value: Lazy) -> str:
@@ -228,3 +244,64 @@ def needs_dense(value: Lazy) -> str:
     if len({low_rank.canonical_layout(term) for term in value.terms}) > 1:
         return _SPLIT_UNALIKE
     return ""
+
+
+def _retrying(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Sums the squares, and runs the same code again with scales if a sum is out of range."""
+    info = jnp.finfo(trees.real_dtype(arrays))
+    # Above this bound, all the squares that underflowed would not have changed the sum.
+    least = np.array([x.size * info.tiny / info.eps for x in arrays], info.dtype)
+    far = info.dtype.type(2.0 ** (3 * info.maxexp // 4))
+
+    def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        attempts, scales, _ = state
+        scaled = map(trees.scale, scales, arrays)
+        sums = jnp.stack([jnp.sum(trees.abs_squared(x)) for x in scaled])
+        wanted = jnp.where(sums < least, far, jnp.where(sums < jnp.inf, 1, 1 / far))
+        return jnp.where(jnp.all(wanted == 1), 2, attempts + 1), wanted, jnp.sqrt(sums) / scales
+
+    start = jnp.zeros((), jnp.int32), np.ones_like(least), np.zeros_like(least)
+    start = varying.over(varying.axes_of(arrays), start)
+    return list(jax.lax.while_loop(lambda state: state[0] < 2, attempt, start)[2])
+
+
+def _in_one_pass(x: jax.Array) -> jax.Array:
+    """Sums the squares at three scales, which costs an accelerator no more than one.
+
+    Blue, A portable Fortran program to find the Euclidean norm of a vector, 1978.
+    """
+    info = jnp.finfo(trees.real_dtype(x))
+    far = info.dtype.type(2.0 ** (3 * info.maxexp // 4))
+    # Were they constants, XLA would move them out of the squares.
+    up, down = jax.lax.optimization_barrier((far, 1 / far))
+    small, usual, large = (jnp.sum(trees.abs_squared(trees.scale(c, x))) for c in (up, 1, down))
+    of_extreme = jnp.where(usual < 1, jnp.sqrt(small) * down, jnp.sqrt(large) * up)
+    is_usual = (usual > x.size * info.tiny / info.eps) & (usual < jnp.inf)
+    return jnp.where(is_usual, jnp.sqrt(usual), of_extreme)
+
+
+@jax.custom_jvp
+def _of_large(arrays: list[jax.Array]) -> list[jax.Array]:
+    # A loop of unknown length stalls an accelerator.
+    return _retrying(arrays) if hardware.is_cpu() else list(map(_in_one_pass, arrays))
+
+
+@_of_large.defjvp
+def _tangents(primals: Any, tangents: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+    return jax.jvp(lambda arrays: list(map(trees.rescaled_norm, arrays)), primals, tangents)
+
+
+def _of_dense(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Small arrays of one shape are stacked. Large ones share a loop, on a CPU."""
+    groups = collections.defaultdict(list)
+    for place, x in enumerate(arrays):
+        groups[x.dtype, x.shape if x.size < _LARGE else None].append(place)
+    found: dict[int, jax.Array] = {}
+    for (_, shape), places in groups.items():
+        alike = [arrays[place] for place in places]
+        if shape is not None:
+            norms = list(jax.vmap(trees.rescaled_norm)(jnp.stack(alike)))
+        else:
+            norms = _of_large(alike)
+        found.update(zip(places, norms, strict=True))
+    return [found[place] for place in range(len(arrays))]

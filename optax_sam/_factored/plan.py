@@ -2,21 +2,102 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import channels_last, jaxprs, trees, varying
+from optax_sam._base import channels_last, constraints, jaxprs, trees, varying
 from optax_sam._base.trees import PyTree
-from optax_sam._factored import costs, fusion, lazy
+from optax_sam._factored import fusion, lazy, low_rank
 from optax_sam._factored.interpreter import Form, Interpreter
 from optax_sam._factored.lazy import Dense, Lazy, Value
 from optax_sam._factored.scope import Scope
 
+Peak = tuple[int, list[bool]]
 # Given a lazy result, the reason why its reduction needs it dense, or "" if it does not.
 Objection = Callable[[Lazy], str]
+
+
+def _operations(program: jaxprs.Program) -> int:
+    """The multiplications in its products. Branches and loops of unknown length are left out."""
+
+    def count(equation: jaxprs.Equation) -> int:
+        name, params = equation.primitive.name, equation.params
+        if name in jaxprs.CALLS or name == "scan":
+            return params.get("length", 1) * _operations(jaxprs.body(equation))
+        if name not in ("dot_general", "conv_general_dilated"):
+            return 0
+        kernel, numbers = jaxprs.shape(equation.invars[1]), params["dimension_numbers"]
+        summed = numbers[0][1] if name == "dot_general" else numbers.rhs_spec[1:]
+        return math.prod([*jaxprs.shape(equation.outvars[0]), *(kernel[axis] for axis in summed)])
+
+    return sum(map(count, program.equations))
+
+
+def _cached_peak(
+    program: jaxprs.Program, varies: Sequence[bool], known: dict | None = None
+) -> Peak:
+    """The most bytes of varying intermediate values alive at once, and which outputs vary."""
+    known = {} if known is None else known  # Like layers share their inner programs.
+    key = id(program.equations), *varies
+    if key not in known:
+        known[key] = _peak(program, varies, known)
+    return known[key]
+
+
+def _peak(program: jaxprs.Program, varies: Sequence[bool], known: dict) -> Peak:
+    program = jaxprs.prune(program)
+    varying = {atom for atom, flag in zip(program.inputs, varies, strict=True) if flag}
+    last_use = {
+        atom: position
+        for position, equation in enumerate(program.equations)
+        for atom in jaxprs.variables(equation.invars)
+    }
+    last_use.update(dict.fromkeys(jaxprs.variables(program.outputs), len(program.equations)))
+
+    def flags(atoms: Sequence[jaxprs.Atom]) -> list[bool]:
+        return [not jaxprs.is_literal(atom) and atom in varying for atom in atoms]
+
+    alive: dict[jaxprs.Atom, int] = {}
+    held = most = 0
+    for position, equation in enumerate(program.equations):
+        inner, outputs = _inside(equation, flags(equation.invars), known)
+        for atom, flag in zip(equation.outvars, outputs, strict=True):
+            if flag and atom in last_use:
+                varying.add(atom)
+                alive[atom] = trees.size_in_bytes(atom.aval)
+                held += alive[atom]
+        most = max(most, held + inner)
+        held -= sum(
+            alive.pop(atom, 0)
+            for atom in jaxprs.variables(equation.invars)
+            if last_use[atom] == position
+        )
+    return most, flags(program.outputs)
+
+
+def _inside(equation: jaxprs.Equation, varies: list[bool], known: dict) -> Peak:
+    """The bytes that an equation needs beyond its results, and which of those vary."""
+    name = equation.primitive.name
+    if not any(varies):
+        return 0, [False] * len(equation.outvars)
+    if name == "optimization_barrier":
+        return 0, varies
+    if name == "scan":
+        constants, carried = jaxprs.scan_layout(equation)
+        varies[constants : constants + carried] = [True] * carried
+        most, outputs = _cached_peak(jaxprs.body(equation), varies, known)
+        return most, [True] * carried + outputs[carried:]
+    if name in jaxprs.CALLS:
+        most, outputs = _cached_peak(jaxprs.body(equation), varies, known)
+        return max(0, most - trees.size_in_bytes([atom.aval for atom in equation.outvars])), outputs
+    inner = [
+        _cached_peak(p, [True] * len(p.inputs), known)[0] for p in jaxprs.inner_programs(equation)
+    ]
+    return max(inner, default=0), [True] * len(equation.outvars)
 
 
 def _one_by_one(fn: Callable[[Any], list[Any]], examples: Any, types: list[Any]) -> list[Any]:
@@ -35,8 +116,46 @@ def _one_by_one(fn: Callable[[Any], list[Any]], examples: Any, types: list[Any])
     return [next(stacked if t is None else shared) for t in types]
 
 
+def _evaluate_sharing(program: jaxprs.Program, operands: list[Any]) -> list[Any]:
+    """Evaluates a program. Results that are one array, moved alike, come out as one object."""
+    known: dict[Hashable, Any] = {}
+
+    def bind(equation: jaxprs.Equation, arrays: Sequence[Any]) -> list[Any]:
+        if equation.primitive.name not in ("reshape", "transpose"):
+            return jaxprs.bind(equation, arrays)
+        key = id(arrays[0]), equation.primitive, *equation.params.items()
+        if key not in known:
+            known[key] = jaxprs.bind(equation, arrays)
+        return known[key]
+
+    return jaxprs.evaluate(program, operands, bind)
+
+
+def _narrowed(program: jaxprs.Program, count: int) -> jaxprs.Program:
+    """Those of the first `count` results that were only widened from bfloat16 stay in bfloat16."""
+    makers = {atom: equation for equation in program.equations for atom in equation.outvars}
+
+    def narrow(result: jaxprs.Atom) -> jaxprs.Atom:
+        atom = result
+        while not jaxprs.is_literal(atom) and atom in makers and jaxprs.dtype(atom) == jnp.float32:
+            if makers[atom].primitive.name not in ("name", "convert_element_type"):
+                break
+            atom = makers[atom].invars[0]
+        return (
+            atom if jaxprs.dtype(atom) == jnp.bfloat16 and len(jaxprs.shape(atom)) > 1 else result
+        )
+
+    return program._replace(
+        outputs=[*map(narrow, program.outputs[:count]), *program.outputs[count:]]
+    )
+
+
 class Plan(NamedTuple):
-    """A function of one example, traced, with some of its results perhaps lazy."""
+    """A function of one example, traced, with some of its results perhaps lazy.
+
+    The results are those that may be lazy, the others, and a flag or None. If the flag is set, the
+    example's results are doubtful, and the plain plan must give them.
+    """
 
     program: jaxprs.Program
     structure: Any
@@ -55,13 +174,13 @@ class Plan(NamedTuple):
     @property
     def bytes_per_example(self) -> int:
         inputs, results = self.program.inputs, self.results
-        most, _ = costs.peak(self.program, [True] * len(inputs))
+        most, _ = _cached_peak(self.program, [True] * len(inputs))
         returned = sum(map(lazy.bytes_per_example, jax.tree.leaves(results, is_leaf=lazy.is_lazy)))
         return max(most, returned) + trees.size_in_bytes([atom.aval for atom in inputs])
 
     @property
     def operations(self) -> int:
-        return costs.operations(self.program)
+        return _operations(self.program)
 
     @property
     def acts_on_the_outside(self) -> bool:
@@ -75,25 +194,24 @@ class Plan(NamedTuple):
         return jax.tree.unflatten(self.structure, self._run(leaves, axes))
 
     def _run(self, leaves: list[jax.Array], axes: list[int | None]) -> list[Any]:
-        count = len(leaves[0])
+        count, size = leaves[0].shape[:2]
 
         def one(leaves: list[jax.Array], in_vmap: bool = False) -> list[Any]:
             in_loop = self.runs_in_loop or (count > 1 and not in_vmap)
-            return channels_last.evaluate(self.program, leaves, in_loop=in_loop, in_vmap=in_vmap)
+            program = self.program if in_vmap else constraints.fit(self.program, size)
+            return channels_last.evaluate(program, leaves, in_loop=in_loop, in_vmap=in_vmap)
 
         if count == 1:  # Even so, vmap would turn each `cond` into both of its branches.
             results = one([x[0] for x in leaves])
             return jax.vmap(lambda: results, out_axes=axes, axis_size=1)()
         if not self.acts_on_the_outside:
-            # The program has been traced, so what fails here is some primitive's batching rule.
-            # Traced apart, the attempt leaves nothing behind.
-            mapped = jax.jit(jax.vmap(functools.partial(one, in_vmap=True), out_axes=axes))
+            mapped = jax.vmap(functools.partial(one, in_vmap=True), out_axes=axes)
             try:
-                mapped.trace(leaves)
-            except Exception:
+                program, _ = jaxprs.trace(mapped, leaves)
+            except Exception:  # The function has been traced, so some primitive cannot be batched.
                 pass
             else:
-                return mapped(leaves)
+                return _evaluate_sharing(constraints.fit(program, size, count), leaves)
         pairs = zip(self.program.outputs, axes, strict=True)
         return _one_by_one(
             one, leaves, [atom.aval if axis is None else None for atom, axis in pairs]
@@ -106,15 +224,17 @@ def make_plan(
     *,
     factored: bool = True,
     objections: Sequence[Objection | None],
+    may_doubt: bool = True,
 ) -> tuple[Plan, Plan]:
     """Traces `fn(example)`, which returns results that may stay lazy and results that may not.
 
-    The former are a tuple of trees, with one entry of `objections` for each.
+    The former are a tuple of trees, with one entry of `objections` for each. `may_doubt` says that
+    the caller can do a doubtful example again.
 
     Returns:
         The plan that runs `fn` as it stands, and the one that factors what it can.
     """
-    program, structure = jaxprs.trace(fn, example)
+    program, structure = jaxprs.trace(lambda example: (*fn(example), None), example)
     size = trees.size_in_bytes([atom.aval for atom in program.outputs])
     plain = Plan(jaxprs.prune(program), structure, size, is_factored=False)
     if not factored:
@@ -137,22 +257,26 @@ def make_plan(
                 objection = leaf_objections[position]
                 reason = value.too_large or (objection(value) if objection else "")
             if isinstance(value, Lazy) and not reason:
-                return value.anonymous.map(lambda x: x, lambda term: term.replace(cancels=None))
+                terms = tuple(map(low_rank.canonical, low_rank.merge(value.terms)))
+                return value.anonymous.replace(terms=terms, steps=value.steps)
             return engine.as_array(value, program.outputs[position], reason)
 
         values = engine.run(scope, [Dense(x, varies=True) for x in jax.tree.leaves(example)], ())
-        return jax.tree.unflatten(structure, [finish(*pair) for pair in enumerate(values)])
+        results = jax.tree.unflatten(structure, [finish(*pair) for pair in enumerate(values)])
+        return *results[:2], functools.reduce(
+            jnp.logical_or, engine.doubts
+        ) if engine.doubts else None
 
     refusals: dict[Hashable, str] = {}
     while True:
-        engine = Interpreter(refusals, may_shrink=scope.may_shrink)
+        engine = Interpreter(refusals, may_shrink=scope.may_shrink, may_doubt=may_doubt)
         rewritten, lazy_structure = jaxprs.trace(functools.partial(interpret, engine), example)
         if len(engine.refusals) == len(refusals):
             break
         refusals = engine.refusals
     is_factored = bool(engine.started - refusals.keys())
-    rewritten = jaxprs.prune(rewritten)
-    rewritten = fusion.fuse(rewritten) if scope.may_shrink else rewritten
+    rewritten = _narrowed(rewritten, lazy_structure.children()[0].num_leaves)
+    rewritten = fusion.fuse(jaxprs.prune(rewritten))
     gradients = [
         [engine.gradients.get(equation.outvars[0]) for equation in leaves]
         for inner in jaxprs.walk(program)

@@ -11,7 +11,7 @@ import numpy as np
 
 from optax_sam._base import trees
 from optax_sam._factored import layout as layouts
-from optax_sam._factored import lazy, low_rank, redo
+from optax_sam._factored import lazy, low_rank
 from optax_sam._factored.layout import Side, Unfactorable
 from optax_sam._factored.lazy import Lazy, Shared
 from optax_sam._factored.low_rank import LowRank, is_index
@@ -36,9 +36,14 @@ def excess(lhs: Sequence[int], rhs: Sequence[int], dimensions: Dimensions) -> st
 
 
 def defer(
-    lhs: jax.Array, rhs: jax.Array, dimensions: Dimensions, precision: Any, origin: Hashable
+    lhs: jax.Array,
+    rhs: jax.Array,
+    dimensions: Dimensions,
+    precision: Any,
+    origin: Hashable,
+    known: dict[Hashable, Any],
 ) -> Lazy:
-    """`dot_general(lhs, rhs)`, not multiplied out."""
+    """`dot_general(lhs, rhs)`, not multiplied out. `known` has the factors made before it."""
     contracted, stacked = dimensions
     free = [free_axes(x.ndim, contracted[i], stacked[i]) for i, x in enumerate((lhs, rhs))]
     shape = (*(lhs.shape[a] for a in (*stacked[0], *free[0])), *(rhs.shape[a] for a in free[1]))
@@ -46,10 +51,14 @@ def defer(
         math.prod(lhs.shape[a] for a in axes) for axes in (stacked[0], contracted[0], free[0])
     )
     width = math.prod(rhs.shape[a] for a in free[1])
-    left, right = (
-        x.transpose(*stacked[i], *contracted[i], *free[i]).reshape(count, rank, -1)
-        for i, x in enumerate((lhs, rhs))
-    )
+
+    def as_factor(x: jax.Array, side: int) -> jax.Array:
+        order = *stacked[side], *contracted[side], *free[side]
+        factor = x.transpose(order).reshape(count, rank, -1)
+        # `x` is kept too, so that no other array takes its id.
+        return known.setdefault((id(x), order, count, rank), (x, factor))[1]
+
+    left, right = as_factor(lhs, 0), as_factor(rhs, 1)
     term = low_rank.of_factors(left, right, layouts.of_matrices(count, height, width), precision)
     return lazy.weigh(Lazy((), (term,), shape, lhs.dtype, frozenset([origin])))
 
@@ -69,8 +78,10 @@ class Contraction(NamedTuple):
         return jax.lax.dot_general(lhs, rhs, self.dimensions, self.precision)
 
 
-def _contract(term: LowRank, shape: Sequence[int], other: jax.Array, how: Contraction) -> jax.Array:
-    """`dot_general` of a balanced term and an array, a factor at a time, in wide precision."""
+def _contract(
+    term: LowRank, shape: Sequence[int], other: jax.Array, how: Contraction, dtype: Any
+) -> jax.Array:
+    """`dot_general` of a term and an array, a factor at a time, for a result of type `dtype`."""
     dimensions, term_is_lhs, precision = how
     own, others = (0, 1) if term_is_lhs else (1, 0)
     contracted, stacked = dimensions
@@ -107,10 +118,12 @@ def _contract(term: LowRank, shape: Sequence[int], other: jax.Array, how: Contra
     wide = np.result_type(term.dtype, trees.wide_dtype(other.dtype))
     narrow = other.dtype if other.dtype == term.operand_dtype else wide
 
-    def multiply(x: jax.Array, x_names: list[int], side: Side, out: list[int]) -> jax.Array:
+    def multiply(
+        x: jax.Array, x_names: list[int], side: Side, out: list[int], kind: Any
+    ) -> jax.Array:
         x = x.astype(narrow).reshape([sizes[name] for name in x_names])
         y = term.factor(side, narrow).reshape([sizes[name] for name in names[side]])
-        options = {"precision": precision, "preferred_element_type": wide}
+        options = {"precision": precision, "preferred_element_type": kind}
         return jnp.einsum(x, x_names, y, names[side], out, **options)
 
     first, second = min(sides, sides[::-1], key=cost)
@@ -118,35 +131,31 @@ def _contract(term: LowRank, shape: Sequence[int], other: jax.Array, how: Contra
     scales = term.scales.astype(wide).reshape([sizes[name] for name in tokens])
     scales = scales.transpose([tokens.index(name) for name in middle if name in tokens])
     scales = scales.reshape([sizes[name] if name in tokens else 1 for name in middle])
-    out = multiply(other, other_names, first, middle) * scales
-    out = multiply(out, middle, second, result_names)
+    out = multiply(other, other_names, first, middle, wide) * scales
+    out = multiply(out, middle, second, result_names, narrow if narrow == dtype else wide)
     return out.reshape([math.prod(sizes[name] for name in axis) for axis in result])
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _correction(value: Lazy, other: jax.Array, how: Contraction) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _correction(value: Lazy, other: jax.Array, how: Contraction, dtype: Any) -> jax.Array:
     """The product of `other` with the summands that differ between examples."""
-    value = value.replace(terms=tuple(map(low_rank.balance, low_rank.merge(value.terms))))
+    terms = map(low_rank.balance_if_cheap, low_rank.merge(value.terms))
     summands = [(how(lazy.of_shared(p.array), other), p.coefficient) for p in value.shared]
-    summands += [(_contract(term, value.shape, other, how), None) for term in value.terms]
-    found = lazy.total(summands, summands[0][0].dtype)
-    cancelling = [term.cancels.any() for term in value.terms if term.cancels is not None]
-    if not cancelling:
-        return found
-    # Factors that cancel would give each row of `other` a rounding error of its own, where a
-    # dense array is one linear map for all. Rows that cancel in turn would square that error.
-    dense = redo.if_cancels(how, functools.reduce(jnp.logical_or, cancelling), found, value, other)
-    return redo.with_derivative_of(found, dense)
+    summands += [(_contract(term, value.shape, other, how, dtype), None) for term in terms]
+    if len(summands) == 1 and not value.shared:
+        return summands[0][0].astype(dtype)
+    return lazy.total(summands, dtype).astype(dtype)
 
 
 def contract(
     value: Lazy,
     other: jax.Array,
     how: Contraction,
+    dtype: Any,
     as_written: Callable[[jax.Array], jax.Array],
     arrange: Callable[[jax.Array], jax.Array] = lambda x: x,
 ) -> jax.Array:
-    """The product of `value` and `other`, in wide precision.
+    """The product of `value` and `other`, of type `dtype`.
 
     `as_written` is the program's own operation, which takes what all examples have in common.
     `arrange` brings a `dot_general`'s result into the form of that operation's.
@@ -155,13 +164,15 @@ def contract(
     results = [as_written(part.array) for part in value.shared if part.coefficient is None]
     scaled = tuple(part for part in value.shared if part.coefficient is not None)
     if scaled or value.terms:
-        results.append(arrange(_correction(value.anonymous.replace(shared=scaled), other, how)))
-    return lazy.total([(x, None) for x in results], results[-1].dtype)
+        results.append(
+            arrange(_correction(value.anonymous.replace(shared=scaled), other, how, dtype))
+        )
+    return functools.reduce(jnp.add, results)
 
 
 def take_rows(term: LowRank, shape: Sequence[int], rows: jax.Array) -> jax.Array:
     """Entries `rows` of the first axis, and zeros where a row is out of range."""
-    term = low_rank.balance(low_rank.canonical(term))
+    term = low_rank.balance_if_cheap(low_rank.canonical(term))
     front, *rest = layouts.by_axis(term.layout, shape)
     sides = [digit.side for digit in layouts.flatten(rest)]
     if [digit.side for digit in front] != ["left"] or set(sides) - {"right"}:

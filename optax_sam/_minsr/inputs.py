@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_sam._base import checks, leaves, nnx_models, real_vectors
+from optax_sam._base import checks, leaves, models, real_vectors
 from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree
 from optax_sam._loss import batch as batches
@@ -48,10 +48,10 @@ def trainable(params: PyTree) -> PyTree:
     """The leaves to differentiate, of parameters that must be whole and plain."""
 
     def is_special(x: Any) -> bool:
-        return isinstance(x, optax.MaskedNode) or nnx_models.is_model(x)
+        return isinstance(x, optax.MaskedNode) or models.is_model(x)
 
     for node in filter(is_special, jax.tree.leaves(params, is_leaf=is_special)):
-        if nnx_models.is_model(node):
+        if models.is_model(node):
             raise TypeError(
                 f"params holds the NNX model {type(node).__name__}. Pass its parameters alone, "
                 "from graph, params, rest = nnx.split(model, nnx.Param, ...), and call nnx.merge "

@@ -7,6 +7,7 @@ cover every device's samples, and have the shape `(samples, outputs)`.
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,6 @@ from optax_sam._batching import pairs, sweep
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss import batch as batches
 from optax_sam._loss.batch import Batch
-from optax_sam._minsr import weighting
 from optax_sam._minsr.inputs import Batching, Model
 
 
@@ -112,12 +112,12 @@ class Jacobian:
         `by_sample` takes one backward pass for all of a sample's outputs. That rounds otherwise
         than the kernel's rows did, and large coefficients that cancel magnify the difference.
         """
-        own = weighting.own(coefficients, self.devices)
+        mine = own(coefficients, self.devices)
         if not by_sample:
             return self._sweep_rows(
-                lambda row, _, c: Outputs(total=trees.scale(c, row)), own.ravel()
+                lambda row, _, c: Outputs(total=trees.scale(c, row)), mine.ravel()
             ).total
-        samples = self.samples._replace(data=self.devices.local((self.samples.data, own)))
+        samples = self.samples._replace(data=self.devices.local((self.samples.data, mine)))
         size = self.batching.microbatch_size
         return self._sweep(lambda *x: Outputs(total=self.pull_back(*x)[0]), samples, size).total
 
@@ -149,3 +149,30 @@ def of_model(
 
     (outputs,) = jax.eval_shape(evaluate, trainable, jax.tree.map(lambda x: x[0], batch.data)).shape
     return Jacobian(pull_back, batch, outputs, devices, batching)
+
+
+def shares(weights: Any, count: int, devices: Devices, dtype: Any) -> jax.Array:
+    """Every device's weights, scaled to sum to 1. Invalid weights give NaN."""
+    if weights is None:
+        return jnp.full(count * devices.count, 1 / (count * devices.count), dtype)
+    weights = devices.gather(jnp.asarray(weights, trees.real_dtype((weights, dtype.type(0)))))
+    # XLA would merge two divisions in a row into one, whose divisor can overflow.
+    weights = jnp.where(weights < 0, jnp.nan, weights) * (1 / trees.unit_scale(weights))
+    return (weights / weights.sum()).astype(dtype)
+
+
+def own(x: jax.Array, devices: Devices) -> jax.Array:
+    """This device's part of an array that covers every device's samples."""
+    return x.reshape(devices.count, -1, *x.shape[1:])[devices.index]
+
+
+def center(x: jax.Array, shares: jax.Array, total: Any = lambda x: x) -> jax.Array:
+    """`x` less its weighted mean over the first axis, and zero where the weight is.
+
+    `total` adds up the devices, if each has only its own samples.
+    """
+    shares = shares.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
+    for _ in range(2):  # The second pass removes the rounding error of a large mean.
+        x = jnp.where(shares == 0, 0, x)
+        x = x - total(jnp.sum(shares * x, axis=0, keepdims=True))
+    return jnp.where(shares == 0, 0, x)

@@ -5,6 +5,7 @@ It equals μp + (XᵀX + λI)⁻¹Xᵀ(r − μXp), and the smaller of the two s
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,11 +14,53 @@ import jax.numpy as jnp
 from optax_sam._base import devices, hardware, leaves, real_vectors, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss import batch as batches
-from optax_sam._minsr import jacobian, solve, weighting
+from optax_sam._minsr import jacobian
 from optax_sam._minsr.inputs import Batching, Model
 
+# What is within this many machine epsilons of the kernel's scale is taken for rounding error.
+_NOISE = 4
+_REFINEMENTS, _SETTLED = 3, 1e-3
 _dot = functools.partial(jnp.matmul, precision="highest")
 _SAMPLES_IN_CACHE = 32  # Rows that are only stored gain nothing from more at once on a CPU.
+
+
+def _solve(
+    kernel: jax.Array,
+    damping: trees.Scalar,
+    target: jax.Array,
+    epsilon: float,
+    residual: Callable[[jax.Array], jax.Array] | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Solves `(kernel + damping I) x = target`, and tells if that failed or gave up Cholesky.
+
+    `epsilon` is the relative precision to which the kernel was computed. `residual(x)` is
+    `target - kernel @ x` without the kernel's rounding, by which the solution is refined.
+    """
+    matrix = kernel + damping * jnp.eye(len(kernel), dtype=kernel.dtype)
+    factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+    solution = jax.scipy.linalg.cho_solve((factor, True), target)
+    # A pivot made of rounding error may happen to be positive, and give a finite wrong answer.
+    sound = jnp.diagonal(factor) ** 2 > _NOISE * epsilon * jnp.diagonal(matrix)
+    if residual is not None:
+        for _ in range(_REFINEMENTS):
+            change = jax.scipy.linalg.cho_solve(
+                (factor, True), residual(solution) - damping * solution
+            )
+            solution += change
+        sound &= trees.norm(change) <= _SETTLED * trees.norm(solution)
+    sound = sound.all() & jnp.isfinite(solution).all()
+    solvable = jnp.isfinite(matrix).all() & jnp.isfinite(target).all()
+
+    def pseudo_inverse() -> jax.Array:
+        values, vectors = jnp.linalg.eigh(kernel)
+        resolved = values > _NOISE * epsilon * values[-1]
+        along = jnp.matmul(target, vectors, precision="highest")
+        along = jnp.where(resolved, along / (values + damping), 0)
+        return jnp.matmul(vectors, along, precision="highest")
+
+    falls_back = solvable & ~sound
+    solution = jax.lax.cond(falls_back, pseudo_inverse, lambda: solution)
+    return solution, ~(solvable & jnp.isfinite(solution).all()), falls_back
 
 
 class System(NamedTuple):
@@ -46,7 +89,7 @@ def _energy_target(system: System, rows: jacobian.Jacobian, shares: jax.Array) -
     energies = rows.devices.gather(jnp.asarray(system.local_energies))
     parts = jnp.stack([energies.real, energies.imag][: rows.outputs], axis=1)
     parts = parts.astype(trees.real_dtype((parts, shares)))
-    return 2 * weighting.center(parts, shares).astype(shares.dtype)
+    return 2 * jacobian.center(parts, shares).astype(shares.dtype)
 
 
 def _in_sample_space(system: System, rows: jacobian.Jacobian, shares: jax.Array) -> Solution:
@@ -59,7 +102,7 @@ def _in_sample_space(system: System, rows: jacobian.Jacobian, shares: jax.Array)
     target = _energy_target(system, rows, shares) if centers else values.astype(shares.dtype)
     if system.previous is not None:
         explained = rows.times(rows.devices.local(system.previous))
-        target -= system.momentum * (weighting.center(explained, shares) if centers else explained)
+        target -= system.momentum * (jacobian.center(explained, shares) if centers else explained)
 
     roots = jnp.repeat(jnp.sqrt(shares), rows.outputs)
     if centers:
@@ -70,7 +113,7 @@ def _in_sample_space(system: System, rows: jacobian.Jacobian, shares: jax.Array)
         same_output = jnp.tile(jnp.eye(rows.outputs, dtype=roots.dtype), (len(shares),) * 2)
         kernel += jnp.mean(jnp.diagonal(kernel) * roots**2) * same_output
     kernel, right = kernel * jnp.outer(roots, roots), roots * target.ravel()
-    solution, *status = solve.damped(kernel, system.damping, right, system.epsilon)
+    solution, *status = _solve(kernel, system.damping, right, system.epsilon)
     coefficients = (roots * solution).reshape(target.shape)
     if centers:  # The transpose of centring.
         coefficients -= shares[:, None] * coefficients.sum(0, keepdims=True)
@@ -84,10 +127,10 @@ def _in_parameter_space(system: System, rows: jacobian.Jacobian, shares: jax.Arr
         batching = dataclasses.replace(rows.batching, microbatch_size=_SAMPLES_IN_CACHE)
         rows = dataclasses.replace(rows, batching=batching)
     matrix, target = rows.map(lambda row, value: (real_vectors.of_tree(row), value))
-    own_shares, target = weighting.own(shares, mesh), target.astype(shares.dtype)
+    own_shares, target = jacobian.own(shares, mesh), target.astype(shares.dtype)
     if system.local_energies is not None:
-        matrix = weighting.center(matrix, own_shares, mesh.sum)
-        target = weighting.own(_energy_target(system, rows, shares), mesh)
+        matrix = jacobian.center(matrix, own_shares, mesh.sum)
+        target = jacobian.own(_energy_target(system, rows, shares), mesh)
     roots = jnp.sqrt(own_shares)[:, None]
     matrix, target = jax.lax.collapse(roots[..., None] * matrix, 0, 2), (roots * target).ravel()
     if system.previous is not None:
@@ -98,7 +141,7 @@ def _in_parameter_space(system: System, rows: jacobian.Jacobian, shares: jax.Arr
     def residual(step: jax.Array) -> jax.Array:
         return mesh.sum(_dot(target - _dot(matrix, step), matrix))
 
-    solution, *status = solve.damped(metric, system.damping, force, system.epsilon, residual)
+    solution, *status = _solve(metric, system.damping, force, system.epsilon, residual)
     return Solution(real_vectors.to_tree(solution, leaves.trainable(system.params)), *status)
 
 
@@ -107,7 +150,7 @@ def take(model: Model, batching: Batching, system: System) -> Solution:
     mesh, trainable = devices.find(batching.axis_name, system), leaves.trainable(params)
     dtype = trees.real_dtype(trainable)
     damping, momentum = (jnp.asarray(x, dtype) for x in (system.damping, system.momentum))
-    shares = weighting.shares(weights, len(batches.rows(samples)[0]), mesh, dtype)
+    shares = jacobian.shares(weights, len(batches.rows(samples)[0]), mesh, dtype)
     rows = jacobian.of_model(model, params, samples, weights, mesh, batching)
     is_tall = real_vectors.size(trainable) < len(shares) * rows.outputs
     direction, failed, fell_back = (_in_parameter_space if is_tall else _in_sample_space)(

@@ -1,7 +1,6 @@
-"""`minsr` and `gauss_newton`, as Optax transformations."""
+"""`minsr` and `gauss_newton` as Optax transformations, and the centred Jacobian."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 
-from optax_sam._base import checks, leaves, nnx_models, trees
+from optax_sam._base import checks, devices, leaves, models, trees
 from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._batching import explicit, recording
-from optax_sam._minsr import inputs, record, step
+from optax_sam._batching import explicit, schedule
+from optax_sam._loss import batch as batches
+from optax_sam._loss.call import Call
+from optax_sam._minsr import inputs, jacobian, record, step
 from optax_sam._minsr.record import SolverState
 
 _MISPLACED = {
@@ -33,16 +34,16 @@ def _solver(
     damping: optax.ScalarOrSchedule,
     momentum: Scalar,
     batching: inputs.Batching,
-) -> recording.JacobianTransformation:
+) -> schedule.JacobianTransformation:
     """`names` are the keywords by which `update` takes the samples and, if any, their energies."""
-    take = functools.partial(step.take, as_model(fn), batching)
+    model = as_model(fn)
     inputs.hyperparameters(1.0 if callable(damping) else damping, momentum)
     # An array, such as `inject_hyperparams` makes, may stop being zero later.
     has_momentum = isinstance(momentum, jax.Array) or bool(momentum != 0)
 
     def init(params: PyTree) -> SolverState:
         # `optax.tree.map_params` passes a tree without leaves.
-        if jax.tree.leaves(params, is_leaf=nnx_models.is_model):
+        if jax.tree.leaves(params, is_leaf=models.is_model):
             inputs.trainable(params)
         return record.first_state(params, has_momentum)
 
@@ -68,7 +69,11 @@ def _solver(
         def out_specs() -> PyTree:
             return step.Solution._make([explicit.specs_of(trainable), *[PartitionSpec()] * 2])
 
-        solution = explicit.with_auto_axes(take, (system,), out_specs)
+        def take(call: Call, system: step.System) -> step.Solution:
+            return step.take(call.fn, batching, system)
+
+        call = Call(model, params, (samples,), {})
+        solution = explicit.with_auto_axes(take, (call, system), out_specs)
         direction = trees.nan_unless(~solution.failed, solution.direction)
         direction = leaves.fill_zeros(trees.cast_like(direction, trainable), params)
         return direction, record.next_state(state, solution)
@@ -79,7 +84,7 @@ def _solver(
         given = samples, jnp.zeros(inputs.sample_count("the batch", samples))
         return own.update(None, init(params), params, **dict(zip(names, given, strict=False)))
 
-    transformation = recording.JacobianTransformation(init, update)
+    transformation = schedule.JacobianTransformation(init, update)
     transformation.trial_step = trial_step
     return transformation
 
@@ -193,3 +198,75 @@ def gauss_newton(
     """
     batching = inputs.Batching(microbatch_size, axis_name, factored)
     return _solver(residual_fn, inputs.residuals, ("batch",), damping, momentum, batching)
+
+
+def centered_jacobian(
+    log_psi: Callable[[Any, Any], Any],
+    *,
+    microbatch_size: int | None = None,
+    axis_name: AxisName = None,
+) -> Callable[..., tuple[PyTree, PyTree]]:
+    r"""Each sample's derivatives of the log amplitude and of the phase, less their means.
+
+    \[
+    A_n = \nabla \mathrm{Re} \log\psi(s_n) - \sum_m w_m \nabla \mathrm{Re} \log\psi(s_m), \qquad
+    \Phi_n = \nabla \mathrm{Im} \log\psi(s_n) - \sum_m w_m \nabla \mathrm{Im} \log\psi(s_m)
+    \]
+
+    Scaled by \(\sqrt{w_n}\) and stacked, they are the \(X\) of `minsr`. For a complex
+    parameter \(x + iy\), \(\nabla\) is \(\partial_x + i\,\partial_y\). The phase part is
+    zero for a real `log_psi`, and both parts are zero for a sample of weight 0. The arguments are
+    those of `minsr`. With `axis_name`, each device gets its own samples' rows, centred over all.
+
+    Returns:
+        A function of `(params, samples, weights=None)` that returns `(amplitude, phase)`: trees
+        like the parameters, with a leading sample axis.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, optax_sam
+        >>> def log_psi(params, x):
+        ...     return params["a"] * x + 1j * params["b"] * x**2
+        >>> jacobian = jax.jit(optax_sam.centered_jacobian(log_psi))
+        >>> amplitude, phase = jacobian({"a": 1.0, "b": 1.0}, jnp.array([1.0, 3.0]))
+        >>> print(amplitude["a"], phase["b"])
+        [-1.  1.] [-4.  4.]
+
+    References:
+        Sorella, [Green Function Monte Carlo with Stochastic
+        Reconfiguration](https://arxiv.org/abs/cond-mat/9803107), 1998.
+    """
+    model = inputs.wave_function(log_psi)
+    batching = inputs.Batching(microbatch_size, axis_name, factored=False)
+
+    def compute(call: Call, weights: Any) -> tuple[PyTree, PyTree]:
+        model, params, (samples,), _ = call
+        mesh = devices.find(axis_name, (params, samples, weights))
+        trainable, count = leaves.trainable(params), len(batches.rows(samples)[0])
+        shares = jacobian.shares(weights, count, mesh, trees.real_dtype(trainable))
+        rows = jacobian.of_model(model, params, samples, weights, mesh, batching)
+        stored = rows.map(lambda row, _: trees.widen(row))
+
+        def part(output: int) -> PyTree:
+            def column(x: jax.Array) -> jax.Array:
+                x = x[:, output] if output < rows.outputs else jnp.zeros_like(x[:, 0])
+                return jacobian.center(x, jacobian.own(shares, mesh), mesh.sum)
+
+            columns = trees.cast_like(jax.tree.map(column, stored), trainable)
+            return leaves.fill_zeros(columns, params, (count,))
+
+        return part(0), part(1)
+
+    def amplitude_and_phase(
+        params: PyTree, samples: PyTree, weights: Any = None
+    ) -> tuple[PyTree, PyTree]:
+        inputs.trainable(params)
+        inputs.sample_count("samples", samples, weights, is_whole=not axis_name)
+
+        def out_specs() -> PartitionSpec:
+            return PartitionSpec(explicit.spec_of(batches.rows(samples)[0])[0])
+
+        return explicit.with_auto_axes(
+            compute, (Call(model, params, (samples,), {}), weights), out_specs
+        )
+
+    return amplitude_and_phase

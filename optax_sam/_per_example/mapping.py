@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from optax_sam._base import checks, leaves, trees
 from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import any_size, explicit
+from optax_sam._batching import explicit
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.call import BatchArgnums, Call
@@ -169,16 +169,19 @@ def per_example_map(
     check(fn, reduce)
     is_local = set(jax.tree.leaves(reduce)) == {"stack"}
 
-    def run(call: Call, fn: Function) -> tuple[PyTree, PyTree]:
-        return compute(bind(settings, call, is_local=is_local), fn, reduce)
+    def run(call: Call, of_grads: Call) -> tuple[PyTree, PyTree]:
+        return compute(bind(settings, call, is_local=is_local), of_grads.fn, reduce)
 
     def per_example(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        call, own_fn, grads, types = Call(loss_fn, params, args, kwargs), fn, None, None
+        call, grads = Call(loss_fn, params, args, kwargs), None
         if explicit.mesh_of(call) is not None:
             grads = leaves.fill_zeros(leaves.require_trainable(params), params)
-            own_fn, types = any_size.with_closure_in_view(fn, grads)
-        result_specs = functools.partial(_result_specs, types, reduce, grads)
-        result, aux = evaluate(settings, run, result_specs, call, own_fn)
+
+        def result_specs(specs: PyTree, axis: Any) -> PyTree:
+            return _result_specs(jax.eval_shape(fn, grads), reduce, grads, specs, axis)
+
+        # As a `Call`, `fn` too may name mesh axes or close over arrays on them.
+        result, aux = evaluate(settings, run, result_specs, call, Call(fn, grads, (), {}))
         return (result, aux) if has_aux else result
 
     return per_example

@@ -31,20 +31,68 @@ pytestmark = pytest.mark.usefixtures("on_cpu")
     ],
 )
 def test_budgets_follow_the_memory_that_the_device_reports(stats, memory, monkeypatch):
-    card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
-    monkeypatch.setattr(jax, "local_devices", lambda backend: [card])
+    card = types.SimpleNamespace(platform="gpu", device_kind="A card", memory_stats=lambda: stats)
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: [card])
     assert hardware.is_cpu()  # Which is the default device here.
     with jax.default_device(None):
         assert not hardware.is_cpu()
-        assert (hardware.batch_budget(1), hardware.gram_budget()) == (memory // 4, memory // 8)
+        assert (hardware.batch_budget(1, 64 * GIB), hardware.gram_budget()) == (
+            memory // 4,
+            memory // 8,
+        )
+        assert hardware.batch_budget(1, memory // 16) == 3 * memory // 8
+        # Arrays on a CPU get its plan, whatever the default device.
+        assert hardware.is_cpu(jax.device_put(np.ones(2), jax.devices("cpu")[0]))
 
 
-@pytest.mark.parametrize(("limit", "memory"), [("max", 64 * GIB), (f"{4 * GIB}\n", 4 * GIB)])
-def test_a_cpu_stores_gradients_within_its_containers_limit(limit, memory, monkeypatch, tmp_path):
-    (tmp_path / "memory.max").write_text(limit)
-    monkeypatch.setattr(hardware, "_LIMITS", [tmp_path / "memory.max", tmp_path / "absent"])
+@pytest.mark.parametrize(
+    ("kind", "platform", "gib"),
+    [
+        ("NVIDIA H100 80GB HBM3", "gpu", 60),
+        ("NVIDIA L4", "gpu", 18),
+        ("NVIDIA L40S", "gpu", 36),
+        ("TPU v5 lite", "tpu", 16),
+        ("TPU v5", "tpu", 95),
+        ("Something new", "gpu", 8),
+    ],
+)
+def test_the_plan_is_for_the_arguments_devices_though_none_is_at_hand(kind, platform, gib):
+    device = jax.sharding.AbstractDevice(kind, None, platform)
+    mesh = jax.sharding.AbstractMesh((1,), ("data",), abstract_device=device)
+    budgets = []
+
+    def fn(grads):
+        budgets.append(hardware.batch_budget(1, 64 * GIB))
+        return grads
+
+    x = jax.ShapeDtypeStruct((4, 3), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P()))
+    jax.jit(optax_sam.per_example_map(lambda w, x: jnp.sum(w * x), fn)).trace(
+        x.update(shape=(1, 3)), x
+    )
+    assert set(budgets) == {gib * GIB // 4}
+
+
+@pytest.mark.parametrize(
+    ("own", "limits", "gib"),
+    [
+        ("0::/", {"memory.max": "max"}, 64),
+        ("0::/", {"memory.max": 4 * GIB}, 4),
+        ("0::/pod/job", {"pod/job/memory.max": 2 * GIB, "pod/other/memory.max": GIB}, 2),
+        ("0::/pod/job", {"pod/job/memory.max": "max", "pod/memory.max": 6 * GIB}, 6),
+        ("0::/not/mounted", {"memory.max": 4 * GIB}, 4),
+        ("2:cpu:/a\n1:memory:/a/b\n0::/", {"memory/a/b/memory.limit_in_bytes": 3 * GIB}, 3),
+    ],
+)
+def test_a_cpu_stores_gradients_within_its_containers_limit(
+    own, limits, gib, monkeypatch, tmp_path
+):
+    for name, text in (limits | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(hardware, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(hardware, "_GROUPS_ROOT", tmp_path)
     monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 2**24, "SC_PAGE_SIZE": 2**12}.get)
-    assert hardware.storage_budget(devices=2) == memory // 8
+    assert hardware.storage_budget(devices=2) == gib * GIB // 8
 
 
 def test_no_other_module_asks_for_the_platform():
@@ -96,7 +144,7 @@ def test_an_accelerator_keeps_a_convolution_with_a_kernel_for_each_example(kind)
 
 
 def product_operations(jaxpr):
-    """Multiplications by type, without the `while` loops that redo a doubtful example."""
+    """Multiplications by type, without the branch that does a doubtful example again."""
     counts = collections.Counter()
     for equation in jaxpr.eqns:
         if equation.primitive.name == "dot_general":
@@ -104,7 +152,7 @@ def product_operations(jaxpr):
             left, right = (x.aval for x in equation.invars)
             size = equation.outvars[0].aval.size * math.prod(left.shape[i] for i in summed)
             counts[jnp.promote_types(left.dtype, right.dtype).name] += size
-        elif equation.primitive.name != "while":
+        elif equation.primitive.name != "cond":
             for inner in jaxprs_in_params(equation.params):
                 counts += product_operations(inner)
     return counts

@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 import optax_sam
 from optax_sam import parts
-from optax_sam._factored import clipping
+from optax_sam._factored import reductions
 
 CLIP = 0.05
 
@@ -360,7 +360,7 @@ def test_large_dense_leaves_of_any_size_side_by_side(sizes):
 @pytest.mark.parametrize("large", [False, True])
 def test_examples_whose_tokens_cancel_are_clipped_like_the_others(large, monkeypatch):
     if large:  # Large leaves wait for each other.
-        monkeypatch.setattr(clipping, "_LARGE", 1)
+        monkeypatch.setattr(reductions, "_LARGE", 1)
     x, y = np.array(cancelling(1e-3)), np.asarray(normal(16, 1, 48))
     x[::3, 1] *= -1e-3
 

@@ -15,7 +15,7 @@ from speed import operations
 
 import optax_sam
 from optax_sam._base import hardware
-from optax_sam._batching import pairs, vectors
+from optax_sam._batching import pairs
 
 PARAMS, BATCH = oracle.make_problem(12, (24, 32, 16))
 BATCH = oracle.reweigh(BATCH, [1, 0, 2] * 4, nan_rows=[1, 10])
@@ -55,7 +55,7 @@ def test_a_stored_block_is_filled_a_few_examples_at_a_time(
     factored, in_flight, stored, monkeypatch
 ):
     monkeypatch.setattr(pairs, "block_size", lambda *_: in_flight)
-    monkeypatch.setattr(vectors.Vectors, "cost_in_pairs", 100)
+    monkeypatch.setattr(pairs.Vectors, "cost_in_pairs", 100)
     options = {"example_weights": weights_of, "microbatch_size": stored, "factored": factored}
     options |= {"has_aux": True}
 

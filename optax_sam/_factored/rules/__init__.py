@@ -1,7 +1,7 @@
 """What each primitive does to lazy operands. A rule that cannot raises `Unfactorable`."""
 
 # Importing these modules registers their rules.
-from optax_sam._factored.rules import arithmetic, choices, convolutions, lookups, matrices, shapes  # noqa: F401
+from optax_sam._factored.rules import arithmetic, convolutions, lookups, matrices, shapes  # noqa: F401
 from optax_sam._factored.rules.site import PRODUCT_RULES, RULES, STARTERS, Site
 
 __all__ = ["PRODUCT_RULES", "RULES", "STARTERS", "Site"]

@@ -129,7 +129,12 @@ def _convolve(site: Site, image: Value, kernel: Value) -> Value | jax.Array:
     if isinstance(kernel, Lazy):
         how = products.Contraction(dimensions, False, precision_of_factors(site)[0])
         return products.contract(
-            kernel, patches, how, lambda x: site.run(image.array, x), lambda x: x.transpose(order)
+            kernel,
+            patches,
+            how,
+            site.dtype,
+            lambda x: site.run(image.array, x),
+            lambda x: x.transpose(order),
         )
     assert isinstance(kernel, Dense)
     try:

@@ -6,6 +6,7 @@ that all examples share, such as a test example's gradient or a preconditioner.
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,15 +15,47 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_sam._base import checks, trees
-from optax_sam._factored import lazy, norms, products
+from optax_sam._factored import fusion, lazy, low_rank, norms, products
+from optax_sam._factored import layout as layouts
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Pair, Product, Value
-from optax_sam._factored.rules import layers
+from optax_sam._factored.low_rank import LowRank
 from optax_sam._factored.rules.shapes import arranged
 from optax_sam._factored.rules.site import RULES, Site, product_rule, rule, scalar_of
 
 # Writing an example's dense array and reading it back costs as much as this many products with it.
 _COST_OF_A_COPY = 128
+
+
+def are_stacked(value: Lazy, axes: Sequence[int]) -> bool:
+    """Whether no term has rows or columns along these axes."""
+    axes = [axis for axis in axes if value.shape[axis] > 1]
+    return all(
+        digit.side == "stack"
+        for term in value.terms
+        for axis in axes
+        for digit in layouts.by_axis(term.layout, value.shape)[axis]
+    )
+
+
+def _can_scale_layers(value: Lazy, shape: Sequence[int]) -> bool:
+    """Whether an array of this shape holds one number for each layer."""
+    return not value.shared and are_stacked(value, [a for a, n in enumerate(shape) if n > 1])
+
+
+def _scale_layers(value: Lazy, factor: jax.Array) -> Lazy:
+    def of_term(term: LowRank) -> LowRank:
+        axes = layouts.by_axis(term.layout, value.shape)
+        stack = [[digit for digit in axis if digit.side == "stack"] for axis in axes]
+        own = [
+            d.size if n > 1 else 1 for n, ds in zip(factor.shape, stack, strict=True) for d in ds
+        ]
+        digits = layouts.flatten(stack)
+        spread = jnp.broadcast_to(factor.reshape(own), [digit.size for digit in digits])
+        order = [digits.index(digit) for digit in layouts.stored(digits, "stack")]
+        return low_rank.scale(term, spread.transpose(order).reshape(-1, 1, 1))
+
+    return value.replace(terms=tuple(map(of_term, value.terms)))
 
 
 def _refuse() -> Unfactorable:
@@ -99,8 +132,8 @@ def multiply(site: Site, first: Value, second: Value) -> Value:
         if isinstance(value, Product) and (number := scalar_of(factor)) is not None:
             pairs = [(lazy.scale(x, number, factor.varies), y) for x, y in _pairs(value)]
             return Product(tuple(pairs), site.dtype)
-        if isinstance(value, Lazy) and layers.can_scale(value, jnp.shape(factor.array)):
-            return layers.scale(value, jnp.asarray(factor.array)).replace(dtype=site.dtype)
+        if isinstance(value, Lazy) and _can_scale_layers(value, jnp.shape(factor.array)):
+            return _scale_layers(value, jnp.asarray(factor.array)).replace(dtype=site.dtype)
     return _multiply(first, second, site.shape, site.dtype)
 
 
@@ -181,24 +214,32 @@ def _with_given(value: Lazy, given: jax.Array) -> jax.Array:
     return inner(given[0])[None] if len(given) == 1 else jax.vmap(inner)(given)
 
 
-def _sum_pair(first: Lazy, second: Lazy, axes: Sequence[int]) -> jax.Array:
+def _sums_by_layer(first: Lazy, second: Lazy, order: Sequence[int], depth: int) -> tuple[Any, Any]:
+    """`norms.sum_of_product` for each of `depth` layers, whose axes come first in `order`."""
+    (arrays, structure), (others, other_structure) = map(jax.tree.flatten, (first, second))
+    is_square = structure == other_structure and all(map(operator.is_, arrays, others))
+    operands = (first,) if is_square and first.dtype.kind != "c" else (first, second)
+    if depth == 1:
+        return norms.sum_of_product(*operands)
+    shape = depth, math.prod(first.shape) // depth
+    by_layer = [lazy.unstack(arranged(x, order, shape)) for x in operands]
+    return fusion.map_steps(lambda layer: norms.sum_of_product(*layer), by_layer)
+
+
+def _sum_pair(site: Site, first: Lazy, second: Lazy, axes: Sequence[int]) -> jax.Array:
     """The sum over `axes`. Each other axis counts layers, or else given arrays."""
     dtype, given = _common_dtype(first, second), _given(second)
     first, second = (lazy.require_small(x).replace(dtype=dtype) for x in (first, second))
     kept = [axis for axis in range(len(first.shape)) if axis not in axes]
     kept.sort(key=lambda axis: first.shape[axis] == 1)
-    if not layers.are_stacked(first, kept) or not (
-        given is not None or layers.are_stacked(second, kept)
-    ):
+    if not are_stacked(first, kept) or not (given is not None or are_stacked(second, kept)):
         raise Unfactorable("it is summed along its rows or its columns only")
     depth, size = (math.prod(first.shape[axis] for axis in part) for part in (kept, axes))
     count, order = math.prod(second.shape[axis] for axis in kept) // depth, [*kept, *axes]
-    if given is None and depth == 1:
-        sums = norms.sum_of_product(first, second)
-    elif given is None:
-        pair = tuple(lazy.unstack(arranged(x, order, (depth, size))) for x in (first, second))
-        # Under `vmap`, each layer would get room to be multiplied out at once.
-        sums = jax.lax.map(lambda layer: norms.sum_of_product(*layer), pair)
+    if given is None:
+        sums, is_doubtful = _sums_by_layer(first, second, order, depth)
+        if norms.can_cancel(first) and norms.can_cancel(second):
+            site.doubt(is_doubtful.any())
     else:
         rank = sum(term.rank for term in first.terms if not term.has_indices)
         if count * rank > count + rank + _COST_OF_A_COPY:
@@ -214,15 +255,15 @@ def _sum_pair(first: Lazy, second: Lazy, axes: Sequence[int]) -> jax.Array:
     return sums.reshape([second.shape[axis] for axis in kept]).transpose(np.argsort(kept))
 
 
-def _sum_over(value: Product, axes: Sequence[int]) -> jax.Array:
-    sums = [_sum_pair(*pair, axes) for pair in _pairs(value)]
+def _sum_over(site: Site, value: Product, axes: Sequence[int]) -> jax.Array:
+    sums = [_sum_pair(site, *pair, axes) for pair in _pairs(value)]
     total = lazy.total([(x, None) for x in sums], _common_dtype(*sums))
     return total.real if value.is_real_part else total
 
 
 @product_rule("reduce_sum")
 def _sum(site: Site, value: Product) -> jax.Array:
-    return _sum_over(value, site.params["axes"])
+    return _sum_over(site, value, site.params["axes"])
 
 
 def _shape(value: Value) -> tuple[int, ...]:
@@ -236,9 +277,7 @@ def is_inner(lhs: Value, rhs: Value, dimensions: products.Dimensions) -> bool:
         if isinstance(value, Dense):
             return not value.varies
         free = products.free_axes(len(value.shape), contracted, stacked)
-        by_layer = (
-            not contracted or isinstance(value, Product) or layers.are_stacked(value, stacked)
-        )
+        by_layer = not contracted or isinstance(value, Product) or are_stacked(value, stacked)
         return by_layer and all(value.shape[axis] == 1 for axis in free)
 
     return all(map(fits, (lhs, rhs), *dimensions))
@@ -264,4 +303,4 @@ def inner(site: Site, lhs: Value, rhs: Value, dimensions: products.Dimensions) -
         raise _refuse()
     product = _multiply(line_up(0, lhs), line_up(1, rhs), (*site.shape, *contracted), site.dtype)
     summed = range(len(site.shape), len(product.shape))
-    return _sum_over(product, summed) if contracted else product
+    return _sum_over(site, product, summed) if contracted else product

@@ -39,7 +39,8 @@ def precision_of_factors(site: Site) -> tuple[Any, Any]:
 
 
 def _as_input(site: Site, value: Dense) -> jax.Array:
-    array, (_, rounded) = jnp.asarray(value.array), precision_of_factors(site)
+    array = value.array if isinstance(value.array, jax.Array) else jnp.asarray(value.array)
+    _, rounded = precision_of_factors(site)
     if not jnp.issubdtype(array.dtype, jnp.inexact):
         array = array.astype(site.dtype)
     return array if rounded is None else array.astype(rounded)
@@ -52,7 +53,8 @@ def _start(site: Site, lhs: Value, rhs: Value, dimensions: products.Dimensions) 
     reason = "it is multiplied by another perturbed matrix"
     left, right = (_as_input(site, site.densify(value, reason)) for value in (lhs, rhs))
     precision, _ = precision_of_factors(site)
-    return products.defer(left, right, dimensions, precision, site.origin).replace(dtype=site.dtype)
+    value = products.defer(left, right, dimensions, precision, site.origin, site.factors)
+    return value.replace(dtype=site.dtype)
 
 
 def _shape(value: Value) -> tuple[int, ...]:
@@ -95,7 +97,7 @@ def multiply_matrices(
     if not (sees_data or other.varies):
         with contextlib.suppress(Unfactorable):
             return projections.project(site, value, rounded, how, as_written)
-    return products.contract(value, rounded, how, as_written)
+    return products.contract(value, rounded, how, site.dtype, as_written)
 
 
 @rule("dot_general")

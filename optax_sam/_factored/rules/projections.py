@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_sam._base import trees
-from optax_sam._factored import fusion, lazy, low_rank, norms, products, redo
+from optax_sam._factored import fusion, lazy, low_rank, norms, products
 from optax_sam._factored import layout as layouts
 from optax_sam._factored.layout import Digit, Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy
 from optax_sam._factored.low_rank import LowRank, is_index
-from optax_sam._factored.rules import layers
+from optax_sam._factored.rules import entrywise
 from optax_sam._factored.rules.shapes import arranged
 from optax_sam._factored.rules.site import Site
 
@@ -82,14 +82,11 @@ def _project(term: LowRank, value: Lazy, given: jax.Array, how: products.Contrac
     order = [*paired, *rest, added] if how.lazy_is_lhs else [*paired, added, *rest]
     layout = layouts.coalesce(moved.get(digit, digit) for digit in order)
     factor = fusion.by_step(multiply, value.steps, *operands)
-    return term.replace(left=factor, layout=layout, cancels=None)
+    return term.replace(left=factor, layout=layout)
 
 
 def _entries(term: LowRank) -> jax.Array:
-    """The term multiplied out, as `(stack, left, right)`."""
-    shape = len(term.left), term.width("left"), term.width("right")
-    plain = low_rank.balance(term.replace(layout=layouts.of_matrices(*shape)))
-    return low_rank.multiply_out(plain, shape, exact=True)
+    return low_rank.stack_of_matrices(low_rank.balance_if_cheap(term), exact=True)
 
 
 def _as_result(site: Site, value: Lazy) -> Lazy | Dense:
@@ -129,18 +126,11 @@ def _as_matrices(value: Lazy, stacked: Sequence[int], contracted: Sequence[int])
     return value.replace(terms=terms)
 
 
-def _rows_times_dense(term: LowRank, other: Lazy) -> jax.Array:
-    dense = lazy.wide_array(other, exact=True)
-    dtype = np.result_type(term.dtype, dense.dtype)
-    return norms.exact_einsum("skc,sfc->skf", term.factor("right"), dense, dtype)
-
-
 @functools.partial(jax.jit, static_argnums=2)
-def _times_transpose(first: Lazy, second: Lazy, precision: Any) -> tuple[LowRank, ...]:
-    """The terms of `first @ second.mT`, which have the left factors of `first`."""
+def _times_transpose(first: Lazy, second: Lazy, precision: Any) -> tuple[Any, jax.Array]:
+    """The terms of `first @ second.mT`, with the left factors of `first`, and a flag for doubt."""
     first, second = lazy.balance(first), lazy.balance(second)
     dtype = np.result_type(*(term.dtype for term in first.terms + second.terms))
-    cancels = [term.cancels.any() for term in second.terms if term.cancels is not None]
 
     def rows_times(term: LowRank, other: LowRank) -> jax.Array:
         weights = norms.factor_gram(term, other, "right", dtype) * other.scales.astype(dtype).mT
@@ -148,15 +138,11 @@ def _times_transpose(first: Lazy, second: Lazy, precision: Any) -> tuple[LowRank
 
     def multiply(term: LowRank) -> LowRank:
         right = functools.reduce(jnp.add, [rows_times(term, other) for other in second.terms])
-        if cancels:  # With one operand multiplied out, the cancellation is not squared.
-            dense = redo.if_cancels(
-                _rows_times_dense, jnp.stack(cancels).any(), right, term, second
-            )
-            right = redo.with_derivative_of(right, dense)
         layout = layouts.of_matrices(first.shape[0], first.shape[1], second.shape[1])
         return LowRank(term.left, right, term.scales, layout, precision)
 
-    return tuple(map(multiply, first.terms))
+    # Unless both operands cancel, their rounding errors are not squared.
+    return tuple(map(multiply, first.terms)), norms.estimate(second, is_balanced=True).is_doubtful
 
 
 def multiply_gradients(
@@ -164,11 +150,9 @@ def multiply_gradients(
 ) -> Lazy | Dense:
     """The product of two lazy arrays along a whole side of each, and perhaps along layers."""
     pairs = list(zip(*dimensions[0], strict=True))
-    over_layers = [pair for pair in pairs if layers.are_stacked(lhs, pair[:1])]
+    over_layers = [pair for pair in pairs if entrywise.are_stacked(lhs, pair[:1])]
     stacked = [*over_layers, *zip(*dimensions[1], strict=True)]
     summed = [pair for pair in pairs if pair not in over_layers]
-    if any(term.cancels is None for term in rhs.terms):
-        rhs = norms.note_cancellation(rhs)
     first, second = (
         _as_matrices(x, [pair[i] for pair in stacked], [pair[i] for pair in summed])
         for i, x in enumerate((lhs, rhs))
@@ -179,7 +163,9 @@ def multiply_gradients(
     cost = 3 * math.prod(ranks) * (length + width) // 2 + first.rank * height * width
     if cost > height * length * (width + ranks[0] // 2):
         raise Unfactorable("")
-    terms = _times_transpose(first.anonymous, second.anonymous, precision)
+    terms, is_doubtful = _times_transpose(first.anonymous, second.anonymous, precision)
+    if norms.can_cancel(first) and norms.can_cancel(second):
+        site.doubt(is_doubtful)
     if (depth := math.prod(lhs.shape[axis] for axis, _ in over_layers)) > 1:
         terms = tuple(low_rank.sum_leading(low_rank.unstack(term, depth)) for term in terms)
     return _as_result(site, first.replace(terms=terms, steps=0))

@@ -22,6 +22,8 @@ class Site(NamedTuple):
     origin: Hashable
     refusal: str  # Why no lazy value may start here, if none may.
     densify: Callable[[Value, str], Dense]
+    doubt: Callable[[jax.Array], None]  # Has the example done again densely, if its flag is set.
+    factors: dict[Hashable, Any]  # Those made so far in this program, for `products.defer`.
     may_shrink: bool  # Whether the program has a product that could make large factors small.
 
     @property
