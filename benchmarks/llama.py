@@ -7,7 +7,6 @@ RMSNorm, RoPE, grouped-query attention, SwiGLU, tied embeddings, and layers unde
 """
 
 import dataclasses
-import functools
 import operator
 
 import jax
@@ -108,9 +107,13 @@ def block(c, mask, x, w):
     return x + swiglu(w, h), None
 
 
-def logits(c, params, tokens, segments=None):
+def logits(c, params, tokens, segments=None, pin=lambda x: x):
+    """`pin` constrains the sharding of each block's input."""
     mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None, :]
-    step = functools.partial(block, c, mask)
+
+    def step(x, w):
+        return block(c, mask, pin(x), w)
+
     step = jax.checkpoint(step) if c.remat else step
     x = params["embed"][tokens].astype(c.dtype)
     if c.scan:
@@ -122,8 +125,8 @@ def logits(c, params, tokens, segments=None):
     return (x @ params["embed"].astype(c.dtype).T).astype(jnp.float32)
 
 
-def token_losses(c, params, batch):
-    scores = jax.nn.log_softmax(logits(c, params, batch["tokens"], batch.get("segments")))
+def token_losses(c, params, batch, pin=lambda x: x):
+    scores = jax.nn.log_softmax(logits(c, params, batch["tokens"], batch.get("segments"), pin))
     return -jnp.take_along_axis(scores, batch["targets"][..., None], -1)[..., 0]
 
 

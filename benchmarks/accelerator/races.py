@@ -6,9 +6,8 @@ import os
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from speed import baselines, language, steps, timing
+from accelerator import models
+from speed import baselines, steps, timing
 
 import optax_sam
 
@@ -26,6 +25,7 @@ SECTIONS = {
         *(Row(task, baseline, 1.25) for task, baseline in _TASKS.items()),
         Row("SAM step", "hand-written SAM step", 1.05),
     ],
+    "hand": [Row(task, f"{task} by hand", 1.15) for task in _TASKS],
     "peers": [
         Row(f"{task} by `{way}`", baseline, may_run_out_of_memory=way == "vmap")
         for task, baseline in _TASKS.items()
@@ -43,25 +43,10 @@ SECTIONS = {
 SCAN_STEPS = 8
 
 
-def _matrices(grads):
-    return [g.reshape(-1, g.shape[-1]) for g in jax.tree.leaves(grads) if g.ndim in (2, 4)]
-
-
-def _projections(grads):
-    def side(size):
-        return np.random.default_rng(size).standard_normal((size, language.SKETCH), np.float32)
-
-    return [side(len(g)).T @ g @ side(g.shape[1]) for g in _matrices(grads)]
-
-
-def _covariances(grads):
-    sides = [x for g in _matrices(grads) for x in (g, g.T) if len(x) <= language.LONGEST_SIDE]
-    return [g @ g.T for g in sides]
-
-
-def _programs(loss_fn, params, batch):
+def _programs(model):
     """By name, the function that compiles each program."""
-    size = len(batch[0])
+    loss_fn, params, batch = model.problem()
+    size = model.inputs[0]
     chunk = max(1, size // SCAN_STEPS)
     sam, clip = baselines.sam_grad(loss_fn), baselines.clipped_grad(loss_fn)
     functions = {
@@ -76,13 +61,14 @@ def _programs(loss_fn, params, batch):
         "clipped sum": optax_sam.clipped_grad_sum(loss_fn, 1.0),
         "clipped sum by `vmap`": baselines.vmap_sum(clip),
         "clipped sum by `scan`": baselines.scan_sum(clip, chunk=chunk),
-        "norms by leaf": optax_sam.per_example_map(
-            loss_fn, lambda grads: jax.tree.map(jnp.linalg.norm, grads)
-        ),
-        "projections": optax_sam.per_example_map(loss_fn, _projections),
-        "covariances": optax_sam.per_example_map(loss_fn, _covariances, reduce="sum"),
+        "norms by leaf": optax_sam.per_example_map(loss_fn, models.leaf_norms),
+        "projections": optax_sam.per_example_map(loss_fn, models.projections),
+        "covariances": optax_sam.per_example_map(loss_fn, models.covariances, reduce="sum"),
         "Gram matrix": optax_sam.per_example_gram(loss_fn),
     }
+    if isinstance(model, models.Decoder):
+        tasks = zip(_TASKS, ("m=1", "norms", "clipped"), strict=True)
+        functions |= {f"{title} by hand": model.by_hand(task) for title, task in tasks}
     methods = {
         "SAM step": optax_sam.sam(0.05),
         "automatic SAM step": optax_sam.sam("auto"),
@@ -101,14 +87,14 @@ def _programs(loss_fn, params, batch):
 
 
 class Races:
-    def __init__(self, models, report, pool, *, is_full_size):
-        self._models, self._report, self._pool = models, report, pool
+    def __init__(self, chosen, report, pool, *, is_full_size):
+        self._models, self._report, self._pool = chosen, report, pool
         self._is_full_size = is_full_size
         self._programs, self._compiled = {}, {}
 
     def _compile(self, model, program):
         if model not in self._programs:
-            self._programs[model] = _programs(*self._models[model].problem())
+            self._programs[model] = _programs(self._models[model])
         if (model, program) not in self._compiled:
             self._compiled[model, program] = self._pool.submit(self._programs[model][program])
         return self._compiled[model, program]
@@ -127,12 +113,20 @@ class Races:
                 }
 
     def run(self, section):
-        rows, models = SECTIONS[section], list(self._models)
+        rows = SECTIONS[section]
+        # Only the decoder has hand-written code. On a CPU, where the run is a mere check that the
+        # programs work, the other models serve for the other sections.
+        names = [
+            name
+            for name, model in self._models.items()
+            if isinstance(model, models.Decoder) == (section == "hand")
+            or (self._is_full_size and section != "hand")
+        ]
         programs = dict.fromkeys(name for row in rows for name in row[:2])
         # Enough models to keep the cores busy, but no more, so that results come early.
         at_once = max(1, os.cpu_count() // len(programs))
-        for start in range(0, len(models), at_once):
-            chosen = models[start : start + at_once]
+        for start in range(0, len(names), at_once):
+            chosen = names[start : start + at_once]
             concurrent.futures.wait([self._compile(m, name) for m in chosen for name in programs])
             for model in chosen:
                 for row in rows:

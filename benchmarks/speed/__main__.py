@@ -4,7 +4,7 @@ import argparse
 import time
 
 import jax
-from speed import ghost_clipping, language, mapping, per_example, radius, real_sizes, steps, timing
+from speed import ghost_clipping, language, per_example, radius, real_sizes, steps, timing
 from speed.timing import MODELS
 
 SECTIONS = {
@@ -14,16 +14,8 @@ SECTIONS = {
     "operations": radius.operations,
     "real": real_sizes.engine,
     "loops": real_sizes.loops,
-    "tracing": real_sizes.tracing,
     "opacus": ghost_clipping.compare,
-    "engine": per_example.engine,
-    "groups": per_example.groups,
     "peers": per_example.peers,
-    "scaling": per_example.scaling,
-    "gpt2": per_example.gpt2,
-    "map": mapping.functions_alone,
-    "map-peers": mapping.functions,
-    "cross-gram": mapping.cross_gram,
     "language": language.costs,
 }
 

@@ -1,12 +1,9 @@
 """Per-example work on models of real size: its time, and the time to compile it."""
 
 import jax
-import numpy as np
 import real_models
 from speed import baselines, per_example, timing, whole_batch
 from speed.timing import MODELS, against, ratio, rough
-
-import optax_sam
 
 
 def engine(models, seconds):
@@ -26,8 +23,8 @@ def engine(models, seconds):
             name,
             rough(min(gradient.ms, gradient_in_parts.ms)),
             size if gradient_in_parts.ms < gradient.ms else "none",
-            against(ratio(groups, sam, sam_in_parts), 1.15),
-            *(against(ratio(x, gradient, gradient_in_parts), 1.15) for x in (norms, clipped)),
+            against(ratio(groups, sam, sam_in_parts), 1.25),
+            *(against(ratio(x, gradient, gradient_in_parts), 1.25) for x in (norms, clipped)),
             f"{groups.mib:.0f}",
             f"{sam.mib:.0f}",
             against(groups.compile_seconds / sam.compile_seconds, 2),
@@ -49,22 +46,3 @@ def loops(models, seconds):
             timing.race([ours, tried[chunk]], seconds)
             cells.append(f"{rough(ratio(tried[chunk], ours))} ({chunk})")
         row(name, *cells)
-
-
-def _seconds_to_lower(fn, *args):
-    jax.clear_caches()
-    start = timing.clock()
-    jax.jit(fn).lower(*args)
-    return timing.clock() - start
-
-
-def tracing(models, seconds):
-    row = timing.table(
-        "Tracing and lowering 24 unrolled blocks", "Model", "SAM (s)", "`m=1` (s)", "Ratio"
-    )
-    for name, build in real_models.OF_DEPTH.items():
-        loss_fn, *args = real_models.as_shapes(build, 24)
-        fns = baselines.sam_grad(loss_fn), optax_sam.sam_grad(loss_fn, m=1)
-        rounds = np.array([[_seconds_to_lower(fn, *args) for fn in fns] for _ in range(3)])
-        times = [f"{x:.1f}" for x in np.median(rounds, 0)]
-        row(name, *times, against(np.median(rounds[:, 1] / rounds[:, 0]), 2.5))

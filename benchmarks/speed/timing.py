@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import real_models
-from workloads import MORE_WORKLOADS, WORKLOADS
+from workloads import WORKLOADS
 
-MODELS = WORKLOADS | MORE_WORKLOADS | real_models.MODELS
+MODELS = WORKLOADS | real_models.MODELS
 clock = time.perf_counter  # `--cpu-time` replaces it.
 
 
