@@ -247,6 +247,8 @@ class _Replay(NamedTuple):
             count = len(rows[0])
             if spare := -count % self.base:
                 rows = [jnp.concatenate([x, *[x[:1]] * spare]) for x in rows]
+            if count <= self.base:
+                return [x[:count] for x in of_base(rows, others)]
             rows = [x.reshape(self.base, -1, *x.shape[1:]) for x in rows]
             results = jax.vmap(of_base, (1, None), 1)(rows, others)
             return [jax.lax.collapse(x, 0, 2)[:count] for x in results]

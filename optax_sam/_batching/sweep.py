@@ -171,13 +171,17 @@ def loop(
 
     if width == depth:
         return traced(lambda: outputs.reduce(compute(0, 0)))
-    compute = jax.jit(compute)  # So that it is traced once, for its types and for the loop.
     zero = jnp.zeros((), jnp.int32)
-    types, _ = jax.eval_shape(lambda: outputs.reduce(compute(zero, zero)))
+    program, structure = jaxprs.trace(compute, zero, zero)  # Once, for its types and for the loop.
+
+    def window(start: jax.Array, done: jax.Array) -> Window:
+        return jax.tree.unflatten(structure, jaxprs.evaluate(program, [start, done]))
+
+    types, _ = jax.eval_shape(lambda: outputs.reduce(window(zero, zero)))
 
     def step(so_far: tuple[Outputs, PyTree], done: jax.Array) -> tuple[Any, None]:
         start = jnp.minimum(done, depth - width)
-        partial, flags = traced(lambda: outputs.accumulate(so_far[0], compute(start, done)))
+        partial, flags = traced(lambda: outputs.accumulate(so_far[0], window(start, done)))
 
         def write(rows: jax.Array, new: jax.Array) -> jax.Array:
             new = new.reshape(shards, width * size, *new.shape[1:])

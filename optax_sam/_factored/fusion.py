@@ -3,7 +3,6 @@
 A layer's factors are then used as soon as they are made, and are never stacked.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -157,14 +156,7 @@ def fuse(program: Program) -> Program:
     return jaxprs.prune(program._replace(equations=done))
 
 
-def fused(fn: Callable[..., Any], *args: Any) -> Any:
-    """`fn(*args)`, after `fuse`."""
-
-    def holds_loop(equation: Equation) -> bool:
-        is_call = equation.primitive.name in jaxprs.INLINE_CALLS
-        return is_call and jaxprs.uses(jaxprs.body(equation), {"scan"})
-
-    program, structure = jaxprs.trace(functools.partial(fn, *args))
-    return jax.tree.unflatten(
-        structure, jaxprs.evaluate(fuse(jaxprs.inline(program, holds_loop)), [])
-    )
+def fused(fn: Callable[[], Any]) -> Any:
+    """`fn()`, after `fuse`."""
+    program, structure = jaxprs.trace(fn)
+    return jax.tree.unflatten(structure, jaxprs.evaluate(fuse(program), []))

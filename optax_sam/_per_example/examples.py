@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from optax_sam._base import compiled, devices, leaves, nnx_models
+from optax_sam._base import compiled, devices, leaves, models
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import explicit, sweep
 from optax_sam._batching.outputs import Outputs
@@ -82,7 +82,7 @@ def evaluate(
     `result_specs` gives the result's sharding under Explicit axes, from the parameters' specs and
     the batch's mesh axis.
     """
-    nnx_models.reject_stateful(call.params, settings.name)
+    models.reject_stateful(call.params, settings.name)
 
     def out_specs() -> PyTree:
         data = call.named(batch_slots(call, settings.batch_argnums))

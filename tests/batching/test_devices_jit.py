@@ -64,7 +64,9 @@ def test_each_device_computes_a_quarter_of_a_sharded_batch(kind, name, options):
     compiled, actual = compile_and_run(fn, make_mesh(kind), PARAMS, TOKENS)
     assert_leaves_close(actual, expected(name, TOKENS, **options))
     at_once = options.get("microbatch_size", 32)
-    assert max(result_sizes(compiled, "tanh")) == HIDDEN * at_once // 4
+    # A group that the engine must do again is not spread.
+    sizes = set(result_sizes(compiled, "tanh")) - {HIDDEN * options.get("m", 1)}
+    assert max(sizes, default=HIDDEN * options.get("m", 1)) == HIDDEN * at_once // 4
 
 
 def test_per_device_groups_need_one_all_reduce():
@@ -176,7 +178,7 @@ def test_explicit_axes_work_without_a_mesh_in_force_and_without_jit():
     assert norms.sharding.spec == P("data")
 
 
-def test_a_loss_that_names_explicit_axes_is_exact_and_warns():
+def test_a_loss_that_names_explicit_axes_is_exact():
     def naming(params, batch):
         hidden = jnp.tanh(batch["x"] @ params["w"] + params["b"])
         hidden = jax.sharding.reshard(hidden, P(None, "model"))
@@ -185,8 +187,7 @@ def test_a_loss_that_names_explicit_axes_is_exact_and_warns():
 
     mesh = make_mesh(EXPLICIT, data=2, model=2)
     for name, options in [("sam_grad", {"m": 6}), ("per_example_gram", {})]:
-        with pytest.warns(UserWarning, match="one at a time"):
-            _, actual = compile_and_run(make(name, naming, **options), mesh, PARAMS, BATCH, SPLIT)
+        _, actual = compile_and_run(make(name, naming, **options), mesh, PARAMS, BATCH, SPLIT)
         assert_leaves_close(actual, expected(name, BATCH, **options))
 
 

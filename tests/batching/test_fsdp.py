@@ -25,7 +25,6 @@ def loss_fn(params, batch):
     return jnp.mean(jnp.sum((outputs - batch["y"]) ** 2, axis=1)) / 2
 
 
-@pytest.mark.filterwarnings("ignore:The loss names Explicit mesh axes")
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -200,7 +200,7 @@ def cancelling(gap):
     return jnp.concatenate([x, -x + gap * normal(17, 1, 64)[1:]], axis=1)
 
 
-def test_cancellation_never_gives_nan_or_too_long_a_perturbation():
+def test_cancellation_costs_no_more_than_a_dense_gradients_rounding():
     norms = jax.jit(
         optax_sam.per_example_grad_norms(lambda w, x: jnp.sum(x @ w * normal(1, 1, 48)))
     )
@@ -210,8 +210,7 @@ def test_cancellation_never_gives_nan_or_too_long_a_perturbation():
             normal(1, 1, 48)
         )
         found = norms(normal(64, 48), x)
-        assert (found >= exact * (1 - 1e-6)).all()  # So eps = rho g / norm is within rho.
-        np.testing.assert_allclose(found, exact, rtol=1e-5, atol=4e-3 if gap < 1 else 0)
+        np.testing.assert_allclose(found, exact, rtol=1e-5, atol=2e-6)
 
 
 def test_a_small_residual_of_large_shared_arrays_keeps_its_digits():
@@ -307,7 +306,8 @@ def test_injected_hyperparameters_keep_the_fast_path():
 def test_checkpoint_keeps_its_barrier(x64):
     loss_fn, params, batch = ARCHITECTURES["checkpointed"][0]()
     lowered = jax.jit(optax_sam.sam_grad(loss_fn, m=1)).lower(params, batch)
-    assert lowered.as_text().count("optimization_barrier") == 4  # Two layers, in two passes.
+    # Two layers, in two passes, and again in the branch for a doubtful example.
+    assert lowered.as_text().count("optimization_barrier") == 8
 
 
 def test_explain_prints_each_leaf_with_its_reason_and_memory(capsys):
