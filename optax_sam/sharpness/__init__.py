@@ -4,10 +4,15 @@ Every function takes `(loss_fn, params, batch, *, key, ...)`, or a data set as `
 none forms the Hessian. `optax_sam.plot` draws the results.
 """
 
-from optax_sam.sharpness._averages import Estimate, average_case, hessian_trace
-from optax_sam.sharpness._density import SpectralDensity, spectral_density
-from optax_sam.sharpness._eigenvalues import Eigenpairs, top_eigenvalues
-from optax_sam.sharpness._surface import Surface, loss_surface
+from optax_sam.sharpness._nearby import Surface, average_case, loss_surface
+from optax_sam.sharpness._spectrum import (
+    Eigenpairs,
+    Estimate,
+    SpectralDensity,
+    hessian_trace,
+    spectral_density,
+    top_eigenvalues,
+)
 from optax_sam.sharpness._worst_case import WorstCase, worst_case
 
 __all__ = [

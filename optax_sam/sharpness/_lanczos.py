@@ -12,8 +12,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import trees
-from optax_sam.sharpness import _loops
+from optax_sam._base import checks, trees
+from optax_sam.sharpness._landscape import while_loop
 
 # A random vector nearly solves "a multiple of the identity plus a few spikes" in high dimension,
 # so small residuals are not believed until the spikes have had some products to emerge.
@@ -42,7 +42,14 @@ class Stopping(NamedTuple):
     tolerance: trees.Scalar
     epsilon: float
     max_products: int
-    watch_rival: bool = False
+    watch_rival: bool = False  # Whether to wait until no further eigenvalue can overtake.
+
+
+def _in_place(step: Callable[..., Krylov]) -> Callable[..., Krylov]:
+    """Compiles `step(state, ...)` so that the new state takes over the old one's memory."""
+    plain, donating = jax.jit(step), jax.jit(step, donate_argnums=0)
+    # Under vmap the state may gain an axis, and its memory is then of no use.
+    return lambda *x: (plain if any(map(checks.is_traced, jax.tree.leaves(x))) else donating)(*x)
 
 
 def _orthogonalize(basis: jax.Array, vector: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -95,7 +102,7 @@ def _start(like: jax.Array, given: jax.Array, key: jax.Array, k: int, capacity: 
     )
 
 
-@_loops.in_place
+@_in_place
 def _extend(state: Krylov, product: jax.Array, stopping: Stopping) -> Krylov:
     """Takes in the product with the first waiting row, and queues what is new in it."""
     k, (rows, dimension) = len(state.values), state.basis.shape
@@ -134,7 +141,7 @@ def _extend(state: Krylov, product: jax.Array, stopping: Stopping) -> Krylov:
     return Krylov(basis, projection, used, products, state.key, values[:k], radius, finished)
 
 
-@_loops.in_place
+@_in_place
 def _compress(state: Krylov) -> Krylov:
     """Makes room: keeps the best Ritz vectors, as the first rows, and the waiting rows."""
     k, (rows, capacity) = len(state.values), state.projection.shape
@@ -168,7 +175,7 @@ def largest_eigenpairs(
         capacity = like.size  # The whole space fits, so there is never a restart.
 
     def fill_and_compress(state: Krylov) -> Krylov:
-        full = _loops.while_loop(
+        full = while_loop(
             lambda state: ~state.finished & (state.used < capacity),
             lambda state: _extend(state, multiply(state.basis[state.used]), stopping),
             state,
@@ -176,4 +183,4 @@ def largest_eigenpairs(
         return _compress(full)
 
     start = _start(like, given, key, k, capacity)
-    return _loops.while_loop(lambda state: ~state.finished, fill_and_compress, start)
+    return while_loop(lambda state: ~state.finished, fill_and_compress, start)

@@ -2,26 +2,45 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 
-from optax_sam._base import checks, leaves, nnx_models, skeletons, trees
+from optax_sam._base import checks, compiled, leaves, models, trees
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import explicit, objective
+from optax_sam._batching.data_set import DataSet
 from optax_sam._loss import analysis, bound, formula, weights
 from optax_sam._loss.batch import ABSENT, Batch, count_examples, rows, with_rows
 from optax_sam._loss.call import Call
-from optax_sam._loss.settings import Settings
+from optax_sam._loss.settings import Reduction, Settings, check_reduction
 from optax_sam._loss.weights import ExampleWeights
 from optax_sam.sharpness._coordinates import Coordinates
-from optax_sam.sharpness._data import DataSet
 
 VectorFunction = Callable[[jax.Array], jax.Array]
+State = TypeVar("State")
+
+
+def while_loop(
+    keep_going: Callable[[State], Any], step: Callable[[State], State], state: State
+) -> State:
+    """Loops in Python, where a step can read a data set, or compiles the loop if it is traced."""
+    while not checks.is_traced(going := keep_going(state)):
+        if not going:
+            return state
+        state = step(state)
+    return jax.lax.while_loop(keep_going, step, state)
+
+
+def repeat(count: int, step: Callable[[jax.Array, State], State], state: State) -> State:
+    start = jnp.zeros((), jnp.int32), state
+    return while_loop(lambda x: x[0] < count, lambda x: (x[0] + 1, step(*x)), start)[1]
 
 
 def check_key(key: Any) -> None:
@@ -49,13 +68,39 @@ def _hessian_product(loss: VectorFunction, origin: jax.Array, vector: jax.Array)
     return hessian_at(loss, origin)(vector)
 
 
-class _Problem(NamedTuple):
-    """All that is not an array. JAX's cache knows a compiled product by it."""
+@jax.jit
+def _move_towards(mean: PyTree, value: PyTree, share: float) -> PyTree:
+    # Without the guard, one infinite loss would turn the mean into NaN.
+    return jax.tree.map(
+        lambda old, new: old + share * jnp.where(jnp.isinf(old), new, new - old), mean, value
+    )
 
-    call: skeletons.Skeleton  # Of the loss, the parameters and the one batch.
+
+def _require_known(value: PyTree) -> PyTree:
+    if any(map(checks.is_traced, jax.tree.leaves(value))):
+        raise TypeError(
+            "batches is read in Python, so it cannot be used under jit, vmap or grad. "
+            "Call this function directly, which compiles each step, or pass batch=."
+        )
+    return value
+
+
+def _by_path(tree: PyTree) -> dict[str, jax.Array]:
+    # An nnx.State has the same paths whether or not its arrays are wrapped in variables.
+    return {
+        jax.tree_util.keystr(path).removesuffix(".value"): x
+        for path, x in jax.tree.leaves_with_path(leaves.trainable(tree))
+    }
+
+
+class _Problem(NamedTuple):
+    """A measurement without its arrays, which is the static argument of what is compiled."""
+
+    call: compiled.Skeleton  # Of the loss, the parameters and the one batch.
     coordinates: Coordinates
     microbatch_size: int | None
     example_weights: ExampleWeights
+    reduction: Reduction
 
     def evaluate(
         self, quantity: Any, arrays: list[Any], batch: tuple[PyTree, ...], *args: Any
@@ -96,7 +141,9 @@ class _Problem(NamedTuple):
     def _in_microbatches(self, quantity: Callable[..., PyTree], call: Call, *args: Any) -> PyTree:
         def average(call: Call, *args: Any) -> PyTree:
             batching = self.microbatch_size, self.example_weights
-            settings = Settings("sharpness", call.fn, None, None, *batching)
+            settings = Settings(
+                "sharpness", call.fn, None, None, *batching, reduction=self.reduction
+            )
             whole = objective.of_batch(bound.bind(call, settings, Devices()))
             whole.require_linear("microbatch_size")
 
@@ -126,6 +173,7 @@ class Landscape:
         batch: PyTree,
         batches: Iterable[PyTree] | None,
         example_weights: ExampleWeights | None,
+        reduction: Reduction,
         progress: bool | None,
         wrt: Any,
         mask: leaves.Mask = None,
@@ -141,14 +189,17 @@ class Landscape:
                     f"microbatch_size={microbatch_size} splits a batch, but there is none. Pass "
                     "batch= or batches=, or leave microbatch_size out."
                 )
-        if batches is None and (progress or (example_weights is not None and not microbatch_size)):
-            given = "progress=True" if progress else "example_weights"
+        check_reduction(reduction)
+        unread = {"progress=True": progress}
+        if microbatch_size is None:
+            unread |= {"example_weights": example_weights is not None, "reduction": bool(reduction)}
+        for name in filter(unread.get, unread) if batches is None else ():
             raise TypeError(
-                f"{given} applies to a data set, but batches is None. Leave it out, or pass "
+                f"{name} applies to a data set, but batches is None. Leave it out, or pass "
                 "batches=[batch]."
             )
         weights.check_function(example_weights)
-        loss_fn, self.params = nnx_models.as_pure(loss_fn, params, wrt)
+        loss_fn, self.params = models.as_pure(loss_fn, params, wrt)
         self.trainable = leaves.require_trainable(self.params)
         if mask is not None:
             leaves.check_mask(mask)
@@ -160,26 +211,45 @@ class Landscape:
 
         arguments = () if batch is ABSENT else (batch,)
         params = leaves.merge(self.trainable, self.params)
-        call, self._arrays = skeletons.split((loss_fn, params, arguments))
+        call, self._arrays = compiled.split((loss_fn, params, arguments))
         in_parts = example_weights if microbatch_size else None
-        self._problem = _Problem(call, self.coordinates, microbatch_size, in_parts)
+        self._problem = _Problem(call, self.coordinates, microbatch_size, in_parts, reduction)
         # What a plain function reads from its closure may have changed since the last call.
         traced = [fn for fn in (loss_fn, in_parts) if fn is not None]
         self._is_jitted = all(isinstance(fn, jax.stages.Wrapped) for fn in traced)
         cached = functools.partial(_token_counts_cached, self._problem)
         counts = cached if self._is_jitted else jax.jit(self._problem.token_counts)
-        of_batch = functools.partial(counts, self._arrays)
-        self._data = (
-            None if batches is None else DataSet(batches, example_weights, of_batch, progress)
-        )
+        self._token_counts = functools.partial(counts, self._arrays)
+        self._data = None if batches is None else DataSet(batches, example_weights, progress)
+        self._total_weight = 0.0  # Of the first pass.
 
     def progress_bar(self, title: str, passes: int = 0) -> contextlib.AbstractContextManager[Any]:
         return self._data.progress_bar(title, passes) if self._data else contextlib.nullcontext()
 
     def _over_data(self, evaluate: Callable[..., PyTree], *args: Any) -> PyTree:
+        """The batches' mean by weight, or their sum. They may be shuffled between passes."""
         if self._data is None:
             return evaluate(self._arrays, (), self.origin, *args)
-        return self._data.mean(lambda batch: evaluate(self._arrays, (batch,), self.origin, *args))
+        mean, total, count, reduction = None, 0.0, 0, self._problem.reduction
+        for batch, each in self._data:
+            if self._data.example_weights is None and reduction is None:
+                tokens = _require_known(self._token_counts(batch))
+                each = each if tokens is None else np.asarray(tokens, float)
+            if weight := float(each.sum()):
+                value = _require_known(evaluate(self._arrays, (batch,), self.origin, *args))
+                total, count = total + weight, count + 1
+                # Waiting keeps queued batches from filling memory, and the progress bar true.
+                jax.block_until_ready(mean)
+                share = 1 / count if reduction == "sum" else weight / total
+                mean = value if mean is None else _move_towards(mean, value, share)
+        self._total_weight = self._total_weight or total
+        if not math.isclose(total, self._total_weight):
+            raise ValueError(
+                f"batches must give the same examples on every pass, but their total weight went "
+                f"from {self._total_weight:g} to {total:g}. Pass list(batches)."
+            )
+        self._data.require_weight(total)
+        return trees.scale(count, mean) if reduction == "sum" else mean
 
     def averaged(self, quantity: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """Compiles `quantity(loss, origin, *args)`, linear in `loss`, as a function of `args`."""
@@ -191,3 +261,40 @@ class Landscape:
             return self.averaged(_hessian_product)
         evaluate = functools.partial(_evaluate_cached, self._problem, _hessian_product)
         return functools.partial(self._over_data, evaluate)
+
+    def varied(self, tree: PyTree) -> dict[str, jax.Array]:
+        """The leaves of `tree`, but for those that a mask holds fixed."""
+        fixed = _by_path(self.params).keys() - _by_path(self.trainable).keys()
+        return {path: x for path, x in _by_path(tree).items() if path not in fixed}
+
+    def given_vectors(
+        self, name: str, given: PyTree, most: int, wanted: str, advice: str
+    ) -> jax.Array:
+        """Up to `most` rows, from one tree, a list of trees or a tree with a leading axis."""
+        expected = _by_path(self.trainable)
+
+        def rows_of(tree: PyTree) -> jax.Array | None:
+            found = self.varied(tree)
+            if found.keys() != expected.keys():
+                return None
+            for path, like in expected.items():
+                if jnp.iscomplexobj(found[path]) and not jnp.iscomplexobj(like):
+                    raise TypeError(
+                        f"{name}{path} is complex, but params{path} is real. Pass .real."
+                    )
+            for leading in (), next(iter(found.values())).shape[:1]:
+                if all(found[path].shape == leading + x.shape for path, x in expected.items()):
+                    stacks = [found[path] if leading else found[path][None] for path in expected]
+                    return jax.vmap(self.coordinates.to_vector)(stacks)
+            return None
+
+        stacked = [rows_of(given)]
+        if stacked[0] is None and isinstance(given, (list, tuple)):
+            stacked = [rows_of(tree) for tree in given]
+        rows = [x for x in stacked if x is not None]
+        if len(rows) < len(stacked) or not 0 < sum(map(len, rows)) <= most:
+            shapes, got = (jax.tree.map(jnp.shape, x) for x in (expected, _by_path(given)))
+            raise ValueError(
+                f"{name} must {wanted} shaped like params, {shapes}, got {got}. {advice}"
+            )
+        return jnp.concatenate(rows)

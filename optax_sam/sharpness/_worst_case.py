@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from optax_sam._base import checks, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss.batch import ABSENT
+from optax_sam._loss.settings import Reduction
 from optax_sam._loss.weights import ExampleWeights
-from optax_sam.sharpness import _loops
 from optax_sam.sharpness._coordinates import Coordinates
-from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key
+from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key, repeat
 
 _QUIET_STEPS = 10  # An ascent has converged if this many last steps gained next to nothing.
 _LONGEST_STEP = 1e4  # In radii: far enough that the projection alone decides where a step ends.
@@ -95,6 +95,7 @@ def worst_case(
     tolerance: Scalar = 1e-3,
     batches: Iterable[PyTree] | None = None,
     example_weights: ExampleWeights = None,
+    reduction: Reduction = None,
     progress: bool | None = None,
     wrt: Any = None,
 ) -> WorstCase:
@@ -143,7 +144,9 @@ def worst_case(
     checks.static_count("steps", steps, "steps=50")
     checks.static_count("starts", starts, "starts=3")
     checks.number("tolerance", tolerance, "tolerance=1e-3", high=1, open_low=True)
-    landscape = Landscape(loss_fn, params, batch, batches, example_weights, progress, wrt)
+    landscape = Landscape(
+        loss_fn, params, batch, batches, example_weights, reduction, progress, wrt
+    )
     coordinates, origin = landscape.coordinates, landscape.origin
 
     def offset(origin: jax.Array, point: jax.Array) -> jax.Array:
@@ -160,7 +163,7 @@ def worst_case(
             return _advance(ball, search, *evaluate(search.trial), i < steps - _QUIET_STEPS)
 
         start = ball.start(slope, key, index)
-        found = _loops.repeat(
+        found = repeat(
             steps, step, _Search(_Ascent(start, lowest, lowest), slope, half, start)
         ).best
         return trees.where((best.loss >= found.loss) | jnp.isnan(best.loss), best, found)
@@ -168,7 +171,7 @@ def worst_case(
     centre = jnp.zeros(origin.shape, origin.dtype)
     with landscape.progress_bar("worst_case", 1 + starts * steps):
         base, slope = evaluate(centre)
-        best = _loops.repeat(starts, climb, _Ascent(centre, lowest, lowest))
+        best = repeat(starts, climb, _Ascent(centre, lowest, lowest))
     rise = jnp.maximum(best.loss - base, 0)
     error = jnp.maximum(best.loss - best.earlier_loss, coordinates.epsilon * jnp.abs(base))
     converged = jnp.isfinite(rise) & ((error <= tolerance * rise) | (rho == 0))
@@ -182,7 +185,7 @@ def _advance(
 ) -> _Search:
     """Accepts or rejects the trial point, given its loss and gradient, and chooses the next."""
     best, epsilon = search.best, ball.coordinates.epsilon
-    # A gain lost in rounding is trusted, or the ascent could not leave a plateau.
+    # A fall within rounding counts as a gain, or the ascent could not leave a plateau.
     gain = loss - best.loss + 4 * epsilon * jnp.abs(loss)
     predicted = trees.inner(search.gradient, search.trial - best.point)
     step_size = search.step_size * jnp.where(gain >= predicted / 4, 2, 0.25)

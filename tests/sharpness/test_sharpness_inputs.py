@@ -86,6 +86,17 @@ def test_batches_count_by_their_tokens_and_padding_is_dropped(example_weights, w
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize("microbatch_size", [None, 3])
+@pytest.mark.parametrize("reduction, divisor", [("mean", 11), ("sum", 1)])
+def test_reduction_is_taken_at_its_word(reduction, divisor, microbatch_size):
+    def sorted_squares(w, x):  # The analysis refuses a sort of the examples.
+        return getattr(jnp, reduction)((x[jnp.argsort(x[:, 0])] @ w) ** 2)
+
+    options = {"reduction": reduction, "microbatch_size": microbatch_size, "progress": False}
+    top = sharpness.top_eigenvalues(sorted_squares, W, batches=BATCHES, key=KEY, **options)
+    assert_allclose(top.values, np.linalg.eigvalsh(2 * X.T @ X / divisor)[-1:], rtol=1e-5)
+
+
 def test_batches_sharded_over_explicit_axes_count_by_their_tokens():
     def weighted(w, batch):
         return jnp.sum((batch[0] @ w) ** 2 * batch[1]) / batch[1].sum()
@@ -203,11 +214,13 @@ class ReadsOnce:
         ("hessian_trace", {"batches": iter(BATCHES)}, "read only once"),
         ("hessian_trace", {"batches": X}, "collection of batches"),
         ("hessian_trace", {"batches": {"x": X}}, "collection of batches"),
-        ("hessian_trace", {"batches": (X, X[:, 0])}, "pass it as batch="),
+        ("hessian_trace", {"batches": (X, X[:, 0])}, r"pass \[batch\]"),
         ("hessian_trace", {"batches": []}, "no example"),
         ("hessian_trace", {"batches": [(X, W)]}, "share a leading example axis"),
         ("hessian_trace", {"batches": [X], "example_weights": np.sum}, "must return 11 finite"),
         ("hessian_trace", {"example_weights": np.sum}, "applies to a data set"),
+        ("hessian_trace", {"reduction": "mean"}, "applies to a data set"),
+        ("hessian_trace", {"batches": [X], "reduction": "max"}, "reduction must be"),
         ("hessian_trace", {"progress": True}, "applies to a data set"),
         ("spectral_density", {"steps": 1.5}, "steps must be an integer"),
         ("worst_case", {"p": 3}, "2 or math.inf"),

@@ -1,4 +1,4 @@
-"""The loss on a line or a plane through the parameters."""
+"""The loss near the parameters: its mean under noise, and its values on a line or a plane."""
 
 import numbers
 from collections.abc import Callable, Iterable
@@ -10,9 +10,75 @@ import jax.numpy as jnp
 from optax_sam._base import checks, real_vectors, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss.batch import ABSENT
+from optax_sam._loss.settings import Reduction
 from optax_sam._loss.weights import ExampleWeights
-from optax_sam.sharpness import _given
 from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key
+from optax_sam.sharpness._spectrum import Estimate, estimate
+
+
+def average_case(
+    loss_fn: Callable[..., Any],
+    params: PyTree,
+    batch: PyTree = ABSENT,
+    *,
+    key: jax.Array,
+    rho: Scalar,
+    adaptive: bool = False,
+    samples: int = 100,
+    batches: Iterable[PyTree] | None = None,
+    example_weights: ExampleWeights = None,
+    reduction: Reduction = None,
+    progress: bool | None = None,
+    wrt: Any = None,
+) -> Estimate:
+    r"""The mean rise of the loss under Gaussian noise on the parameters.
+
+    \[ \mathbb{E}_z\, L(w + \rho\, c \odot z) - L(w), \qquad z \sim \mathcal{N}(0, I) \]
+
+    Here \(c = 1\), or \(c = |w|\) if `adaptive`. Each draw is used with both signs, which
+    cancels the gradient's share of the variance.
+
+    The other arguments are those of `top_eigenvalues`.
+
+    Args:
+        rho: The standard deviation of the noise on each real parameter, not the noise's norm.
+        adaptive: Whether the noise on a parameter is proportional to its size, so that rescaling
+            the layers of a ReLU network changes nothing.
+        samples: How many vectors to draw. Each costs two evaluations of the loss.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from optax_sam import sharpness
+        >>> rise = sharpness.average_case(
+        ...     lambda w: w @ w, jnp.ones(400), key=jax.random.key(0), rho=0.1
+        ... )
+        >>> print(f"{rise.mean:.0f}")  # 400 * 0.1**2
+        4
+
+    References:
+        Andriushchenko, Croce, Müller, Hein and Flammarion, [A Modern Look at the Relationship
+        between Sharpness and Generalization](https://arxiv.org/abs/2302.07011), 2023.
+    """
+    check_key(key)
+    checks.number("rho", rho, "rho=0.01")
+    checks.flag("adaptive", adaptive)
+    checks.static_count("samples", samples, "samples=100", low=2)
+    landscape = Landscape(
+        loss_fn, params, batch, batches, example_weights, reduction, progress, wrt
+    )
+
+    def rises(loss: VectorFunction, origin: jax.Array, key: jax.Array) -> jax.Array:
+        base = loss(origin)
+        scale = landscape.coordinates.modulus(origin) if adaptive else 1
+
+        def sample(key: jax.Array) -> jax.Array:
+            noise = trees.scale(rho, scale * jax.random.normal(key, origin.shape, origin.dtype))
+            return ((loss(origin + noise) - base) + (loss(origin - noise) - base)) / 2
+
+        return jax.lax.map(sample, jax.random.split(key, samples))
+
+    with landscape.progress_bar("average_case", 1):
+        return estimate(landscape.averaged(rises)(key))
 
 
 class Surface(NamedTuple):
@@ -43,6 +109,7 @@ def loss_surface(
     filter_axis: int | None = None,
     batches: Iterable[PyTree] | None = None,
     example_weights: ExampleWeights = None,
+    reduction: Reduction = None,
     progress: bool | None = None,
     wrt: Any = None,
 ) -> Surface:
@@ -85,13 +152,15 @@ def loss_surface(
     """
     low, high = _ends(span)
     checks.static_count("points", points, "points=21", low=2)
-    landscape = Landscape(loss_fn, params, batch, batches, example_weights, progress, wrt)
+    landscape = Landscape(
+        loss_fn, params, batch, batches, example_weights, reduction, progress, wrt
+    )
     if isinstance(directions, numbers.Integral):
         vectors = _random_directions(landscape, key, directions, filter_axis)
     elif filter_axis is None:
         wanted = "be one or two floating trees"
         advice = "Try directions=[first, second], or directions=2 for random ones."
-        vectors = _given.vectors(landscape, "directions", directions, 2, wanted, advice)
+        vectors = landscape.given_vectors("directions", directions, 2, wanted, advice)
     else:
         raise TypeError(
             f"filter_axis={filter_axis} shapes random directions, but given ones are used as they "
