@@ -1,7 +1,8 @@
 """Fine-tunes a pretrained MiniLM on your labelled texts, with SAM steered by validation.
 
-The file is a .csv or .tsv table with a header, or any other text file whose lines are a label, a
-space or a tab, and a text. A tenth of it is kept for validation. Run the same command to resume.
+The file is a table with a header, separated by commas, semicolons or tabs, or its lines are a
+label, a space or a tab, and a text. A tenth of it is kept for validation. Run the same command to
+resume.
 """
 
 import argparse
@@ -33,6 +34,7 @@ def parse_arguments(argv):
     add("--encoding", default="utf-8-sig", help="of the file (default: UTF-8)")
     add("--label-column", default="label", help="in a table (default: %(default)s)")
     add("--text-column", default="text", help="in a table (default: %(default)s)")
+    add("--literal-quotes", action="store_true", help="quotes are part of the texts")
     add("--model", default=_minilm.NAME, help="a BERT model's name on the Hub, or its folder")
     add("--lora", type=int, metavar="RANK", help="train only adapters of this rank, and the head")
     add("--steps", type=int, default=200, help="(default: %(default)s)")
@@ -175,7 +177,9 @@ def main(argv=None):
         labels, texts = ["when", "where"] * 10, ["at what time", "where"] * 10
     else:
         columns = arguments.label_column, arguments.text_column
-        labels, texts = _labelled_text.read(arguments.file, arguments.encoding, columns)
+        labels, texts = _labelled_text.read(
+            arguments.file, arguments.encoding, columns, arguments.literal_quotes
+        )
     if not arguments.quick:
         fine_tune(_minilm.load(arguments.model), labels, texts, arguments)
         return

@@ -39,11 +39,12 @@ from optax_sam._per_example.reductions import (
     per_example_gram,
 )
 from optax_sam._step.as_loss import sam_loss
+from optax_sam._step.ascent import SamInfo
 from optax_sam._step.options import Options
 from optax_sam._step.pure import eps_hat, sam_grad, sam_value_and_grad, stateful_value_and_grad
 from optax_sam._step.radius import auto_rho
-from optax_sam._step.record import SamInfo, get_info
 from optax_sam._step.sam import sam
+from optax_sam._step.stateful import get_info
 from optax_sam._step.steering import get_steering
 
 __version__ = "0.1.0"

@@ -63,11 +63,10 @@ class Ascents:
         return self.effects[rho].change
 
     def _effect(self, outcome: Any) -> Effect:
-        squared_change, squared_gradient, _ = map(float, outcome.response)
         _, (_, slopes) = outcome.memory.perturbation_state
         return Effect(
             float(outcome.info.perturbed_loss) - self.loss,
-            math.sqrt(squared_change / squared_gradient) if squared_gradient else 0.0,
+            float(outcome.response.change) if outcome.response.squared_gradient else 0.0,
             float(_degrees_between(self._plain.grads, outcome.grads)),
             {jax.tree_util.keystr(at): float(x) for at, x in jax.tree.leaves_with_path(slopes)},
         )

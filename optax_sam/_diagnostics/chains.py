@@ -13,7 +13,7 @@ from optax_sam._base.trees import PyTree
 from optax_sam._diagnostics.flat_loss import Arrays, FlatLoss
 from optax_sam._diagnostics.report import Findings, Unchecked, listed
 from optax_sam._diagnostics.trial import Routes, Trial, states_of
-from optax_sam._step.record import AutoSamState, SamState
+from optax_sam._step.stateful import AutoSamState, SamState
 
 # How long a warm-up from zero and an accumulation together may hold the first update back.
 _MOST_STEPS = 1024

@@ -23,6 +23,9 @@ _FIRST_AGREEMENT, _AGREEMENT_RATE = 0.3, 0.07
 _MIX_THAT_HALVES = 0.08
 # An ascent along earlier gradients ignores the batch, so the same effect takes a larger change.
 _HISTORY_SCALE = 1.2
+_NOISE = 2e-3  # A change below this can be rounding error, and shows no curvature.
+# The longest perturbation, without curvature and with it, and as a share of the parameters' norm.
+_LONGEST_IF_FLAT, _LONGEST = (1.0, 0.02), (4.0, 2.0)
 
 
 class Rule(Protocol):
@@ -50,8 +53,6 @@ class FixedRho:
     value: optax.ScalarOrSchedule
     adapts: ClassVar[bool] = False
     reads_validation: ClassVar[bool] = False
-
-    rho = property(lambda self: self.value)
 
     def init(self, dtype: Any, *, from_history: bool) -> None:
         return None
@@ -90,8 +91,6 @@ class AutoRho:
     adapts: ClassVar[bool] = True
     reads_validation: ClassVar[bool] = False
 
-    strength = property(lambda self: self.value)
-
     def init(self, dtype: Any, *, from_history: bool) -> RadiusState:
         scalars = _FIRST_RHO_PER_STRENGTH, 0, 0 if from_history else _FIRST_AGREEMENT
         ratio, settled, agreement = (jnp.full((), x, dtype) for x in scalars)
@@ -113,11 +112,20 @@ class AutoRho:
             new = seen.sketch.astype(ratio.dtype)
             cosine = jnp.sum(last * new)
             rate = _AGREEMENT_RATE * (cosine != 0).astype(cosine.dtype)  # Zeros show nothing.
-            is_news = jnp.isfinite(sum(seen.response) + cosine) & (target > 0) & jnp.any(new != 0)
+            is_news = (
+                jnp.isfinite(sum(seen.response[:3]) + cosine) & (target > 0) & jnp.any(new != 0)
+            )
             moved = agreement + rate * (cosine - agreement), new
             agreement, last = trees.where(is_news, moved, (agreement, last))
         growth = _allowed_share(agreement) / _allowed_share(state.sam_agreement)
-        moved = response.adapt(ratio, settled, target, seen, least_gain=_LEAST_GAIN, growth=growth)
+        change, length = seen.response.change, seen.response.length
+        # Where no radius brings the change asked for, as on a linear loss, the radius must stop.
+        flat, curved = (
+            jnp.maximum(x, y * seen.params_norm) for x, y in (_LONGEST_IF_FLAT, _LONGEST)
+        )
+        room = jnp.log(jnp.where(change < _NOISE, flat, curved) / trees.as_divisor(length * growth))
+        error = jnp.log(target / jnp.maximum(change, 1e-9))
+        moved = response.adapt(ratio, settled, error, seen, _LEAST_GAIN, room)
         return RadiusState(*moved, agreement, last)
 
 
@@ -140,14 +148,14 @@ def auto_rho(
     not finite. Any other step that is not finite, has no examples or has a zero gradient leaves it
     as it was.
 
-    With `validation=True`, which is `"validation"`, the share instead follows the fall of the
-    training loss that the validation loss has not shared, and no ascent is taken without one. Each
-    step then takes `validation_loss=`: the latest one, or NaN.
+    With `validation=True`, which is `"validation"`, no ascent is taken until the run overfits. Then
+    the radius moves towards the one that turns the gradient through an angle of up to 40°. Each
+    step takes `validation_loss=`: the latest one, or `None` or NaN for no news.
 
     Args:
         strength: That share: a number, which may be traced, or a schedule. It has no units. 0 is
             no SAM; below 1, every step still descends the loss. `None` is 0.75. With `validation`
-            it is a factor on the share, and `None` is 1.
+            it is a factor on the angle, which stops at 60°, and `None` is 1.
         validation: Whether the validation loss steers the radius.
 
     Examples:

@@ -10,16 +10,12 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_sam._base import trees
-from optax_sam._base.trees import PyTree, Scalar
+from optax_sam._base.trees import PyTree
 from optax_sam._batching import explicit
 from optax_sam._batching.objective import Objective
 
 # The gain falls from the first value to the last, and has halved after so many settled steps.
 _FIRST_GAIN, _HALVING_STEPS = 0.3, 10
-# A change below this can be rounding error, and shows no curvature.
-_NOISE = 2e-3
-# The longest perturbation, without curvature and with it, and as a share of the parameters' norm.
-_LONGEST_IF_FLAT, _LONGEST = (1.0, 0.02), (4.0, 2.0)
 _SMALLEST_RATIO = 1e-12
 # Checkpoints hold a sketch, so its size is fixed.
 SKETCH_SIZE = 4096
@@ -34,6 +30,7 @@ class Response(NamedTuple):
     squared_change: Any = 0  # Of the gradient, in any unit. Infinite if the ascent overshot.
     squared_gradient: Any = 0  # In that unit. 0 if not measured, and NaN if the step failed.
     length: Any = 0  # Of the perturbation.
+    along: Any = 0  # The change's inner product with the gradient, in that unit.
 
     @property
     def change(self) -> jax.Array:
@@ -41,16 +38,19 @@ class Response(NamedTuple):
         return jnp.sqrt(self.squared_change / trees.as_divisor(self.squared_gradient))
 
     @property
+    def angle(self) -> jax.Array:
+        """Between `g0` and `g1`. Unlike an arc cosine, this resolves small angles."""
+        along = self.along / trees.as_divisor(self.squared_gradient)
+        return jnp.arctan2(jnp.sqrt(jnp.maximum(self.change**2 - along**2, 0)), 1 + along)
+
+    @property
     def is_measured(self) -> jax.Array:
-        return (self.squared_gradient > 0) & (self.length > 0) & jnp.isfinite(sum(self))
+        return (self.squared_gradient > 0) & (self.length > 0) & jnp.isfinite(sum(self[:3]))
 
     @property
     def overshot(self) -> jax.Array:
         """Whether the step was finite before the ascent, and not after it."""
         return (self.squared_gradient > 0) & (self.squared_change == jnp.inf)
-
-
-Rule = Any  # Moved to `radius.py`.
 
 
 class Seen(NamedTuple):
@@ -65,62 +65,47 @@ class Seen(NamedTuple):
 
 
 def adapt(
-    ratio: jax.Array,
-    settled: jax.Array,
-    target: jax.Array,
-    seen: Seen,
-    *,
-    least_gain: float,
-    growth: Scalar = 1.0,
+    ratio: jax.Array, settled: jax.Array, error: Any, seen: Seen, least_gain: float, room: Any = 2
 ) -> tuple[jax.Array, jax.Array]:
-    """Moves the radius per unit of target towards that at which the change meets the target.
+    """The next `ratio` and `settled`, with part of the error corrected.
 
     Args:
-        ratio: That radius so far.
-        settled: Roughly how many steps the change has been near its target.
-        target: This step's target.
+        ratio: The radius per unit of its target.
+        settled: Roughly how many steps the response has been near its target.
+        error: The logarithm of the factor by which the radius is too small.
         seen: What this step has measured.
         least_gain: The share of the error that a settled radius still corrects in a step.
-        growth: The next target over this one.
+        room: The logarithm of the most that the radius may grow.
     """
-    response, steps = Response(*(jnp.asarray(x, ratio.dtype) for x in seen.response)), seen.period
-    is_measured = response.is_measured & (target > 0) & jnp.isfinite(target)
-    # The change is about proportional to the radius, so this is the error in its logarithm.
-    error = jnp.log(jnp.where(is_measured, target / jnp.maximum(response.change, 1e-9), 1))
+    steps = seen.period
     gain = jnp.minimum(steps * _FIRST_GAIN / (1 + settled / _HALVING_STEPS), 1)
     move = gain * jnp.clip(error, -2, 2 if seen.sketch is None else 1)
-
-    # Where no radius brings the change asked for, as on a linear loss, the radius must stop.
-    size = seen.params_norm.astype(ratio.dtype)
-    flat, curved = (
-        jnp.maximum(least, share * size) for least, share in (_LONGEST_IF_FLAT, _LONGEST)
-    )
-    longest = jnp.where(response.change < _NOISE, flat, curved)
-    room = jnp.log(longest / trees.as_divisor(response.length * growth))
     moved = ratio * jnp.exp(jnp.minimum(move, jnp.maximum(room, -gain)))
-
-    # A change that stays far from its target wins the high gain back.
+    # A response that stays far from its target wins the high gain back.
     most = _HALVING_STEPS * (_FIRST_GAIN / least_gain - 1)
     calmer = jnp.where(jnp.abs(error) < 1, jnp.minimum(settled + steps, most), settled * 0.9**steps)
-    is_measured &= jnp.isfinite(moved)
-    ratio = jnp.where(is_measured, moved, jnp.where(response.overshot, ratio / 2, ratio))
+    is_measured = seen.response.is_measured & jnp.isfinite(moved + error)
+    ratio = jnp.where(is_measured, moved, jnp.where(seen.response.overshot, ratio / 2, ratio))
     return jnp.maximum(ratio, _SMALLEST_RATIO), jnp.where(is_measured, calmer, settled)
 
 
 def compare(first: PyTree, second: PyTree, length: jax.Array, objective: Objective) -> Response:
+    """The response, from the gradients of the same examples before and after the ascent."""
     norm = trees.norm(first)
     if objective.is_group:  # The difference of factored gradients would double their rank.
-        change = trees.norm(second) ** 2 - 2 * trees.inner(first, second) + norm**2
-        return Response(jnp.maximum(change, 0), norm**2, length)
+        along = trees.inner(first, second) - norm**2
+        change = trees.norm(second) ** 2 - 2 * along - norm**2
+        return Response(jnp.maximum(change, 0), norm**2, length, along)
     relative = trees.scale(1 / trees.as_divisor(norm), trees.add(second, first, -1.0))
-    return Response(trees.inner(relative, relative), jnp.sign(norm), length)
+    along = trees.inner(relative, first) / trees.as_divisor(norm)
+    return Response(trees.inner(relative, relative), jnp.sign(norm), length, along)
 
 
 def when(
     measures: Any, measure: Callable[[], Response], length: jax.Array, objective: Objective
 ) -> Response:
     """A response that takes a pass of its own is measured on some steps only."""
-    unmeasured = Response(jnp.zeros_like(length), jnp.zeros_like(length), length)
+    unmeasured = Response(*[jnp.zeros_like(length)] * 4)._replace(length=length)
     if isinstance(measures, bool):
         return measure() if measures else unmeasured
     return objective.branch(

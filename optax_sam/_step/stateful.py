@@ -1,46 +1,71 @@
-"""A method's step as a function of its state: the radius, the schedule of ascents, the record."""
+"""The optimizer state, and a method's step as a function of it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from optax_sam._base import checks, devices, leaves, states, trees
+from optax_sam._base import checks, devices, leaves, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._loss.batch import ABSENT
 from optax_sam._loss.call import Call
 from optax_sam._loss.settings import Settings
-from optax_sam._step import record, step
-from optax_sam._step.ascent import Inputs, Outcome, Wanted
+from optax_sam._step import step
+from optax_sam._step.ascent import Inputs, Outcome, SamInfo, Wanted
 from optax_sam._step.method import Memory, Method, descending
 from optax_sam._step.radius import Rule
-from optax_sam._step.record import AutoSamState, SamState, State
-from optax_sam._step.record import get_info as get_info
 from optax_sam._step.response import Seen
+
+
+class SamState(NamedTuple):
+    """The state of a method with a fixed radius. Users' checkpoints hold it, so its layout stays.
+
+    Flags mark the values not measured, since a NaN would trip checks that a state is finite.
+    """
+
+    sam_step: jax.Array
+    sam_readings: jax.Array  # The fields of `SamInfo`, in order.
+    sam_readings_known: jax.Array
+    sam_memory: Memory
+
+
+class AutoSamState(NamedTuple):
+    """The state of a method with an automatic radius: `SamState`'s fields, and one more."""
+
+    sam_step: jax.Array
+    sam_readings: jax.Array
+    sam_readings_known: jax.Array
+    sam_memory: Memory
+    sam_radius: PyTree
+
+
+State = SamState | AutoSamState
 
 
 def init(method: Method, params: PyTree) -> State:
     memory, dtype = method.init(params), trees.real_dtype(descending(params))
     if jax.tree.leaves(memory) and jax.tree.leaves(params):
         memory = Memory(
-            states.with_whole_copies(memory.perturbation_state, method.chosen(params), params),
-            states.with_whole_copies(memory.combination_state, descending(params), params),
+            leaves.with_whole_copies(memory.perturbation_state, method.chosen(params), params),
+            leaves.with_whole_copies(memory.combination_state, descending(params), params),
         )
-    state = record.first_state(memory, dtype)
+    readings = jnp.zeros(len(SamInfo._fields), dtype)
+    state = SamState(jnp.zeros((), jnp.int32), readings, readings.astype(bool), memory)
     radius = method.rule.init(dtype, from_history=method.from_history)
     return state if radius is None else AutoSamState(*state, radius)
 
 
-def _check_state(rule: Rule, state: Any) -> None:
+def _radius_state(rule: Rule, state: Any) -> PyTree:
     first = jax.eval_shape(lambda: rule.init(jnp.float32, from_history=False))
-    if not isinstance(state, (SamState, AutoSamState)) or type(first) is not type(_radius(state)):
-        kind = (
-            "a steered" if rule.reads_validation else "an automatic" if rule.adapts else "a fixed"
-        )
+    found = getattr(state, "sam_radius", None)
+    if not isinstance(state, State) or type(first) is not type(found):
+        adapting = "a steered" if rule.reads_validation else "an automatic"
         raise TypeError(
-            f"state must be that of a method with {kind} radius, got a {type(state).__name__}. "
-            "Make it with this method's init(params)."
+            f"state must be that of a method with {adapting if rule.adapts else 'a fixed'} radius, "
+            f"got a {type(state).__name__}. Make it with this method's init(params)."
         )
+    return found
 
 
 def _latest(validation_loss: Any, axis_name: devices.AxisName, dtype: Any) -> jax.Array:
@@ -59,10 +84,6 @@ def _latest(validation_loss: Any, axis_name: devices.AxisName, dtype: Any) -> ja
     return jnp.divide(*devices.find(axis_name, latest).sum(pair))
 
 
-def _radius(state: State) -> PyTree:
-    return getattr(state, "sam_radius", None)
-
-
 def advance(
     method: Method,
     state: State,
@@ -72,31 +93,52 @@ def advance(
     validation_loss: Any = ABSENT,
 ) -> tuple[Outcome, State]:
     """One step, and the next state."""
-    _check_state(method.rule, state)
-    latest = None
-    if method.rule.reads_validation:
-        latest = _latest(validation_loss, settings.axis_name, state.sam_readings.dtype)
-    count, radius = state.sam_step, _radius(state)
-    rho, ascends = method.rule.radius(radius, count)
+    rule, radius = method.rule, _radius_state(method.rule, state)
+    count, dtype = state.sam_step, state.sam_readings.dtype
+    latest = _latest(validation_loss, settings.axis_name, dtype) if rule.reads_validation else None
+    rho, ascends = rule.radius(radius, count)
     if method.when is not None:
         ascends = jnp.logical_and(ascends, method.when(count))
-    measures, period = (None, 1) if radius is None else method.measures(count)
-    if radius is not None:
+    measures, period = method.measures(count) if rule.adapts else (None, 1)
+    if rule.adapts:
         chosen = method.chosen(call.params)
-        params_norm = jnp.sqrt(trees.inner(chosen, chosen))
+        norm = jnp.sqrt(trees.inner(chosen, chosen)).astype(dtype)
         # Were the step not to wait for this norm, donated parameters would be copied to take it.
-        rho = trees.nan_unless(~jnp.isnan(params_norm), rho)
+        rho = trees.nan_unless(~jnp.isnan(norm), rho)
 
     memory = leaves.restrict(state.sam_memory, jax.eval_shape(lambda: method.init(call.params)))
     outcome = step.step(method, call, settings, Inputs(rho, memory, ascends, measures), wanted)
-    # With a stride, the two losses are of different examples.
-    info = (
-        outcome.info._replace(perturbed_loss=jnp.asarray(jnp.nan))
-        if method.stride
-        else outcome.info
-    )
-    new = record.next_state(state, outcome.memory, info)
-    if isinstance(new, AutoSamState) and outcome.response is not None:
-        seen = Seen(outcome.response, period, params_norm, outcome.sketch, info.loss, latest)
-        new = new._replace(sam_radius=method.rule.update(radius, count, seen))
-    return outcome, new
+    info, measured = optax.tree.cast((outcome.info, outcome.response), dtype)
+    if method.stride:  # The two losses are of different examples.
+        info = info._replace(perturbed_loss=jnp.full((), jnp.nan, dtype))
+    readings, memory = jnp.stack(info), leaves.merge(outcome.memory, state.sam_memory)
+    known = jnp.isfinite(readings)
+    new = SamState(optax.safe_increment(count), jnp.where(known, readings, 0), known, memory)
+    if not rule.adapts:
+        return outcome, new
+    seen = Seen(measured, period, norm, outcome.sketch, info.loss, latest)
+    return outcome, AutoSamState(*new, rule.update(radius, count, seen))
+
+
+def get_info(opt_state: PyTree) -> SamInfo:
+    """What the last update measured, found in the state of any chain.
+
+    Args:
+        opt_state: An optimizer's state, or anything that holds it, such as a `TrainState`.
+
+    Returns:
+        The record, with `.rho`, `.grad_norm`, `.loss` and `.perturbed_loss`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, optax_sam
+        >>> tx = optax.chain(optax_sam.sam(0.5), optax.adam(1e-3))
+        >>> a = jnp.array(1.0)
+        >>> _, state = tx.update(None, tx.init(a), a, value_fn=lambda a: a**2)
+        >>> info = optax_sam.get_info(state)
+        >>> print(info.loss, info.grad_norm, info.perturbed_loss)
+        1.0 2.0 2.25
+    """
+    state = leaves.find_state(opt_state, (SamState, AutoSamState), "sam and its variants")
+    # NNX wraps each array of a state in a variable.
+    (readings,), (known,) = map(jax.tree.leaves, (state.sam_readings, state.sam_readings_known))
+    return SamInfo(*jnp.unstack(jnp.where(known, readings, jnp.nan), axis=-1))

@@ -9,15 +9,15 @@ from optax_sam.plot._axes import given_or_new
 
 _LINES: dict[str, dict[str, Any]] = {
     "Gap": {"color": "C3"},
-    "Target change": {"color": "0.4", "linestyle": "--"},
-    "Measured change": {"color": "C2"},
+    "Target angle": {"color": "0.4", "linestyle": "--"},
+    "Measured angle": {"color": "C2"},
 }
 
 
 def steering(history: Any, rho: Any, ax: Axes | None = None, *, steps: Any = None) -> Axes:
-    """Draws the gap, the change of the gradient and the radius over a run of `sam("validation")`.
+    """Draws the gap, the angle of the gradient and the radius over a run of `sam("validation")`.
 
-    The parts of the run without an ascent are shaded: there SAM had nothing to do.
+    The stretches without an ascent are shaded: there SAM had nothing to do.
 
     Args:
         history: A list of results of `get_steering`, or one that `jax.lax.scan` has stacked.
@@ -26,13 +26,13 @@ def steering(history: Any, rho: Any, ax: Axes | None = None, *, steps: Any = Non
         steps: The step of each record. By default they are counted from 1.
 
     Returns:
-        The axes of the gap and the change.
+        The axes of the gap and the angles.
 
     Examples:
         >>> from optax_sam import plot
         >>> ax = plot.steering([(0.0, 0.0, 0.0), (0.3, 0.6, 0.5)], rho=[0.0, 0.2])
         >>> [line.get_label() for line in ax.lines]
-        ['Gap', 'Target change', 'Measured change']
+        ['Gap', 'Target angle', 'Measured angle']
     """
     rho, curves = np.asarray(rho, float), np.asarray(history, float)
     curves = curves if hasattr(history, "gap") else curves.T
@@ -48,7 +48,7 @@ def steering(history: Any, rho: Any, ax: Axes | None = None, *, steps: Any = Non
         ax.plot(steps, curve, label=label, **style)
     shade: dict[str, Any] = {"color": "0.5", "alpha": 0.15, "linewidth": 0, "label": "No ascent"}
     ax.fill_between(steps, 0, rho == 0, step="mid", transform=ax.get_xaxis_transform(), **shade)
-    ax.set(xlabel="Step", ylabel="Gap, and change of the gradient")
+    ax.set(xlabel="Step", ylabel="Gap, and angle in radians")
     twin = ax.twinx()
     (radius,) = twin.plot(steps, rho, color="C0", label="Radius")
     twin.set_ylabel("Radius", color="C0")

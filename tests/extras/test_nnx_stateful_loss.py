@@ -78,11 +78,11 @@ def test_evaluations_steer_as_a_validation_loss_does():
     state = method.init(nnx.state(twin, nnx.LoRAParam))
     for count in range(25):
         if count % 2 == 0:
-            latest = np.mean([evaluate(model, (1 + count) * x).total for x in (X, X / 2)])
+            latest = np.mean([evaluate(model, 1.03**count * x).total for x in (X, X / 2)])
         _, expected, state = explicit(state, twin, X, validation_loss=latest)
         assert_close(step(model, X), expected, 1e-5)
         for m in (model, twin):
-            m.w[...] *= 0.9
+            m.w[...] *= 0.98
     assert_close(optax_sam.get_steering(model.sam_state), optax_sam.get_steering(state), 1e-4)
     assert optax_sam.get_info(state).rho > 0
 

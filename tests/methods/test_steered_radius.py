@@ -18,8 +18,8 @@ import optax_sam
 FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "states" / "steered_rho.msgpack"
 STEPS, FEATURES = 200, 24
 START = jnp.zeros(FEATURES)
-# Every method and option shares one step, so the quick tests take one of each kind.
-QUICK = "sam", "momentum_sam"
+# Every method and option shares one step, so the quick tests take the one that differs most.
+QUICK = ("momentum_sam",)
 
 
 def regression(count, seed):
@@ -66,13 +66,20 @@ def plain_descent(data):
     return w
 
 
-@pytest.mark.parametrize("every", [1, 20])
-def test_it_ascends_on_a_run_that_overfits(every):
-    w, _, rho, (gap, target, _) = train(optax_sam.sam("validation"), every=every)
-    assert not rho[:10].any()
+@functools.cache
+def plain_trainer():
+    return trainer(optax_sam.sam("validation"))
+
+
+def test_it_ascends_on_a_run_that_overfits_and_does_a_linear_model_no_harm():
+    first, run = plain_trainer()
+    middle, (early, _) = run(first, jnp.arange(100))
+    (w, _, _), (late, (gap, target, change)) = run(middle, jnp.arange(100, STEPS))
+    assert not early[:10].any()
+    assert late.all()
     assert gap[-1] > 1
-    assert target[-1] == 1.75
-    assert np.abs(w - plain_descent(FEW)).max() > 0.01
+    assert change[-1] < target[-1]
+    assert loss_fn(w, VALIDATION) < 1.005 * loss_fn(plain_descent(FEW), VALIDATION)
 
 
 def test_without_overfitting_it_is_the_base_at_one_gradient_a_step():
@@ -109,60 +116,81 @@ def test_every_method_is_steered_and_resumes_bit_for_bit(name):
     chex.assert_trees_all_equal(run(jax.device_put((w, state, first[2])), halves[1])[0], end)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{"ascent_stride": 4}, {"m": 8}, {"microbatch_size": 8}])
-def test_every_option_is_steered(options):
-    _, _, rho, steering = train(optax_sam.sam("validation", **options))
-    assert not rho[:10].any()
-    np.testing.assert_allclose(steering.change[-40:].mean(), steering.target[-40:].mean(), rtol=0.3)
-    assert steering.target[-1] > 1
+def driven(method, loss_fn, w, steps=200):
+    """Each step's radius and state. The parameters stand still, but the losses show overfitting."""
+
+    def step(state, time):
+        def value_fn(w, batch):
+            return loss_fn(w, batch) + 1000 - 200 * time
+
+        extras = {"value_fn": value_fn, "batch": FEW, "validation_loss": 2 - time / 1000}
+        state = method.update(None, state, w, **extras)[1]
+        return state, (optax_sam.get_info(state).rho, state)
+
+    return jax.lax.scan(step, method.init(w), jnp.linspace(0, 1, steps))[1]
 
 
-@pytest.mark.parametrize("strength", [0.0, 0.01])
-def test_the_strength_scales_the_target(strength):
-    _, _, rho, steering = train(optax_sam.sam(optax_sam.auto_rho(strength, validation=True)))
-    assert steering.target[-1] == pytest.approx(1.75 * strength)
+def far_from_zero(w, batch):
+    """Its parameters are long, so that no limit holds the radius back."""
+    return loss_fn(w - 10, batch)
+
+
+def degrees_turned(rho, groups):
+    """Between the groups' gradients, set end to end, before and after each one's own ascent."""
+    before, after = [], []
+    for rows in groups:
+        x, y = (np.float64(array[rows]) for array in FEW)
+        before.append(first := -x.T @ y)
+        after.append(x.T @ (x @ (rho * first / np.linalg.norm(first)) - y))
+    a, b = np.concatenate(before), np.concatenate(after)
+    return np.degrees(np.arccos(a @ b / np.linalg.norm(a) / np.linalg.norm(b)))
+
+
+@pytest.mark.parametrize(
+    ("strength", "options", "groups", "expected"),
+    [
+        (0.5, {}, [slice(None)], 14),
+        (0.25, {"ascent_stride": 2}, [slice(None, None, 2)], 1.25 * 7),
+        pytest.param(0.25, {"m": 16}, [slice(16), slice(16, 32)], 7, marks=pytest.mark.slow),
+        pytest.param(0.5, {"microbatch_size": 8}, [slice(None)], 14, marks=pytest.mark.slow),
+    ],
+)
+def test_the_ascent_turns_the_gradient_through_the_target(strength, options, groups, expected):
+    method = optax_sam.sam(optax_sam.auto_rho(strength, validation=True), **options)
+    rho, states = driven(method, far_from_zero, START + 10)
+    assert degrees_turned(float(rho[-1]), groups) == pytest.approx(expected, rel=0.01)
+    _, target, change = optax_sam.get_steering(states)
+    np.testing.assert_allclose(np.degrees([target[-1], change[-1]]), 28 * strength, rtol=0.01)
+
+
+@jax.jit
+def on_a_slope(strength, size):
+    method = optax_sam.sam(optax_sam.auto_rho(strength, validation=True))
+    rho, states = driven(method, lambda w, _: w.sum() / size, size * jnp.array([0.6, 0.8]))
+    return rho, optax_sam.get_steering(states).target
+
+
+@pytest.mark.parametrize("size", [1e-4, 1.0, 1e4])
+def test_where_no_radius_turns_the_gradient_the_ascent_is_short_at_any_scale(size):
+    rho, _ = on_a_slope(1.0, size)
+    assert rho[-1] / size == pytest.approx(0.15 * 28 / 40 * np.exp(-4.8), rel=0.01)
+
+
+@pytest.mark.parametrize(("strength", "expected"), [(0.0, 0), (2.0, 56), (9.0, 60)])
+def test_the_strength_scales_the_target_up_to_a_limit(strength, expected):
+    rho, target = on_a_slope(strength, 1.0)
+    assert np.degrees(target[-1]) == pytest.approx(expected)
     assert rho.any() == (strength > 0)
 
 
-def driven(loss_fn, validation_losses):
-    """The radii and the states when the parameters stand still and the validation loss is given."""
-    method = optax_sam.sam("validation")
-
-    def step(state, latest):
-        state = method.update(None, state, jnp.ones(2), value_fn=loss_fn, validation_loss=latest)[1]
-        return state, (optax_sam.get_info(state).rho, state)
-
-    return jax.lax.scan(step, method.init(jnp.ones(2)), jnp.float32(validation_losses))[1]
-
-
-def test_the_radius_meets_the_target():
-    """On this bowl the gradient changes by the radius over the distance to the bottom."""
-    rho, states = driven(lambda w: jnp.sum((w - 0.7) ** 2), np.linspace(2, 30, 500))
-    change = optax_sam.get_steering(states).change
-    np.testing.assert_allclose([rho[-1] / (0.3 * 2**0.5), change[-1]], 1.75, rtol=1e-3)
-
-
-def test_it_cannot_run_away_where_no_radius_changes_the_gradient():
-    slight, sudden = np.linspace(2, 2.6, 500), np.linspace(3, 30, 500)
-    rho, _ = driven(jnp.sum, np.concatenate([slight, sudden]))
-    assert 0.9 < rho.max() <= 1.001
-
-
-def test_it_does_not_chase_a_change_that_has_levelled_off():
-    """The gradient can only vanish, which is a change of 1, and the target is higher."""
-    rho, _ = driven(lambda w: jnp.sum(jnp.tanh(w)), np.linspace(2, 30, 500))
-    assert rho.max() == pytest.approx(1.25, rel=1e-3)
-
-
 def test_it_backs_off_from_where_the_loss_is_not_finite():
-    def loss_fn(w):
-        return w.sum() + jnp.sqrt(0.01 - jnp.sum((w - 1) ** 2)) * 1e-6
+    def loss_fn(w, _):
+        return w.sum() + jnp.sqrt(0.01 - jnp.sum((w - 1000) ** 2)) * 1e-6
 
-    rho, states = driven(loss_fn, np.linspace(2, 30, 500))
+    rho, states = driven(optax_sam.sam("validation"), loss_fn, jnp.full(2, 1000.0))
     chex.assert_tree_all_finite(states)
-    assert rho.max() < 0.2
-    assert np.mean(rho[-200:] < 0.1) > 0.5
+    assert 0.1 < rho.max() < 0.2
+    assert np.mean(rho[-100:] < 0.1) > 0.5
 
 
 @pytest.mark.filterwarnings("ignore:params.* is b?float16")
@@ -178,18 +206,18 @@ def test_dtypes_and_state_never_change(dtype, x64, strict):
     assert jax.eval_shape(update, state) == state
 
 
-def test_a_saved_state_still_opens():
-    """The file is this run's carry after 100 steps. Never write it again."""
-    first, run = trainer(optax_sam.sam("validation"))
+def test_a_saved_run_goes_on():
+    """The file is this run's carry after 100 steps, in format 3. Never write it again."""
+    first, run = plain_trainer()
     saved = flax.serialization.from_bytes(first, FIXTURE.read_bytes())
     chex.assert_trees_all_equal_shapes_and_dtypes(saved, first)
-    (_, state, _), (rho, _) = run(saved, jnp.arange(100, 102))
-    assert state[0].sam_step == 102
-    np.testing.assert_allclose(rho[0], optax_sam.get_info(saved[1]).rho, rtol=0.1)
-    assert rho[0] > 0
+    end, (rho, _) = run(jax.device_put(saved), jnp.arange(100, STEPS))
+    assert end[1][0].sam_step == STEPS
+    assert 0 < rho.min() <= rho.max() <= optax_sam.get_info(saved[1]).rho
+    chex.assert_tree_all_finite(end)
 
 
-@pytest.mark.parametrize("rho", [0.0, 0.05, "auto", "validation"])
+@pytest.mark.parametrize("rho", [0.0, "auto", "validation"])
 def test_one_train_step_serves_every_radius(rho):
     tx = optax_sam.sam(rho)
 
@@ -197,7 +225,8 @@ def test_one_train_step_serves_every_radius(rho):
         extras = {"value_fn": loss_fn, "batch": FEW, "validation_loss": latest}
         return tx.update(None, tx.init(START), START, **extras)
 
-    with_none, with_nan, with_number = jax.jit(lambda: [*map(update, (None, jnp.nan, 3.0))])()
+    with_none = jax.jit(update)(None)
+    with_nan, with_number = map(jax.jit(update), (jnp.nan, 3.0))
     chex.assert_trees_all_equal(with_none, with_nan)
     is_same = jax.tree.all(jax.tree.map(np.array_equal, with_none, with_number))
     assert is_same == (rho != "validation")
@@ -213,7 +242,7 @@ def test_the_devices_validation_losses_are_averaged(layout):
         own = own[0] if options else jnp.nanmean(own)
 
         def step(carry, i):
-            extras = {"value_fn": loss_fn, "batch": train, "validation_loss": own + i // 5 / 10}
+            extras = {"value_fn": loss_fn, "batch": train, "validation_loss": own + i // 5 / 1000}
             grads, state = tx.update(None, carry[1], carry[0], **extras)
             return (carry[0] - 0.02 * grads, state), None
 
@@ -225,3 +254,11 @@ def test_the_devices_validation_losses_are_averaged(layout):
     results = layouts.common(layouts.on_each_device(layout, on_devices, START, batch))
     assert results[1] > 0
     chex.assert_trees_all_close(results, jax.jit(run)(START, batch), rtol=2e-3, atol=1e-5)
+
+
+def test_leaving_the_validation_loss_out_is_an_error():
+    tx = optax_sam.sam("validation")
+    with pytest.raises(TypeError, match="validation_loss is missing"):
+        tx.update(None, tx.init(START), START, value_fn=jnp.sum)
+    with pytest.raises(TypeError, match="validation_loss must be a real number"):
+        tx.update(None, tx.init(START), START, value_fn=jnp.sum, validation_loss=jnp.ones(2))
