@@ -17,7 +17,7 @@ sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "tests"))
 import jax
 from helpers import random_losses
 
-OUTCOMES = ("right", "refused", "wrong", "crashed")
+OUTCOMES = ("right", "refused", "wrong", "crashed", "invalid")
 
 
 def seed_range(text):

@@ -334,13 +334,16 @@ def check(program, run=interpret):
 
     with jax.enable_x64(True):
         try:
+            expected = oracle(program.loss_fn)
+        except NotImplementedError as error:  # JAX cannot differentiate every nesting of its calls.
+            return Verdict("invalid", str(error))
+        try:
             got = run(functools.partial(_library, program), program.params, program.batch)
         except Exception as error:
             if is_refusal(error):
                 return Verdict("refused", str(error))
-            oracle(program.loss_fn)  # If this raises too, the generator is at fault.
             return Verdict("crashed", f"{type(error).__name__}: {error}")
-        differences = _differences(got, oracle(program.loss_fn))
+        differences = _differences(got, expected)
         by_part = program.cut.how != "per example" and program.loss_with_statistics_by_part
         if differences and by_part and not _differences(got, oracle(by_part)):
             return Verdict("right", "each part has its own statistics")
