@@ -34,6 +34,7 @@ def needs_a_look(result):
 def judge(seed, compiled):
     program = random_losses.generate(seed)
     result = {"seed": seed, "independent": program.independent}
+    result["custom"] = program.reduces_in_a_custom_rule
     run = random_losses.compiled if compiled else random_losses.interpret
     result |= random_losses.check(program, run)._asdict()
     if needs_a_look(result):
@@ -48,6 +49,9 @@ def report(results):
         print(f"| {name} | {' | '.join(str(counts[independent, x]) for x in OUTCOMES)} |")
     if total := sum(r["independent"] for r in results):
         print(f"\nRefused: {counts[True, 'refused'] / total:.1%} of the independent programs.")
+    if plain := [r["outcome"] for r in results if r["independent"] and not r["custom"]]:
+        share = plain.count("refused") / len(plain)
+        print(f"Of the {len(plain)} that reduce outside any custom derivative: {share:.1%}.")
 
 
 def main():

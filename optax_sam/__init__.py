@@ -29,11 +29,11 @@ from optax_sam._methods.named import (
 from optax_sam._methods.per_example import per_example_sam_grad
 from optax_sam._methods.schedules import rho_from_learning_rate
 from optax_sam._minsr import SolverInfo, centered_jacobian, gauss_newton, get_solver_info, minsr
-from optax_sam._per_example.cross import per_example_cross_gram
 from optax_sam._per_example.gradients import per_example_grad
 from optax_sam._per_example.mapping import per_example_map
 from optax_sam._per_example.reductions import (
     clipped_grad_sum,
+    per_example_cross_gram,
     per_example_grad_moments,
     per_example_grad_norms,
     per_example_gram,

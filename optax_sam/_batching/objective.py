@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from optax_sam._base import channels_last, trees, varying
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import aux_data, groups, sweep
+from optax_sam._batching import aux_data, sweep
 from optax_sam._batching.cut import MODES, Cut
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss import finding, noise, refusals
@@ -161,7 +161,7 @@ class Objective:
             def of_group(examples: Batch) -> Outputs:
                 return aux_data.sort(fn(whole.group(examples)), modes)
 
-            results = groups.over_groups(of_group, self.batch, m, self.devices, **options)
+            results = sweep.over_groups(of_group, self.batch, m, self.devices, **options)
             return aux_data.unsort(results)
 
         totals = over(self, lambda x: x.totals_at(params), "mean") if self.needs_totals else None

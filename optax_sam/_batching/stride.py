@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
-from optax_sam._batching import explicit, windows
+from optax_sam._batching import windows
 from optax_sam._batching.objective import Objective
 
 
@@ -20,7 +20,7 @@ def sample(objective: Objective, stride: int) -> Objective:
         return dataclasses.replace(objective, batch=windows.columns(batch, run * stride, 0, run))
     order = np.argsort(~flags, axis=1, kind="stable")[:, : flags.sum(1).max()]
     if (flags == flags[0]).all():
-        chosen = batch.map_examples(lambda x: explicit.unshard_rows(x)[order[0]])
+        chosen = batch.map_examples(lambda x: x[order[0]])
         return dataclasses.replace(objective, batch=chosen)
     # Some devices hold one fewer. There a stand-in, which is a part of its own, has no weight.
     weights = jnp.ones(batch.size) if batch.weights is None else batch.weights

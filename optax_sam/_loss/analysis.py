@@ -104,6 +104,12 @@ class Analysis:
         return self.graph.downstream(self._params)
 
     @functools.cached_property
+    def differentiated(self) -> set[Node]:
+        return self.graph.downstream(
+            self._params, lambda x: x.is_floating and x.op != "stop_gradient"
+        )
+
+    @functools.cached_property
     def _not_from_data_alone(self) -> set[Node]:
         draws = [x for x in self.graph.nodes if x.is_random or x.op.endswith("callback")]
         return self.learned | self.graph.downstream(draws)

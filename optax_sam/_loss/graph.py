@@ -253,9 +253,11 @@ class Graph:
             results = self._call(called[0], [operands[i] for i in called[1]], sealed)
         else:
             return self._primitive(equation, operands, scope)
+        if scope.is_sealed:  # The enclosing call's results stand for these.
+            return results
         results = self._results("result", ([x] for x in results), equation, scope)
         positions = [i for i, x in enumerate(operands) if x.has_derivative]
-        if op == "custom_vjp_call" and positions and not scope.is_sealed:
+        if op == "custom_vjp_call" and positions:
             rule = jaxprs.backward_rule(equation, positions)
             seeds = [self._add("cotangent", [x], x, sealed) for x in results if x.is_floating]
             ends = zip(positions, self._call(rule, operands + seeds, sealed, 1), strict=True)
@@ -275,6 +277,11 @@ class Graph:
             operands += own["indices"]
         elif op in ("dynamic_slice", "dynamic_update_slice"):
             own["indices"] = operands[1 + (op != "dynamic_slice") :]
+        elif op == "reshape" and (order := equation.params["dimensions"]):  # It transposes first.
+            depth, (x,) = len(scope.lengths), operands
+            order = [*range(depth), *(depth + axis for axis in order)]
+            moved = [order.index(axis) for axis in range(len(order))]
+            operands = [self._move(x, moved, [x.shape[axis] for axis in order], scope)]
         elif op == "concatenate":
             operands = [x for x in operands if x.size] or operands
         elif op == "add" and (terms := _terms_of_python_sum(*operands)):

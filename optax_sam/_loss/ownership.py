@@ -82,6 +82,8 @@ class Ownership:
     def _visit(self, node: Node) -> None:
         for found in (self.rows, self.labels, self.totals):
             found.pop(node, None)
+        if node in self.mixing and self.mixing[node].by_position:  # An operand may have rows now.
+            del self.mixing[node]
         if node in self._data:
             owners = np.arange(self.size, dtype=np.int32)
             self.rows[node] = Rows(owners.reshape(-1, *[1] * (len(node.shape) - 1)))
@@ -133,7 +135,7 @@ class Ownership:
     def _of_rows(self, node: Node) -> None:
         own = {i: self.rows[x] for i, x in enumerate(node.operands) if x in self.rows}
         sums = frozenset().union(*(x.sums for x in own.values()))
-        if node.op == "reshape" and not node.params.get("dimensions"):
+        if node.op == "reshape":
             owners = axes.reshaped(own[0].owners, node.operands[0].shape, node.shape)
             self.rows[node] = Rows(owners, sums)
             return
@@ -144,7 +146,7 @@ class Ownership:
             for i, x in own.items()
         }
         rank = max([len(node.shape), *(1 + a for x in where.values() for a in _result_axes(x))])
-        if node.op == "reshape" or (sums and not self._only_adds(node, own, where)):
+        if sums and not self._only_adds(node, own, where):
             return self._mix_all(node)
 
         lined_up = []
@@ -250,14 +252,14 @@ class Ownership:
             twin = self._twins and self._twins.of.get(node)
             grows = twin and np.shape(twin.value) != np.shape(node.value)
             found[depth:] = _distinct(np.asarray(node.value)) if grows else [True] * (rank - depth)
-        elif node.op == "reshape" and not node.params.get("dimensions"):
+        elif node.op == "reshape":
             old, before = node.operands[0].shape, self._labels(node.operands[0])
             for mine, theirs in axes.blocks(old, node.shape):
                 found[theirs] = _reshaped(before[mine], old[mine], node.shape[theirs])
         else:
             spreads = node.op in ("broadcast_in_dim", "move") or node.op.startswith("psum")
             reached = set(range(rank)) if spreads or node.op in JOINS else set()
-            for i, operand in enumerate(node.operands if node.op != "reshape" else ()):
+            for i, operand in enumerate(node.operands):
                 where = _join_targets(node, i) if node.op in JOINS else axes.targets(node, i)
                 reached.update(_result_axes(where))
                 for label, length, to in zip(

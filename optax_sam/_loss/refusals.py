@@ -87,7 +87,7 @@ def _other_code(analysis: Analysis, twins: Twins, nodes: set[Node], size: int) -
             twin = twins.of[node]
             has_value = np.shape(node.value) == np.shape(twin.value) or as_number(node) is not None
             has_place = twin.place or not twin.scope.path
-            return not (has_value and has_place) or (node.scope.is_sealed and node not in insides)
+            return node not in insides if node.scope.is_sealed else not (has_value and has_place)
         if node in analysis.sealed and analysis.totals[node].kind and node in twins.of:
             return len(twins.growth(node, insides_of(node), exact=True) or ()) != 1
         stretch = 1 if doubled.stretch(node) == 1 else ratio
@@ -198,15 +198,17 @@ def require_independent(loss: Loss, analysis: Analysis) -> None:
     for node, between in analysis.statistics.items():
         # Dividing the examples' terms by a count is the same as dividing their sum by it.
         counts = between & totals.keys()
-        are_counts = all(totals[x].kind == "sum" and x not in analysis.learned for x in counts)
+        are_counts = all(
+            totals[x].kind == "sum" and x not in analysis.differentiated for x in counts
+        )
         scaled = analysis.graph.downstream(counts, lambda x: x not in totals)
         weighs = node.op in ("mul", "div", "dot_general") and all(x.size == 1 for x in counts)
-        on_rows = {x for x in scaled & needed if x in analysis.found.rows}
+        on_rows = (scaled & needed & analysis.found.rows.keys()) - {node}
         is_linear = all(axes.is_linear(x, scaled) for x in on_rows)
         if node in needed and not (are_counts and weighs and is_linear):
             refuse(loss, Obstacle(_STATISTIC, node, _OWN_STATISTICS))
     require(loss, _mixing(analysis, [1], 0))
-    learned = {x for x in needed & totals.keys() & analysis.learned if x.is_floating}
+    learned = needed & totals.keys() & analysis.differentiated
     varying = analysis.graph.downstream(learned, lambda x: x in needed and x.is_floating)
     steps = {x for x in learned if totals[x].kind != "sum"}
     steps |= {x for x in varying - learned if not axes.is_linear(x, varying)}

@@ -11,7 +11,7 @@ from flax import nnx
 from optax_sam._base import devices
 from optax_sam._base.trees import Scalar
 from optax_sam._methods import per_example as per_example_sam
-from optax_sam._per_example import cross, gradients, mapping, reductions
+from optax_sam._per_example import gradients, mapping, reductions
 from optax_sam._step import pure
 from optax_sam.nnx._model import Snapshot
 
@@ -178,7 +178,7 @@ def per_example_gram(
     return _for_models(reductions.per_example_gram, loss_fn, wrt, **options)
 
 
-@_options_of(cross.per_example_cross_gram)
+@_options_of(reductions.per_example_cross_gram)
 def per_example_cross_gram(
     loss_fn: Callable[..., Any], *, wrt: Any = None, **options: Any
 ) -> Callable[..., Any]:
@@ -192,7 +192,7 @@ def per_example_cross_gram(
         >>> result.shape
         (4, 2)
     """
-    return _for_models(cross.per_example_cross_gram, loss_fn, wrt, **options)
+    return _for_models(reductions.per_example_cross_gram, loss_fn, wrt, **options)
 
 
 @_options_of(reductions.per_example_grad_moments)

@@ -50,6 +50,11 @@ class Program:
     params: dict
     batch: dict
 
+    @property
+    def reduces_in_a_custom_rule(self):
+        """Whether a custom derivative encloses the reduction, so that no count can be reached."""
+        return "custom" in self.recipe.split("(")[0].split(" > ")[0] + self.recipe.split(" > ")[-1]
+
     def __str__(self):
         kind = "independent" if self.independent else "mixed"
         return f"seed {self.seed} ({kind}): {self.recipe}\n  {self.cut}"

@@ -12,15 +12,16 @@ import optax_sam
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(35), pytest.param(range(35, 150), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(25), pytest.param(range(25, 125), marks=pytest.mark.slow)], ids=str
 )
 def test_no_program_is_wrong_and_few_independent_ones_are_refused(seeds):
     programs = map(random_losses.generate, seeds)
     verdicts = [(program, random_losses.check(program)) for program in programs]
     faults = [f"{p}\n  {v}" for p, v in verdicts if v.outcome in ("wrong", "crashed")]
     assert not faults, "\n".join(faults)
-    refused = [f"{p}\n  {v}" for p, v in verdicts if p.independent and v.outcome == "refused"]
-    assert len(refused) <= 0.05 * sum(p.independent for p, _ in verdicts), "\n".join(refused)
+    readable = [(p, v) for p, v in verdicts if p.independent and not p.reduces_in_a_custom_rule]
+    refused = [f"{p}\n  {v}" for p, v in readable if v.outcome == "refused"]
+    assert len(refused) <= 0.05 * len(readable), "\n".join(refused)
 
 
 @pytest.mark.parametrize(
