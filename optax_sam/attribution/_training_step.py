@@ -1,0 +1,363 @@
+"""One step of the user's training loop, and its derivative in the state and the examples' weights.
+
+The derivative is taken of the step's traced program, in which a few primitives get other rules. So
+the optimizer needs no change, and training never sees those rules.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import NamedSharding
+
+from optax_sam._base import checks, compiled, flow, jaxprs, leaves, models, trees
+from optax_sam._base.trees import PyTree
+from optax_sam._loss.batch import has_rows
+
+_ENTERS_LOSS = "optax_sam.enters_loss"
+_STRETCH = 0.003  # Of the way that the run has moved the parameters.
+_ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
+_STAIRS = frozenset({"sign", "round", "floor", "ceil"})
+_NO_REVERSE_MODE = frozenset({"while", "pure_callback", "io_callback", "pallas_call", "ffi_call"})
+_OPENED = jaxprs.INLINE_CALLS | jaxprs.CHECKPOINTS | {"cond", "scan"}
+
+
+class RunState(NamedTuple):
+    """What a step changes. A cotangent has the same form, with `None` for integers and keys."""
+
+    params: PyTree  # The leaves that are trained.
+    variables: PyTree  # An NNX model's statistics and random streams.
+    opt_state: PyTree
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class StepInputs:
+    """What a step reads and does not change: the frozen leaves, and a batch."""
+
+    frozen: list[Any]
+    arrays: list[Any]
+    skeleton: compiled.Skeleton = dataclasses.field(metadata={"static": True})
+
+    @property
+    def batch(self) -> PyTree:
+        return self.skeleton.fill(self.arrays)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _WithWeights:
+    """The weights travel with the batch, so that SAM cuts both alike."""
+
+    batch: PyTree
+    weights: jax.Array
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.batch[key]  # For a function that SAM was given as `example_weights`.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Residuals:
+    """The leaves of `jax.vjp`'s function. `jit` would return a copy of those that are its own
+    arguments, such as frozen weights, so only their places among the arguments are kept."""
+
+    computed: list[Any]
+    places: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})
+    structure: Any = dataclasses.field(metadata={"static": True})
+
+
+def _shardings(tree: PyTree) -> PyTree:
+    """The sharding of each leaf that lies on a mesh, and `None` for the others."""
+    return jax.tree.map(
+        lambda x: x.sharding if isinstance(x.sharding, NamedSharding) else None, tree
+    )
+
+
+def _update(optimizer: Any, *args: Any, **extras: Any) -> tuple[PyTree, PyTree]:
+    # The signature is asked, since `MultiSteps` passes extras on although its type does not say so.
+    takes_extras = inspect.getfullargspec(optimizer.update).varkw is not None
+    try:
+        return optimizer.update(*args, **(extras if takes_extras else {}))
+    except TypeError as error:
+        error.add_note(
+            f"through_training gives optimizer.update no extra arguments but {', '.join(extras)}. "
+            'So a radius may be a number, a schedule or "auto", but not "validation".'
+        )
+        raise
+
+
+class Trainer:
+    """The user's loss, measure and optimizer as compiled functions of a `RunState`."""
+
+    def __init__(
+        self,
+        losses_fn: Callable[..., Any],
+        measure_fn: Callable[..., Any] | None,
+        optimizer: optax.GradientTransformation,
+        params: PyTree,
+        mask: leaves.Mask,
+        wrt: Any,
+    ) -> None:
+        self._losses_fn, self._measure_fn, self._optimizer = losses_fn, measure_fn, optimizer
+        self._is_model, self._wrt = models.is_model(params), wrt
+        chosen, others, _, self._rebuild, _ = models.split(params, wrt)
+        leaves.require_trainable(chosen)
+        trained = leaves.select(chosen, mask)
+        # Parameters that `wrt` leaves out are frozen. A call may write to any other variable.
+        written = dict(jax.tree.leaves_with_path(models.split(params).others))
+        variables = jax.tree.map_with_path(lambda path, _: written.get(path), others)
+        rest = leaves.complement((chosen, others), (trained, variables))
+        self._frozen_skeleton, frozen = compiled.split(rest)
+        self.frozen = [jnp.asarray(x) for x in frozen]
+        self.first = RunState(trained, variables, optimizer.init(trained))
+
+        placed = {"out_shardings": (_shardings(leaves.trainable(self.first)), None)}
+        self.train = jax.jit(
+            self._step, out_shardings=(RunState(_shardings(trained), None, None), None)
+        )
+        self.direction = jax.jit(self._direction, **placed)
+        self._linearized = jax.jit(self._linearize, static_argnums=(2, 3))
+        self._pulled = jax.jit(self._pull, donate_argnums=0, **placed)
+        self._pulled_alone = jax.jit(
+            lambda cotangent, *args: self._pull(cotangent, self._linearize(*args), *args[:2]),
+            static_argnums=(3, 4),
+            donate_argnums=0,
+            **placed,
+        )
+        self._gradient = jax.jit(jax.grad(lambda *args: self._losses(*args).mean()))
+
+    def inputs(self, batch: PyTree) -> StepInputs:
+        # Python numbers count as arrays, as under `jit`, so that a step number compiles nothing.
+        batch = jax.tree.map(lambda x: jnp.asarray(x) if type(x) in (int, float) else x, batch)
+        skeleton, arrays = compiled.split(batch)
+        return StepInputs(self.frozen, arrays, skeleton)
+
+    def model(self, params: PyTree, variables: PyTree, frozen: list[Any]) -> PyTree:
+        """The parameters or the NNX model, as the user's functions take them."""
+        return self._rebuild(*leaves.merge((params, variables), self._frozen_skeleton.fill(frozen)))
+
+    def _losses(self, params: PyTree, variables: PyTree, inputs: StepInputs) -> jax.Array:
+        losses = self._losses_fn(self.model(params, variables, inputs.frozen), inputs.batch)
+        sizes = {len(x) for x in inputs.arrays if has_rows(x)}
+        if not (has_rows(losses) and trees.is_floating(losses) and len(losses) in sizes - {0}):
+            raise TypeError(
+                "losses_fn must return an array with a loss for each example of the batch, got "
+                f"{checks.describe(losses)}. Return the losses alone, before their mean is taken."
+            )
+        return losses
+
+    def _after_call(self, state: RunState, inputs: StepInputs) -> tuple[PyTree, PyTree]:
+        """The parameters and the variables, with what one call of an NNX model writes to them."""
+        if not self._is_model:
+            return state.params, state.variables
+        self._losses_fn(model := self.model(*state[:2], inputs.frozen), inputs.batch)
+        written = dict(jax.tree.leaves_with_path(models.split(model, self._wrt)[:2]))
+        return jax.tree.map_with_path(lambda path, _: written[path], state[:2])
+
+    def _step(
+        self, state: RunState, inputs: StepInputs, weights: jax.Array | None = None
+    ) -> tuple[RunState, jax.Array]:
+        """The next state and the examples' losses. Without `weights` it is the user's own step."""
+
+        def loss_and_losses(params: PyTree, batch: Any) -> tuple[jax.Array, jax.Array]:
+            if weights is not None:
+                params = checkpoint_name(params, _ENTERS_LOSS)
+            skeleton, arrays = compiled.split(batch if weights is None else batch.batch)
+            losses = self._losses(
+                params, state.variables, StepInputs(inputs.frozen, arrays, skeleton)
+            )
+            if weights is not None:
+                losses *= jnp.expand_dims(batch.weights, range(1, losses.ndim)).astype(losses.dtype)
+            return jnp.mean(losses), losses
+
+        def loss_fn(params: PyTree, batch: Any) -> jax.Array:
+            return loss_and_losses(params, batch)[0]
+
+        batch = inputs.batch if weights is None else _WithWeights(inputs.batch, weights)
+        (loss, losses), grads = jax.value_and_grad(loss_and_losses, has_aux=True)(state[0], batch)
+        grads, (params, variables) = trees.conj(grads), self._after_call(state, inputs)
+        extras = {"value": loss, "grad": grads, "value_fn": loss_fn, "batch": batch}
+        updates, opt_state = _update(self._optimizer, grads, state.opt_state, params, **extras)
+        return RunState(optax.apply_updates(params, updates), variables, opt_state), losses
+
+    def measure(self, state: RunState, queries: StepInputs) -> jax.Array:
+        model = self.model(state.params, state.variables, queries.frozen)
+        if self._measure_fn is not None:
+            checks.scalar_loss("measure_fn", value := self._measure_fn(model, queries.batch))
+            return value
+        if self._is_model:
+            model.eval()
+        return jnp.mean(self._losses_fn(model, queries.batch))
+
+    def _direction(self, state: RunState, query: StepInputs) -> tuple[RunState, jax.Array]:
+        """The measure's gradient over its norm in the parameters, and that norm."""
+        grads = jax.grad(lambda x: self.measure(leaves.merge(x, state), query))(
+            leaves.trainable(state)
+        )
+        norm = trees.as_divisor(trees.norm(grads.params))
+        return trees.cast_like(trees.divide(grads, norm), grads), norm
+
+    def _linearize(
+        self, state: RunState, inputs: StepInputs, size: int, curvature: float
+    ) -> _Residuals:
+        def step(floats: RunState, weights: jax.Array) -> RunState:
+            return leaves.restrict(
+                self._step(leaves.merge(floats, state), inputs, weights)[0], floats
+            )
+
+        def with_rules(*args: Any) -> RunState:
+            run = functools.partial(_run_with_rules, curvature)
+            return structure.unflatten(jaxprs.evaluate(program, jax.tree.leaves(args), run))
+
+        floats, weights = leaves.trainable(state), jnp.ones(size, trees.real_dtype(state.params))
+        program, structure = jaxprs.trace(step, floats, weights)
+        _require_slopes(program, floats)
+        try:
+            _, backward = jax.vjp(with_rules, floats, weights)
+            jax.eval_shape(backward, floats)  # A while loop is refused only on the way back.
+        except (ValueError, NotImplementedError) as error:
+            _refuse_opaque_calls(program, error)
+            raise
+        residuals, form = jax.tree.flatten(backward)
+        places = {id(x): i for i, x in enumerate(jax.tree.leaves((state, inputs)))}
+        computed = [x for x in residuals if id(x) not in places]
+        return _Residuals(computed, tuple(places.get(id(x)) for x in residuals), form)
+
+    def _pull(self, cotangent: RunState, kept: _Residuals, *arguments: Any) -> tuple[RunState, Any]:
+        given, computed = jax.tree.leaves(arguments), iter(kept.computed)
+        residuals = [next(computed) if i is None else given[i] for i in kept.places]
+        earlier, slopes = kept.structure.unflatten(residuals)(cotangent)
+        return earlier, jnp.append(slopes, optax.tree.norm(trees.widen(cotangent.params)))
+
+    def step_back(
+        self, state: RunState, inputs: StepInputs, size: int, curvature: float, *, is_shared: bool
+    ) -> Callable[[RunState], tuple[RunState, jax.Array]]:
+        """The step backwards on `size` examples, with the loss's Hessian times `curvature`.
+
+        It maps a query's cotangent after the step to the one before it, and to a vector: the
+        derivative in each example's weight, and last the norm that the parameters' cotangent had.
+        If several queries share the step, its forward half is run once and stored.
+        """
+        if not is_shared:
+            return lambda cotangent: self._pulled_alone(cotangent, state, inputs, size, curvature)
+        kept = self._linearized(state, inputs, size, curvature)
+        return lambda cotangent: self._pulled(cotangent, kept, state, inputs)
+
+    def roughness(self, state: RunState, inputs: StepInputs) -> float:
+        """The gradient's second difference over its first, on a short stretch of the way back to
+        the start. It is near 0 for a smooth loss, and near 1 where ReLUs switch on that stretch."""
+
+        def gradient(share: float) -> PyTree:
+            moved = trees.add(state.params, trees.add(self.first.params, state.params, -1), share)
+            return self._gradient(trees.cast_like(moved, state.params), state.variables, inputs)
+
+        ahead, here, behind = map(gradient, (_STRETCH, 0, -_STRETCH))
+        first, second = trees.add(ahead, behind, -1), trees.add(trees.add(ahead, behind), here, -2)
+        return float(trees.norm(second) / trees.as_divisor(trees.norm(first)))
+
+
+def _with_finite_slopes(equation: jaxprs.Equation, operands: Sequence[Any]) -> jax.Array:
+    """An elementwise equation, with 0 for each slope that is not finite."""
+
+    def apply(*operands: Any) -> jax.Array:
+        return jaxprs.bind(equation, operands)[0]
+
+    def jvp(operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, Any]:
+        def slope(i: int) -> jax.Array:
+            def along(x: jax.Array) -> jax.Array:
+                return apply(*operands[:i], x, *operands[i + 1 :])
+
+            value = jax.jvp(along, [operands[i]], [jnp.ones_like(operands[i])])[1]
+            return jnp.where(jnp.isfinite(value), value, 0)
+
+        moving = [(i, t) for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
+        return apply(*operands), functools.reduce(jnp.add, [slope(i) * t for i, t in moving])
+
+    guarded = jax.custom_jvp(apply)
+    guarded.defjvp(jvp, symbolic_zeros=True)
+    return guarded(*operands)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_slope(slope: float, x: jax.Array) -> jax.Array:
+    return x
+
+
+@_with_slope.defjvp
+def _with_slope_jvp(slope: float, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return primals[0], slope * tangents[0] if slope else jnp.zeros_like(tangents[0])
+
+
+def _run_with_rules(
+    curvature: float, equation: jaxprs.Equation, operands: Sequence[Any]
+) -> list[Any]:
+    """Runs an equation of the step, with the derivative that the backward pass needs of it."""
+    name = equation.primitive.name
+    if name == "name" and equation.params["name"] == _ENTERS_LOSS:
+        # The step's own gradients are taken already, so this scales second derivatives only.
+        return [_with_slope(curvature, operands[0])]
+    if name == "stop_gradient":  # It has shaped those gradients, but its value moves with the run.
+        return list(operands)
+    # Adam's second moment may well be 0, and so may the norm by which clipping divides.
+    is_singular = name in _ROOTS or (name == "div" and jnp.size(operands[1]) == 1)
+    if is_singular and jaxprs.is_floating(equation.outvars[0]):
+        return [_with_finite_slopes(equation, operands)]
+    if name in _OPENED:
+        run = functools.partial(_run_with_rules, curvature)
+        return jaxprs.bind(equation, operands, **jaxprs.retrace_inner(equation, run))
+    return jaxprs.bind(equation, operands)
+
+
+def _require_slopes(program: jaxprs.Program, floats: RunState) -> None:
+    """Refuses a step in which the weights reach a parameter only through a sign or a rounding."""
+    smooth = flow.mark("smooth")
+
+    def rule(equation: jaxprs.Equation, operands: Sequence[flow.Marks]) -> flow.Marks | None:
+        if not any(map(jaxprs.is_floating, equation.outvars)):
+            return flow.UNMARKED
+        is_flat = equation.primitive.name in _STAIRS and any(operands)
+        return flow.mark(equation) if is_flat else None
+
+    # The weights may take several steps to reach the parameters through the optimizer's state.
+    marks, earlier = [flow.UNMARKED] * len(program.outputs), None
+    while marks != earlier:
+        reached = flow.follow(program, [*marks, smooth], rule)
+        marks, earlier = [old | new for old, new in zip(marks, reached, strict=True)], marks
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(floats.params)]
+    for path, found in zip(paths, marks, strict=False):
+        if found and not smooth <= found:
+            flat: Any = min(found, key=jaxprs.line_of)
+            raise ValueError(
+                f"optimizer moves params{path} only through {flat.primitive.name} at "
+                f"{jaxprs.line_of(flat)}, whose derivative is 0, as Lion does. Use "
+                "attribution.influence for this run."
+            )
+    if not any(marks[: len(paths)]):
+        raise ValueError(
+            "optimizer's updates have no derivative in the losses, so every score would be 0. See "
+            "that losses_fn uses its first argument, or use attribution.influence for this run."
+        )
+
+
+def _refuse_opaque_calls(program: jaxprs.Program, error: Exception) -> None:
+    """Names the calls that may be why JAX could not differentiate the step."""
+    places = {
+        f"{equation.primitive.name} at {jaxprs.line_of(equation)}"
+        for inner in jaxprs.walk(program)
+        for equation in inner.equations
+        if equation.primitive.name in _NO_REVERSE_MODE
+    }
+    if places:
+        raise ValueError(
+            "The training step cannot be differentiated, since it has: "
+            f"{'; '.join(sorted(places))}. Replace a line search by a learning rate, a while_loop "
+            "by a scan and a fused kernel by plain JAX, or use attribution.influence for this run."
+        ) from error
