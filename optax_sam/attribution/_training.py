@@ -23,7 +23,7 @@ _CURVATURES = (1.0, 0.3, 0.1, 0.0)
 # A pass fails if the cotangent grows by more than this. The jumps of a rough loss's gradient, as at
 # the kinks of ReLUs, add to the chaos but do not show in a derivative, so less is allowed there.
 _GROWTH, _GROWTH_IF_ROUGH = 4.0, 1.25
-_ROUGH = 0.1  # See `Trainer.roughness`.
+_ROUGH = 0.01  # See `Trainer.roughness`.
 
 
 class TrainingRun(NamedTuple):

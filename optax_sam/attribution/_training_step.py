@@ -22,7 +22,7 @@ from optax_sam._base.trees import PyTree
 from optax_sam._loss.batch import has_rows
 
 _ENTERS_LOSS = "optax_sam.enters_loss"
-_STRETCH = 0.003  # Of the way that the run has moved the parameters.
+_SPACING = 0.005  # Of `roughness`'s points, as a share of the way that the run has gone.
 _ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
 _STAIRS = frozenset({"sign", "round", "floor", "ceil"})
 _NO_REVERSE_MODE = frozenset({"while", "pure_callback", "io_callback", "pallas_call", "ffi_call"})
@@ -252,16 +252,20 @@ class Trainer:
         return lambda cotangent: self._pulled(cotangent, kept, state, inputs)
 
     def roughness(self, state: RunState, inputs: StepInputs) -> float:
-        """The gradient's second difference over its first, on a short stretch of the way back to
-        the start. It is near 0 for a smooth loss, and near 1 where ReLUs switch on that stretch."""
+        """The gradient's fourth difference over its first, on a short stretch of the way back to
+        the start. It is near 0 for a smooth loss, and far more where ReLUs switch."""
 
-        def gradient(share: float) -> PyTree:
-            moved = trees.add(state.params, trees.add(self.first.params, state.params, -1), share)
-            return self._gradient(trees.cast_like(moved, state.params), state.variables, inputs)
+        def moved(way: PyTree, times: float) -> PyTree:
+            return trees.cast_like(trees.add(state.params, way, times), state.params)
 
-        ahead, here, behind = map(gradient, (_STRETCH, 0, -_STRETCH))
-        first, second = trees.add(ahead, behind, -1), trees.add(trees.add(ahead, behind), here, -2)
-        return float(trees.norm(second) / trees.as_divisor(trees.norm(first)))
+        # The spacing is taken as it was rounded, so that it is the same between all the points.
+        way = trees.add(self.first.params, state.params, -1)
+        spacing = trees.add(moved(way, _SPACING), state.params, -1)
+        fourth = first = trees.scale(0, spacing)
+        for place, weight in {-2: 1, -1: -4, 0: 6, 1: -4, 2: 1}.items():
+            grads = self._gradient(moved(spacing, place), state.variables, inputs)
+            fourth, first = trees.add(fourth, grads, weight), trees.add(first, grads, place / 2)
+        return float(trees.norm(fourth) / trees.as_divisor(trees.norm(first)))
 
 
 def _with_finite_slopes(equation: jaxprs.Equation, operands: Sequence[Any]) -> jax.Array:

@@ -101,7 +101,8 @@ def after(method, optimizer=SGD):
 
 
 def accumulating(optimizer):
-    return optax.MultiSteps(optimizer, 2, accumulator_dtype=np.float64)
+    with jax.enable_x64(True):
+        return optax.MultiSteps(optimizer, 2, accumulator_dtype=np.float64)
 
 
 CLIP = optax.clip_by_global_norm(0.3)
