@@ -96,15 +96,26 @@ def tokenize(model, texts, length):
     return {"tokens": rows[:, :-1], "targets": rows[:, 1:], "mask": mask}
 
 
-def hidden(config, params, tokens, key=None, unroll=False):
-    """The last layer's output. A `key` turns on dropout, of the embeddings and the branches."""
+def norm(config, x, w):
+    return jax.nn.standardize(x, epsilon=config["layer_norm_epsilon"]) * w["weight"] + w["bias"]
 
-    def norm(x, w):
-        x = jax.nn.standardize(x, epsilon=config["layer_norm_epsilon"])
-        return x * w["weight"] + w["bias"]
+
+def block(config, x, w, dropout=lambda x, place: x):
+    """One layer, of attention and a feed-forward network, with the weights `w`."""
 
     def linear(x, w):
         return x @ w["weight"] + w["bias"]
+
+    heads = linear(norm(config, x, w["ln_1"]), w["attn.c_attn"])
+    q, k, v = jnp.split(heads.reshape(*x.shape[:2], 3 * config["n_head"], -1), 3, axis=2)
+    attended = jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape)
+    x = x + dropout(linear(attended, w["attn.c_proj"]), 1)
+    wide = jax.nn.gelu(linear(norm(config, x, w["ln_2"]), w["mlp.c_fc"]))
+    return x + dropout(linear(wide, w["mlp.c_proj"]), 2)
+
+
+def hidden(config, params, tokens, key=None, unroll=False):
+    """The last layer's output. A `key` turns on dropout, of the embeddings and the branches."""
 
     def dropout(x, place):
         if key is None:
@@ -114,17 +125,12 @@ def hidden(config, params, tokens, key=None, unroll=False):
 
     def layer(x, numbered):
         number, w = numbered
-        heads = linear(norm(x, w["ln_1"]), w["attn.c_attn"])
-        q, k, v = jnp.split(heads.reshape(*x.shape[:2], 3 * config["n_head"], -1), 3, axis=2)
-        attended = jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape)
-        x = x + dropout(linear(attended, w["attn.c_proj"]), 2 * number + 1)
-        wide = jax.nn.gelu(linear(norm(x, w["ln_2"]), w["mlp.c_fc"]))
-        return x + dropout(linear(wide, w["mlp.c_proj"]), 2 * number + 2), None
+        return block(config, x, w, lambda x, place: dropout(x, 2 * number + place)), None
 
     x = dropout(params["wte"][tokens] + params["wpe"][: tokens.shape[1]], 0)
     numbers = jnp.arange(len(params["h"]["ln_1"]["bias"]))
     x, _ = jax.lax.scan(layer, x, (numbers, params["h"]), unroll=unroll)
-    return norm(x, params["ln_f"])
+    return norm(config, x, params["ln_f"])
 
 
 def logits(config, params, tokens, key=None, unroll=False):

@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 import optax_sam
 from optax_sam import attribution
 
-from . import peer, retraining
+from . import peer, retraining, training
 from .tasks import TASKS, rows
 
 BATCH_SIZE, ENSEMBLE = 500, 5
@@ -118,19 +118,24 @@ def main():
     add("--etth1", type=Path, help="the file ETTh1.csv, for the regressions")
     add("--trec", type=Path, help="the folder of trec_train.label, for the language model")
     add("--tasks", nargs="+", choices=TASKS, default=TASKS, help="by default, all")
-    add("--only", choices=("quality", "speed"), help="by default, both")
+    add("--only", choices=("quality", "speed", "training"), help="by default, all")
     add("--repeats", type=int, default=3, help="of each timing")
     add("--output", type=Path, default="outputs/attribution", help="for the retrained models")
     arguments = parser.parse_args()
+    if arguments.only == "training" and arguments.tasks is not TASKS:
+        parser.error("--only training has runs of its own. Leave --tasks out.")
+    differentiates = arguments.only in (None, "training") and arguments.tasks is TASKS
     for name, flag in (("load", "etth1"), ("temperature", "etth1"), ("language", "trec")):
         if name in arguments.tasks and getattr(arguments, flag) is None:
             parser.error(f"the task {name} needs --{flag}. Give it, or choose other --tasks.")
     warnings.filterwarnings("ignore", category=FutureWarning, module="kronfluence")
     tasks = {name: TASKS[name](arguments) for name in arguments.tasks}
-    for name, task in tasks.items() if arguments.only != "speed" else ():
+    for name, task in tasks.items() if arguments.only in (None, "quality") else ():
         quality(name, task, arguments.output / name)
-    for name, task in tasks.items() if arguments.only != "quality" else ():
+    for name, task in tasks.items() if arguments.only in (None, "speed") else ():
         speed(name, task, arguments.output / name, arguments.repeats)
+    for name, make in training.RUNS.items() if differentiates else ():
+        training.quality(name, make(arguments), arguments.output / "training")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,10 @@
-"""`through_training` beside `influence`, judged by retraining, and its cost in training runs.
+"""`through_training` beside `influence`, judged by retraining.
 
 The damping and its limits were chosen on other models: perceptrons for Fashion-MNIST at 7 by 7
 pixels and for ETTh1's load.
 """
 
 import functools
-import itertools
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -54,15 +52,19 @@ def regression(activation, optimizer, sources):
     return _run(tasks.temperature(sources), losses_fn, 1000, optimizer, epochs=15)
 
 
-def cnn(activation, optimizer, sources):
-    def losses_fn(params, batch):
-        x, layout = batch["x"], ("NHWC", "HWIO", "NHWC")
-        for layer in params[:-1]:
-            x = jax.lax.conv_general_dilated(x, layer["w"], (2, 2), "VALID", None, None, layout)
-            x = activation(x + layer["b"])
-        logits = _perceptron(activation, params[-1:], x.reshape(len(x), -1))
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"])
+def classifier_losses(activation, params, batch):
+    """Convolutions of stride 2, if the first weights have four axes, and then dense layers."""
+    x, layout = batch["x"], ("NHWC", "HWIO", "NHWC")
+    dense = [layer for layer in params if layer["w"].ndim == 2]
+    for layer in params[: -len(dense)]:
+        x = jax.lax.conv_general_dilated(x, layer["w"], (2, 2), "VALID", None, None, layout)
+        x = activation(x + layer["b"])
+    logits = _perceptron(activation, dense, x.reshape(len(x), -1))
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"])
 
+
+def cnn(activation, optimizer, sources):
+    losses_fn = functools.partial(classifier_losses, activation)
     return _run(tasks.cnn(sources), losses_fn, 1000, optimizer, epochs=8)
 
 
@@ -113,13 +115,13 @@ def make_step(losses_fn, optimizer):
 
 def _outcomes(run):
     """For each judge, the subsets and the queries' losses after training on each."""
-    size, step = len(run.train["y"]), make_step(run.losses_fn, run.optimizer)
+    size, step = len(run.train["y"]), jax.jit(make_step(run.losses_fn, run.optimizer))
+    measure = jax.jit(run.losses_fn)
 
-    @jax.jit
     def outcome(params, data, steps):
-        first = params, run.optimizer.init(params)
-        last, _ = jax.lax.scan(lambda state, at: (step(state, rows(data, at)), None), first, steps)
-        return run.losses_fn(last[0], run.queries)
+        batches = (rows(data, at) for at in steps)
+        params, _ = functools.reduce(step, batches, (params, run.optimizer.init(params)))
+        return np.asarray(measure(params, run.queries))
 
     results, rng = {}, np.random.default_rng(0)
     for name, (share, reseeds, count) in JUDGES.items():
@@ -139,10 +141,11 @@ def _outcomes(run):
 def report(name, is_exact, ours, influence, outcomes):
     print(f"\n{name}: exact for {is_exact.sum()} of {len(is_exact)} queries")
     for judge, (subsets, losses) in outcomes.items():
-        found = np.array(
+        columns = [[q] for q in range(len(is_exact))]
+        found = np.transpose(
             [
-                [attribution.datamodeling_score(x[:, [q]], subsets, losses[:, [q]]) for x in pair]
-                for q, pair in enumerate(itertools.repeat((ours, influence), len(is_exact)))
+                [attribution.datamodeling_score(x[:, q], subsets, losses[:, q]) for q in columns]
+                for x in (ours, influence)
             ]
         )
         lead = found[:, 0] - found[:, 1]
@@ -174,45 +177,3 @@ def quality(name, run, folder):
     )
     outcomes = cached(folder / f"{name}.pickle", lambda: _outcomes(run))
     report(name, trained.is_exact, trained.scores, influence, outcomes)
-
-
-def cost(name, run, steps, batch_size, clock=time.process_time):
-    """The time that further steps take, which leaves out compiling, over that of a plain loop."""
-    at = np.random.default_rng(0).integers(len(run.train["y"]), size=(steps, batch_size))
-    batches = [rows(run.train, x) | {"kept": np.ones(batch_size, np.float32)} for x in at]
-    params, step = run.init(jax.random.key(0)), jax.jit(make_step(run.losses_fn, run.optimizer))
-
-    def seconds(fn, *args):
-        start = clock()
-        fn(*args)
-        return clock() - start
-
-    def loop(batches):
-        jax.block_until_ready(functools.reduce(step, batches, (params, run.optimizer.init(params))))
-
-    def attribute(batches, count):
-        queries = rows(run.queries, np.s_[:count])
-        arguments = run.losses_fn, run.optimizer, params, batches, queries
-        if not attribution.through_training(*arguments, progress=False).is_exact.all():
-            print(f"{name} was damped, which takes a second pass.")
-
-    few = batches[:2]
-    loop(few), attribute(few, 1)
-    training = np.median([seconds(loop, batches[2:]) for _ in range(3)])
-    starts = np.array([seconds(attribute, few, count) for count in (1, 5)])
-    one, five = ([seconds(attribute, batches, count) for count in (1, 5)] - starts) / training
-    print(
-        f"{name}: one query takes {one:.1f} training runs of {training:.1f} s, and each further "
-        f"one {(five - one) / 4:.1f}. Compiling takes {starts[0]:.1f} s more.",
-        flush=True,
-    )
-
-
-def costs(sources, clock):
-    def losses_fn(params, batch):
-        logits = _perceptron(jax.nn.gelu, params, batch["x"])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"])
-
-    wide = _run(tasks.mlp(sources), losses_fn, 5000, optax.adam(1e-4), epochs=0)
-    cost("784-128-64-10, Adam", wide, 600, 128, clock)
-    cost("The CNN, SGD", cnn(jax.nn.gelu, optax.sgd(0.01), sources), 600, 128, clock)
