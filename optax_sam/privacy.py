@@ -1,5 +1,6 @@
 """The clipped gradients of jax-privacy, computed by `clipped_grad_sum`."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
-from optax_sam._base import checks, jaxprs, leaves, trees, varying
+from optax_sam._base import checks, compiled, jaxprs, leaves, trees, varying
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss.settings import Reduction, check_reduction
 from optax_sam._per_example.mapping import per_example_map
@@ -250,9 +251,10 @@ def _clipped_sum(
     )(like, (rows, is_real), operands)
     left_out = is_real & ~is_finite
 
-    def add_the_rest(total: PyTree) -> PyTree:
+    def add_the_rest(total: PyTree, operands: PyTree) -> PyTree:
         options.update(reduce="sum", microbatch_size=1, factored=False)
         rest = per_example_map(dense, lambda vector: vector, **options)
         return trees.add(total, rest(like, (rows, left_out), operands))
 
-    return jax.lax.cond(left_out.any(), add_the_rest, lambda total: total, total), extras
+    if_any = functools.partial(jax.lax.cond, left_out.any(), add_the_rest, lambda total, _: total)
+    return compiled.run(if_any, total, operands), extras

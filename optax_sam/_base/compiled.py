@@ -47,7 +47,7 @@ def run(fn: Callable[..., _Result], *operands: Any) -> _Result:
     """`fn(*operands)`, compiled again only if more has changed than the values of arrays.
 
     Arrays may be in the closure too. Pass the parameters as operands, though: a `jit` inside `fn`
-    that closes over no traced value makes its arrays part of the program.
+    that closes over no traced value compiles its arrays into the program.
     """
     if checks.is_traced(jax.lax.neg(0)) or jax.config.jax_disable_jit:
         return fn(*operands)

@@ -20,18 +20,18 @@ def size(tree: PyTree) -> int:
 
 
 def of_tree(tree: PyTree) -> jax.Array:
-    parts = [(x.real, x.imag) if jnp.iscomplexobj(x) else x for x in jax.tree.leaves(tree)]
+    pieces = [(x.real, x.imag) if jnp.iscomplexobj(x) else x for x in jax.tree.leaves(tree)]
     dtype = trees.real_dtype(tree)
-    return jnp.concatenate([jnp.ravel(x).astype(dtype) for x in jax.tree.leaves(parts)])
+    return jnp.concatenate([jnp.ravel(x).astype(dtype) for x in jax.tree.leaves(pieces)])
 
 
 def to_tree(vector: jax.Array, like: PyTree) -> PyTree:
     """The inverse of `of_tree`. A stack of vectors gives leaves with a leading axis."""
     leaves, structure = jax.tree.flatten(like)
 
-    def to_leaf(part: jax.Array, x: jax.Array) -> jax.Array:
-        part = jax.lax.complex(*jnp.split(part, 2, axis=-1)) if x.dtype.kind == "c" else part
-        return part.astype(trees.wide_dtype(x.dtype)).reshape(vector.shape[:-1] + x.shape)
+    def to_leaf(piece: jax.Array, x: jax.Array) -> jax.Array:
+        piece = jax.lax.complex(*jnp.split(piece, 2, axis=-1)) if x.dtype.kind == "c" else piece
+        return piece.astype(trees.wide_dtype(x.dtype)).reshape(vector.shape[:-1] + x.shape)
 
-    parts = jnp.split(vector, np.cumsum([_length(x) for x in leaves[:-1]], dtype=int), axis=-1)
-    return jax.tree.unflatten(structure, map(to_leaf, parts, leaves))
+    pieces = jnp.split(vector, np.cumsum([_length(x) for x in leaves[:-1]], dtype=int), axis=-1)
+    return jax.tree.unflatten(structure, map(to_leaf, pieces, leaves))

@@ -11,7 +11,7 @@ import optax
 from optax_sam._base import checks, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._diagnostics.flat_loss import Arrays, FlatLoss
-from optax_sam._diagnostics.report import Findings, Unchecked, listed
+from optax_sam._diagnostics.report import Findings, listed
 from optax_sam._diagnostics.trial import Routes, Trial, states_of
 from optax_sam._step.stateful import AutoSamState, SamState
 
@@ -57,12 +57,17 @@ def check(
     findings: Findings,
 ) -> None:
     if not (all(np.isfinite(x).all() for x in grads) and any(np.asarray(x).any() for x in grads)):
-        raise Unchecked("a trial step needs a gradient that is finite and not zero", curable=True)
+        findings.skipped.append(
+            "The optimizer: a trial step needs a gradient that is finite and not zero."
+        )
+        findings.incomplete = True
+        return
     grads = trees.cast_like(trees.conj(list(grads)), list(loss.params))
     try:
         trial = Trial(optimizer, loss, value, grads, batch)
         if states_of(optax.contrib.SAMState, trial.first_state):
-            raise Unchecked("optax.contrib.sam climbs on purpose, on every other step")
+            findings.skipped.append("The optimizer: optax.contrib.sam climbs on purpose.")
+            return
         if trial.takes_examples and states_of(_SAM_STATES, trial.first_state):
             findings.warnings.append(_NOT_PRIVATE)
             return
@@ -128,7 +133,7 @@ def _check_updates(
     used = {*routes.follow_sam, *routes.bypass_sam}
     if frozen := [i for i in routes.perturbed if i not in used]:
         findings.notes.append(
-            f"The optimizer freezes {named(frozen)}, but SAM perturbs them, and spends part of its "
+            f"The optimizer freezes {named(frozen)}, but SAM perturbs them, and spends some of its "
             "radius there. To leave them out, give it mask=."
         )
 

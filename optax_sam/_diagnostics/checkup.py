@@ -111,8 +111,7 @@ def _examine(
         reasons = {i: reason for i, reason in reasons.items() if i in zero}
         zero = [i for i in zero if i not in reasons]
         if optimizer is not None:
-            with findings.checking("The optimizer"):
-                chains.check(optimizer, loss, value, grads, batch, findings)
+            chains.check(optimizer, loss, value, grads, batch, findings)
 
     return Diagnosis(
         reasons={loss.paths[i]: why for i, why in reasons.items() if loss.params[i].size},

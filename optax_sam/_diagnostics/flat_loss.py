@@ -1,7 +1,7 @@
 """The user's call, as one compiled function of two flat lists of arrays."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from optax_sam._base import checks, compiled, flow, jaxprs, leaves, models, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._loss.batch import Unsplit
-from optax_sam._loss.call import Call, name_of
+from optax_sam._loss.call import Call
 
 Arrays = Sequence[Any]
 
@@ -68,7 +68,6 @@ class FlatLoss(NamedTuple):
     structure: Any  # Of the tree that they make.
     paths: Sequence[str]  # One for each of those.
     data: Arrays  # All other arrays: arguments, integer leaves and an NNX model's state.
-    places: Mapping[str, int]  # Of the arguments' arrays in `data`, by their names in messages.
     untrainable: Sequence[str]  # Paths of the parameters' arrays that are not floating.
 
 
@@ -80,17 +79,13 @@ def _array_paths(tree: Any) -> list[str]:
 def flatten(call: Call) -> FlatLoss:
     trainable = leaves.require_trainable(call.params)
     params, structure = jax.tree.flatten(trainable)
-    frozen, slots = leaves.complement(call.params, trainable), list(call.arguments)
-    skeleton, data = compiled.split((list(call.arguments.values()), call.fn, frozen))
-    names = [name_of(slot) + path for slot in slots for path in _array_paths(call.arguments[slot])]
+    frozen = leaves.complement(call.params, trainable)
+    skeleton, data = compiled.split(call._replace(params=frozen))
 
     @jax.jit
     def fn(params: Arrays, data: Arrays) -> jax.Array:
-        arguments, loss_fn, frozen = skeleton.fill(data)
-        given = call.replacing(dict(zip(slots, arguments, strict=True)))
-        output = given._replace(
-            fn=loss_fn, params=leaves.merge(jax.tree.unflatten(structure, params), frozen)
-        )()
+        given = skeleton.fill(data)
+        output = given._replace(params=leaves.merge(structure.unflatten(params), given.params))()
         return checks.loss_and_aux("loss_fn", checks.without_aux(output), False)[0]
 
     try:
@@ -101,9 +96,8 @@ def flatten(call: Call) -> FlatLoss:
             "and pass flags and sizes as Python values."
         )
         raise
-    places = {name: i for i, name in enumerate(names)}
     paths = _array_paths(trainable)
-    return FlatLoss(fn, traced, params, structure, paths, data, places, _array_paths(frozen))
+    return FlatLoss(fn, traced, params, structure, paths, data, _array_paths(frozen))
 
 
 class Backward(NamedTuple):

@@ -1,6 +1,5 @@
 """The result of `diagnose`, and how it prints."""
 
-import contextlib
 import dataclasses
 import textwrap
 from collections.abc import Iterator
@@ -40,14 +39,6 @@ _NON_FINITE_ADVICE = (
     "jax.debug_nans(True) finds the operation."
 )
 _MOST_PATHS_PRINTED = 12
-
-
-class Unchecked(Exception):
-    """A check cannot be made. The message says why."""
-
-    def __init__(self, why: str, *, curable: bool = False) -> None:
-        super().__init__(why)
-        self.curable = curable  # Whether the same loss could be checked with other arguments.
 
 
 def listed(paths: list[str]) -> str:
@@ -142,14 +133,6 @@ class Findings:
     notes: list[str] = dataclasses.field(default_factory=list)
     skipped: list[str] = dataclasses.field(default_factory=list)
     incomplete: bool = False
-
-    @contextlib.contextmanager
-    def checking(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except Unchecked as why:
-            self.skipped.append(f"{what}: {why}.")
-            self.incomplete |= why.curable
 
 
 def _section(title: str, paths: list[str], advice: str) -> Iterator[str]:

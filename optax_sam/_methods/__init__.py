@@ -1,1 +1,1 @@
-"""The parts from which methods are made, and the named methods."""
+"""The named methods, and the blocks from which they are built."""

@@ -28,6 +28,7 @@ def _has_short_range(program: jaxprs.Program) -> bool:
 
 
 def _frozen_check(method: Method, params: PyTree) -> Callable[[list[bool]], None]:
+    """A function of which leaves are differentiated, which warns if others are perturbed."""
     chosen = dict(jax.tree.leaves_with_path(method.chosen(params))).keys()
     paths = [path for path, _ in jax.tree.leaves_with_path(leaves.trainable(params))]
     is_chosen = [path in chosen for path in paths]
@@ -54,7 +55,7 @@ def _evaluate(method: Method, call: Call, settings: Settings) -> tuple[jax.Array
     mesh = devices.find(method.options["axis_name"], call._replace(params=None))
     axes = mesh.local_axes.difference(mesh.names) | (mesh.local_axes & varying.axes_of(params))
     params = varying.over(axes, params)
-    templates = []
+    templates = []  # Aux, with `...` for its arrays, once the loss has been traced.
 
     def at(params: list[jax.Array]) -> Call:
         return call._replace(
@@ -70,13 +71,13 @@ def _evaluate(method: Method, call: Call, settings: Settings) -> tuple[jax.Array
         return arrays(loss, aux)
 
     plain_program, _ = jaxprs.trace(plain, params)
-    # A loop over parts gives the value along with the gradients. If those waited for the
-    # cotangent, the value would take a pass of its own.
-    waits = not method.cuts_batch or _has_short_range(plain_program)
+    # With the cotangent as their loss scale, the gradients wait for the backward pass. A loop over
+    # parts gives the value along with them, so it would then run twice: it waits only if it must.
+    uses_scale = not method.cuts_batch or _has_short_range(plain_program)
 
     def sam(params: list[jax.Array], cotangent: jax.Array) -> list[jax.Array]:
         size = trees.as_divisor(jnp.abs(trees.widen(jax.lax.stop_gradient(cotangent))))
-        scaled = dataclasses.replace(settings, loss_scale=size if waits else None)
+        scaled = dataclasses.replace(settings, loss_scale=size if uses_scale else None)
         outcome = step.step(method, at(params), scaled, inputs, Wanted())
         grads = trees.scale(cotangent, trees.conj(outcome.grads))
         grads = jax.tree.leaves(leaves.merge(outcome.plain.scales, grads))

@@ -79,8 +79,10 @@ def ascend(
         takes_pass = grads or (wanted.value and not method.from_history)
         plain = whole.evaluate(params, aux=wanted.value, grads=grads) if takes_pass else Pass()
     sample = stride.sample(whole, method.stride) if method.stride else whole
-    ascent = _Ascent(method, whole, sample, params, inputs)
-    return ascent.along_history(plain, wanted) if method.from_history else ascent.take(plain)
+    bound = _BoundMethod(method, whole, sample, params, inputs)
+    return (
+        bound.along_history(plain, wanted) if method.from_history else bound.along_gradient(plain)
+    )
 
 
 class _Perturbed(NamedTuple):
@@ -90,14 +92,16 @@ class _Perturbed(NamedTuple):
     length: Any  # Euclidean, if the step measures the ascent.
 
 
-class _Ascent(NamedTuple):
+class _BoundMethod(NamedTuple):
+    """A method, with the batch or group and the parameters of one step."""
+
     method: Method
     whole: Objective
     sample: Objective  # The examples that the ascent is taken on: all, or a stride's.
     params: PyTree
     inputs: Inputs
 
-    def take(self, plain: Pass) -> Outcome:
+    def along_gradient(self, plain: Pass) -> Outcome:
         """The ascent along this batch's gradient, and the descent from there."""
         method, whole, sample, params, (rho, memory, _, measures) = self
         first = sample.evaluate(params) if method.stride else plain

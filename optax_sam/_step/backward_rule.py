@@ -8,6 +8,7 @@ the cotangent runs in the forward pass and gives the value, so that nothing is c
 `substitute` is for a step that changes state. It refuses every other derivative.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +30,8 @@ class _Open(NamedTuple):
 
     def run(self, captured: Arrays, operands: Arrays, **changes: Any) -> Arrays:
         constants = self.program.constants | {a: captured[i] for a, i in self.places.items()}
-        return jaxprs.evaluate(self.program._replace(constants=constants, **changes), operands)
+        program = self.program._replace(constants=constants, **changes)
+        return compiled.run(functools.partial(jaxprs.evaluate, program), operands)
 
 
 def _open(programs: Sequence[Program]) -> tuple[list[_Open], Arrays]:

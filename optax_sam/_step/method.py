@@ -105,7 +105,7 @@ class Method:
 
     @property
     def combines(self) -> bool:
-        """Whether the gradient before the ascent is part of the descent."""
+        """Whether the gradient before the ascent enters the descent."""
         return self.combination is not _SECOND_GRADIENT
 
     def measures(self, step: jax.Array) -> tuple[Any, int]:

@@ -107,7 +107,7 @@ def sam_value_and_grad(
         rho: The radius, which may be traced.
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
         batch_argnums: The positions of the arguments that hold the batch. `None` is the first
-            that has an array with an axis; no other may then look like part of the batch.
+            that has an array with an axis; no other may then look as if it held examples.
         aux_reduce: How aux is put together over groups, microbatches and devices: `"mean"`,
             `"sum"`, `"concat"`, `"state"`, or a tree prefix of them. By default each leaf comes
             out as in a call on the whole batch, or is refused. `"state"` is the same, but averages

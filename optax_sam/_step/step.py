@@ -47,7 +47,7 @@ def value(method: Method, call: Call, settings: Settings) -> tuple[jax.Array, Py
         result = whole.over_groups(forward, Pass("mean", MODES), m, params) if m else forward(whole)
         return result.loss, whole.finish(result.aux)
 
-    return explicit.in_pieces(run, (call,), PartitionSpec) if method.cuts_batch else run(call)
+    return explicit.with_auto_axes(run, (call,), PartitionSpec) if method.cuts_batch else run(call)
 
 
 def returned(outcome: Outcome, grads: PyTree, params: PyTree) -> PyTree:
@@ -63,8 +63,7 @@ def _bind(
     loss = bound.bind(call, settings, mesh, cuts=method.cuts_batch)
     refusals.require_whole_parameters(loss)
     whole = objective.of_batch(loss, method.options["m"], method.options["ascent_stride"])
-    is_mean = getattr(whole, "reduction", "mean") == "mean"
-    if wanted.gradient and mesh.count > 1 and not (is_mean or settings.reduction):
+    if wanted.gradient and mesh.count > 1 and whole.reduction != "mean" and not settings.reduction:
         raise ValueError(
             f"grads were given under axis_name={settings.axis_name!r}, but value_fn is not a mean "
             "over the examples, so SAM cannot tell whether they stand for the devices' sum or "
@@ -82,7 +81,7 @@ def _with_options(
     m, p = method.options["m"], method.options["p"]
     has_branches = inputs.ascends is not True or checks.is_array(inputs.measures)
     compiles = has_branches or m or settings.microbatch_size
-    # As an array, a radius that changes from call to call is no part of the program.
+    # As an array, a radius that changes from call to call compiles nothing anew.
     inputs = inputs._replace(rho=jnp.asarray(inputs.rho)) if compiles else inputs
 
     def run(method: Method, call: Call, inputs: Inputs) -> Outcome:
@@ -97,8 +96,7 @@ def _with_options(
         return Outcome(params, memory, plain, *[other] * 3)  # type: ignore[arg-type]
 
     def on_mesh(method: Method) -> Outcome:
-        lay_out = explicit.with_auto_axes if m else explicit.in_pieces
-        return lay_out(functools.partial(run, method), (call, inputs), out_specs)
+        return explicit.with_auto_axes(functools.partial(run, method), (call, inputs), out_specs)
 
     if not method.cuts_batch:
         return run(method, call, inputs)

@@ -1,5 +1,7 @@
 """Under `axis_name`, a given gradient is the caller's own, whatever its values."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -90,3 +92,79 @@ def test_devices_are_averaged_by_their_example_weights(layout):
         example_weights=weights,
     )
     np.testing.assert_allclose(found, sum(gradient_and_term(kept.T @ kept / len(kept))), rtol=1e-5)
+
+
+def summed_with_a_mean(w, x):
+    return summed(w, x) + mean(w, x)
+
+
+@pytest.mark.parametrize("loss", [summed, lambda w, x: summed(w, x) / 2, summed_with_a_mean])
+def test_a_loss_that_is_no_mean_needs_the_users_word(loss):
+    with pytest.raises(ValueError, match=r'grads=None.*psum with reduction="sum"'):
+        run("unchecked", loss, lambda w, x: jax.lax.pmean(jax.grad(loss)(w, x), "data"))
+
+
+@pytest.mark.parametrize("layout", ["shard_map", "pmap"])
+def test_reduction_says_what_a_summed_loss_s_gradient_stands_for(layout):
+    found = run(layout, summed, lambda w, x: jax.lax.psum(2 * own(w, x), "data"), reduction="sum")
+    np.testing.assert_allclose(found, sum(SUM), rtol=1e-5)
+    # Each device has two examples, so this is the mean.
+    found = run(layout, lambda w, x: summed(w, x) / 2, own, reduction="mean")
+    np.testing.assert_allclose(found, sum(MEAN), rtol=1e-5)
+
+
+def test_a_summed_loss_s_gradients_that_are_known_to_differ_are_not_averaged():
+    with pytest.raises(ValueError, match=r"jax.lax.psum\(grads, 'data'\)"):
+        run("shard_map", summed, own, reduction="sum")
+
+
+def mlp_loss(is_scanned, is_masked):
+    def layer(h, kernel):
+        return jnp.tanh(h @ kernel), None
+
+    def loss(w, x):
+        mask = x > 0
+        if is_scanned:
+            x, _ = jax.lax.scan(layer, x, w)
+        else:
+            x = functools.reduce(lambda h, kernel: layer(h, kernel)[0], w, x)
+        return jnp.sum(mask * x**2) / mask.sum() if is_masked else jnp.mean(x**2)
+
+    return loss
+
+
+def local_grad(loss):
+    return lambda w, x: jax.grad(loss)(jax.lax.pcast(w, "data", to="varying"), x)
+
+
+def grad_of_pmean(loss):
+    return jax.grad(lambda w, x: jax.lax.pmean(loss(w, x), "data"))
+
+
+# The manual's rows: the options, how the gradient is taken, and the ratios unrolled and scanned.
+COSTS = {
+    "one device": ({}, jax.grad, (1.0, 1.0)),
+    "devices": ({"axis_name": "data"}, local_grad, (1.0, 1.0)),
+    "pmean": ({"axis_name": "data"}, grad_of_pmean, (1.3, 1.5)),
+    "token mean": ({"axis_name": "data"}, local_grad, (1.3, 1.3)),
+    "stride": ({"ascent_stride": 4}, jax.grad, (1.8, 1.8)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_scanned", [False, True])
+@pytest.mark.parametrize("row", COSTS)
+def test_the_cost_of_passing_a_gradient(row, is_scanned, on_cpu):
+    (options, grad, stated), loss = COSTS[row], mlp_loss(is_scanned, row == "token mean")
+    tx, w, x = optax_sam.sam(**options), jnp.ones((4, 128, 128)), jnp.ones((256, 128))
+
+    def operations(gradient):
+        def step(w, x):
+            return tx.update(gradient(w, x), tx.init(w), w, value_fn=loss, batch=x)[0]
+
+        step = layouts.shard_map(step) if "axis_name" in options else jax.jit(step)
+        return step.lower(w, x).compile().cost_analysis()["flops"]
+
+    ratio = operations(grad(loss)) / operations(lambda w, x: None)
+    print(f"{row}, {'scanned' if is_scanned else 'unrolled'}: {ratio:.2f}")
+    assert ratio <= stated[is_scanned] + 0.05

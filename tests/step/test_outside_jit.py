@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from helpers import long_tail
 
 import optax_sam
 
@@ -105,14 +106,18 @@ def of_model(x):
     return grad(model, x)["kernel"][...]
 
 
-@pytest.mark.parametrize(
+@long_tail.parametrize(
     "call",
     [
         updating(optax_sam.sam(microbatch_size=2)),
         updating(optax_sam.sam("auto", ascent_stride=2)),
         of_model,
+        lambda x: optax_sam.per_example_grad_norms(layered)(W * x[0], X),
+        lambda x: jax.grad(optax_sam.sam_loss(layered, microbatch_size=2))(W, x),
+        lambda x: optax_sam.privacy.clipped_grad(layered, l2_clip_norm=np.inf)(W * x[0], X),
     ],
-    ids=["microbatches", "branches", "NNX"],
+    quick=[0, 3],
+    ids=["microbatches", "branches", "NNX", "per example", "as a loss", "private"],
 )
 def test_a_loop_compiles_once_while_only_arrays_change(call, caplog):
     results = []

@@ -35,7 +35,7 @@ def test_the_loss_is_called_twice_and_at_most_eight_frames_deep(call):
 
     jax.eval_shape(lambda: call(loss_fn))
     assert len(stacks) == 2
-    assert all("two_passes" in names and len(names) <= 10 for names in stacks), stacks
+    assert all("two_passes" in names and len(names) <= 8 for names in stacks), stacks
     assert len(inspect.getsourcelines(formula.two_passes)[0]) <= 30
 
 
