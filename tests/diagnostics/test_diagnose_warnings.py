@@ -159,6 +159,7 @@ class Transformer(nn.Module):
         return nn.Dense(N)(nn.LayerNorm()(x))
 
 
+@pytest.mark.slow
 def test_causal_transformer_with_dropout_and_padding():
     def loss_fn(params, tokens, key):
         logits = Transformer().apply(params, tokens, rngs={"dropout": key})
@@ -175,6 +176,7 @@ class CNN(nn.Module):
         return nn.Dense(N)(nn.LayerNorm()(x.mean((1, 2))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train", [False, True])
 def test_batch_norm_mixes_examples_in_training_only(train):
     def loss_fn(params, stats, x, train):

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from helpers import long_tail
 from helpers import loop_oracle as oracle
 from helpers.loop_oracle import loss_fn
 
@@ -40,6 +41,7 @@ def test_the_reduction_and_the_options_decide_too():
     assert reasons(*args, reduce="sum", factored=False, **options)[1] == "factored=False"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what", [{"m": 4}, {"fn": lambda g: jnp.linalg.norm(g["w"])}])
 def test_types_give_the_same_report_as_arrays(what):
     types = jax.eval_shape(lambda: (PARAMS, BATCH))
@@ -62,7 +64,9 @@ def test_fn_gets_an_nnx_models_variables():
     assert reasons(lambda m, x: jnp.tanh(m(x)).sum(), model, BATCH["x"], fn=fn)[1] == "rank 1"
 
 
-@pytest.mark.parametrize(("make", "entries"), [(optax_sam.minsr, 1), (optax_sam.gauss_newton, 3)])
+@long_tail.parametrize(
+    ("make", "entries"), [(optax_sam.minsr, 1), (optax_sam.gauss_newton, 3)], quick=[0]
+)
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
 def test_it_explains_the_rows_of_a_jacobian(make, entries, dtype):
     def model(params, x):

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from helpers import long_tail
 from numpy.testing import assert_allclose
 
 import optax_sam
@@ -47,7 +48,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize(
+@long_tail.parametrize(
     ("options", "oracle"),
     [
         ({"rho": 0.3}, {}),
@@ -57,6 +58,7 @@ def slow(*values):
         slow({"rho": 0.3, "mask": {"a": False, "b": True}}, {"chosen": np.array([0, 1, 1])}),
         slow({"method": optax_sam.usam(0.3)}, {"unit": lambda g: g}),
     ],
+    quick=[0],
     ids=["plain", "groups and stride", "m=1", "cube", "mask", "method"],
 )
 def test_every_figure(options, oracle):
@@ -94,7 +96,7 @@ def test_the_default_radii_span_all_verdicts_at_any_scale(w, rho, verdict):
     assert_allclose(report.rho, 30 if verdict == "works" else rho, rtol=1e-3)
 
 
-@pytest.mark.parametrize(
+@long_tail.parametrize(
     ("fn", "rho", "words"),
     [
         (lambda w: -jnp.log(2 - w), 1.5, "harm: the loss or its gradient is not finite"),
@@ -102,6 +104,7 @@ def test_the_default_radii_span_all_verdicts_at_any_scale(w, rho, verdict):
         (jnp.sin, 2 * np.pi, "harm: already rho=1 "),
         (lambda w: 0 * w, 0.05, "nothing: the gradient is zero"),
     ],
+    quick=[1],
 )
 def test_awkward_losses(fn, rho, words):
     report = probe(fn, 1.0, rho=rho)
@@ -110,6 +113,7 @@ def test_awkward_losses(fn, rho, words):
     plot.probe(report, show="rise").figure.canvas.draw()
 
 
+@pytest.mark.slow
 def test_an_nnx_model_is_left_unchanged_and_both_passes_share_its_dropout():
     dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
     model = nnx.Sequential(
@@ -126,6 +130,7 @@ def test_an_nnx_model_is_left_unchanged_and_both_passes_share_its_dropout():
     assert dropout.rngs.count[...] == 0
 
 
+@pytest.mark.slow
 def test_the_picture_holds_the_figures():
     report = probe(lambda p: sum(map(bowl, p)), [float(i) for i in range(12)], rho=2.0)
     change, rise, angle, shares = plot.probe(report).figure.axes

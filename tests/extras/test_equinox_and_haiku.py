@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import device_layouts
+from helpers import device_layouts, long_tail
 from helpers.compare import assert_leaves_close
 
 import optax_sam
@@ -29,17 +29,19 @@ def haiku_problem():
 
 def equinox_problem(mode):
     def loss_fn(model, x, state):
-        y, state = jax.vmap(model, (0, None), (0, None), axis_name="batch")(x, state)
+        kernel, norm = model  # Without weights before it, a statistic is the whole batch's.
+        y, state = jax.vmap(norm, (0, None), (0, None), axis_name="batch")(x @ kernel, state)
         return jnp.mean(jnp.sin(y)), state
 
-    return loss_fn, *eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "batch", mode=mode)
+    norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "batch", mode=mode)
+    return loss_fn, (jnp.tri(3), norm), state
 
 
 def whole_numbers(state):
     return [(x.dtype, x.item()) for x in jax.tree.leaves(state) if x.dtype != np.float32]
 
 
-@pytest.mark.parametrize(
+@long_tail.parametrize(
     ("problem", "options"),
     [
         (haiku_problem, {"m": 4, "microbatch_size": 2}),
@@ -47,6 +49,7 @@ def whole_numbers(state):
         (lambda: equinox_problem("batch"), {"m": 2}),
         (lambda: equinox_problem("ema"), {"microbatch_size": 2}),
     ],
+    quick=[2],
     ids=["haiku", "haiku_mean", "equinox_counter", "equinox_flag"],
 )
 def test_counters_advance_once_and_statistics_are_averaged(problem, options):
@@ -116,6 +119,7 @@ def test_a_python_float_in_a_model_is_a_setting():
     assert_leaves_close(norms, 10 * np.linalg.norm(X, axis=1))
 
 
+@pytest.mark.slow
 def test_filtered_parameters():
     model = eqx.nn.MLP(3, 1, 4, 1, jnp.tanh, key=jax.random.key(0))
     params, static = eqx.partition(model, eqx.is_array)

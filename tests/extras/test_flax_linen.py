@@ -8,6 +8,7 @@ import optax
 import pytest
 from flax.training import train_state
 from helpers import device_layouts as layouts
+from helpers import long_tail
 from helpers import loop_oracle as oracle
 from helpers.compare import assert_leaves_close
 from helpers.loop_oracle import RHO
@@ -67,7 +68,7 @@ def stock_step(state, key):
     return state.apply_gradients(grads=grads, stats=stats)
 
 
-@pytest.mark.parametrize("ours", [True, False])
+@long_tail.parametrize("ours", [True, False], quick=[1])
 def test_one_mask_and_one_update_of_statistics_and_counts_a_step(variables, ours):
     params, stats = variables["params"], variables["batch_stats"]
     base = optax.sgd(optax.constant_schedule(RATE))
@@ -84,6 +85,7 @@ def test_one_mask_and_one_update_of_statistics_and_counts_a_step(variables, ours
     assert state.step == optax.tree.get(state.opt_state, "count") == 3
 
 
+@pytest.mark.slow
 def test_batchnorm_sees_each_group_and_its_statistics_are_averaged(variables):
     options = {"m": 4, "axis_name": "data"}
     params, stats = variables["params"], variables["batch_stats"]
@@ -100,6 +102,7 @@ def test_batchnorm_sees_each_group_and_its_statistics_are_averaged(variables):
     assert_leaves_close(actual, oracle.average(pieces, np.ones(4)), 1e-4)
 
 
+@pytest.mark.slow
 def test_our_state_takes_groups_and_no_gradient():
     params, batch = oracle.make_problem(10)
     tx = optax.chain(optax_sam.sam(RHO, m=5), optax.sgd(1.0))

@@ -7,6 +7,7 @@ import optax
 import pytest
 from flax import nnx
 from helpers import device_layouts as layouts
+from helpers import long_tail
 from helpers import loop_oracle as oracle
 from helpers.compare import assert_leaves_close
 from helpers.loop_oracle import CLIP, PER_EXAMPLE, RHO, weights_of
@@ -95,7 +96,7 @@ def with_jax_jit(step):
     return lambda *args: nnx.update(args[:2], pure(*nnx.split(args[:2]), args[2]))
 
 
-@pytest.mark.parametrize("jit", [nnx.jit, with_jax_jit])
+@long_tail.parametrize("jit", [nnx.jit, with_jax_jit], quick=[0])
 @pytest.mark.parametrize("way", [as_a_function, in_a_chain])
 def test_one_mask_and_one_update_of_statistics_and_counts_a_step(way, jit):
     base = optax.sgd(optax.constant_schedule(RATE))
@@ -120,6 +121,7 @@ def test_groups_get_their_own_masks_as_a_function():
     assert model.stream.count[...] == 1
 
 
+@pytest.mark.slow
 def test_groups_get_their_own_masks_in_a_chain():
     model, reference = Network(), Network()
     optimizer = nnx.Optimizer(model, optax_sam.sam(RHO, m=4), wrt=nnx.Param)
@@ -136,6 +138,7 @@ def test_groups_get_their_own_masks_in_a_chain():
     assert model.stream.count[...] == 1
 
 
+@pytest.mark.slow
 def test_devices_share_one_state():
     model = Network()
     fn = optax_sam.nnx.sam_grad(loss_fn, RHO, m=4, axis_name="data")
@@ -146,6 +149,7 @@ def test_devices_share_one_state():
     assert model.stream.count[...] == 1
 
 
+@pytest.mark.slow
 def test_groups_on_an_explicit_mesh():
     mesh = layouts.make_mesh(jax.sharding.AxisType.Explicit, data=2)
     with jax.set_mesh(mesh):
@@ -154,6 +158,7 @@ def test_groups_on_an_explicit_mesh():
     assert_leaves_close((values(grads), statistics(model)), by_groups(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nested", [False, True])
 def test_rngs_among_the_arguments_advance_once(nested):
     def with_rngs(model, batch, extra):
@@ -168,6 +173,7 @@ def test_rngs_among_the_arguments_advance_once(nested):
     assert (rngs.dropout.count[...], model.stream.count[...]) == (2, 0)
 
 
+@pytest.mark.slow
 def test_a_stream_shared_by_the_model_and_an_argument_stays_shared():
     def twice(model, batch, stream):
         return loss_fn(model, batch) * loss_fn(model, batch, stream)
@@ -202,6 +208,7 @@ def test_wrt_perturbs_and_trains_only_the_chosen_variables():
     )
 
 
+@pytest.mark.slow
 def test_token_weights_microbatches_and_aux():
     def with_aux(model, batch):
         return plain_loss(model, batch), {"y": batch["y"], "count": jnp.sum(batch["weight"] > 0)}
@@ -220,7 +227,7 @@ def test_token_weights_microbatches_and_aux():
         nnx.jit(optax_sam.nnx.sam_grad(with_aux, aux_reduce=["sum"], **options))(Plain(), batch)
 
 
-@pytest.mark.parametrize("m", [None, 4])
+@long_tail.parametrize("m", [None, 4], quick=[0])
 def test_a_batch_of_padding_leaves_the_statistics_alone(m):
     model, padding = Network(), oracle.reweigh(BATCH, np.zeros(8), nan_rows=range(8))
     before = statistics(model)
@@ -295,6 +302,7 @@ def test_state_without_a_chain_advances_the_model_once():
         fn(method.init(nnx.state(model)), model, BATCH)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"ascent_stride": 2}], ids=str)
 def test_an_optimizer_with_the_automatic_radius_knows_the_loss(options):
     model = Plain()

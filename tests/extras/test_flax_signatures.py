@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from helpers import long_tail
 from helpers.compare import assert_close, flat
 
 import optax_sam
@@ -39,7 +40,7 @@ SIGNATURES = {
 }
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
+@long_tail.parametrize("name", SIGNATURES, quick=[0])
 @pytest.mark.parametrize("m", [None, 2])
 def test_function_and_chain_find_the_batch(name, m):
     loss_fn, args, where = SIGNATURES[name]
@@ -75,9 +76,10 @@ def test_statistics_with_as_many_channels_as_examples_are_not_per_example():
     grad = optax_sam.sam_grad(loss_fn, m=2, has_aux=True, aux_reduce=("concat", "mean"))
     np.testing.assert_array_equal(jax.jit(grad)(*args)[1][1], np.arange(4))
     with pytest.raises(ValueError, match="would stack copies"):
-        optax_sam.sam_grad(loss_fn, m=4, has_aux=True, aux_reduce="concat")(*args)
+        optax_sam.sam_grad(loss_fn, m=2, has_aux=True, aux_reduce="concat")(*args)
 
 
+@pytest.mark.slow
 def test_measurements_drop_aux():
     def loss_fn(w, x):
         return jnp.mean((x @ w) ** 2) / 2, x

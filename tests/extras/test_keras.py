@@ -140,6 +140,7 @@ def test_the_models_policy_turns_loss_scaling_on():
     assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
 
 
+@pytest.mark.slow
 def test_the_automatic_radius_follows_the_chains_and_resumes(tmp_path):
     path, rho = tmp_path / "{epoch}.keras", optax_sam.auto_rho(0.5)
     model = SharpnessAwareMinimization(linear(), rho)
@@ -162,6 +163,7 @@ def test_the_automatic_radius_follows_the_chains_and_resumes(tmp_path):
     np.testing.assert_array_equal(flat(resumed.get_weights()), flat(model.get_weights()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rho",
     ["validation", pytest.param(optax_sam.auto_rho(0.5, validation=True), marks=pytest.mark.slow)],

@@ -263,8 +263,6 @@ plain_fit = functools.cache(lambda name: observe(name, lambda model: model))
 OPTIONS = {"whole": {}, "stride": {"ascent_stride": 2}, "microbatches": {"microbatch_size": 3}}
 QUICK = {
     ("dropout_and_batch_norm", "stride"),
-    ("own_methods", "whole"),
-    ("masked_tokens", "microbatches"),
 }
 CASES = [
     pytest.param(name, way, marks=() if (name, way) in QUICK else pytest.mark.slow)

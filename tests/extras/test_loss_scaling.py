@@ -72,6 +72,7 @@ def in_float32():
     return on_two_devices(step)(variables()["params"])
 
 
+@pytest.mark.slow
 def test_a_fixed_radius():
     @on_two_devices
     def step(shared, images, labels):

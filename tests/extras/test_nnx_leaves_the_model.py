@@ -123,7 +123,7 @@ def check(model, actual_fn, expected_fn):
 
 EFFECTS = [rewrites_kernels, sets_a_mode, draws, edits_attributes, sows, counts]
 WAYS = [function, chain, as_a_loss, stateful_loss]
-QUICK = [(chain, rewrites_kernels), (function, sets_a_mode), (stateful_loss, edits_attributes)]
+QUICK = [(chain, rewrites_kernels), (stateful_loss, edits_attributes)]
 CASES = [
     pytest.param(way, effect, marks=() if (way, effect) in QUICK else slow)
     for way in WAYS
@@ -137,6 +137,7 @@ def test_the_gradient_is_sams_and_the_model_has_had_one_plain_pass(way, effect):
     check(model, nnx.jit(way(loss_fn, model, RHO)), nnx.jit(by_hand(loss_fn, RHO)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "effect", "options"),
     [

@@ -12,6 +12,7 @@ import jax_privacy
 import numpy as np
 import optax
 import pytest
+from helpers import long_tail
 from helpers.device_layouts import make_mesh
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
@@ -73,7 +74,7 @@ def test_the_signature_is_theirs():
 EVERYTHING = {"has_aux": True, "return_values": True, "return_grad_norms": True}
 
 
-@pytest.mark.parametrize(
+@long_tail.parametrize(
     ("fun", "args", "options"),
     [
         (with_aux, (PARAMS, X), {**EVERYTHING, "rescale_to_unit_norm": True, "normalize_by": 7}),
@@ -104,6 +105,7 @@ EVERYTHING = {"has_aux": True, "return_values": True, "return_grad_norms": True}
             {"argnums": (2, 1), "batch_argnums": (0, 3)},
         ),
     ],
+    quick=[1],
 )
 def test_results_are_theirs(fun, args, options):
     assert_equal(*both(fun, *args, options=options, is_padding_example=PADDING))
@@ -142,6 +144,7 @@ def test_one_example_moves_a_bfloat16_sum_by_at_most_the_sensitivity():
     np.testing.assert_allclose(moves, grad_fn.sensitivity(), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_an_execution_plan_trains_as_it_does_on_theirs():
     config = BandMFExecutionPlanConfig(
         iterations=4,
@@ -185,6 +188,7 @@ def test_a_traced_clip_norm_and_a_norm_whose_square_overflows():
     np.testing.assert_allclose([total(2.0), total(0.0)], [[0.6, 1.3], [0.6, 1.8]], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_dense_layers_are_not_multiplied_out(on_cpu):
     w = {"a": jnp.ones((512, 512)), "b": jnp.ones(512), "c": jnp.ones(512)}
     grad_fn = privacy.clipped_grad(loss_fn, l2_clip_norm=1.0, microbatch_size=64)

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from helpers import long_tail
 from helpers.compare import assert_close, flat
 from helpers.device_layouts import make_mesh
 from helpers.named_methods import METHODS, make
@@ -32,6 +33,10 @@ FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures" / "states"
 
 
 every_method = pytest.mark.parametrize("name", METHODS)
+# These tests share each method's compiled step. The quick methods have one of each kind of state.
+every_trainer = long_tail.parametrize(
+    "name", METHODS, quick=["sam", "gsam", "vasso", "momentum_sam", "look_sam"]
+)
 
 
 @functools.cache
@@ -73,7 +78,7 @@ def test_dtypes_and_state_never_change(name, dtype, x64, strict):
     assert jax.eval_shape(update, state) == (jax.eval_shape(lambda: params), state)
 
 
-@every_method
+@every_trainer
 def test_one_trace_and_distinct_field_names(name):
     _, state = trained(name, 4)
     assert trainer(name)[1]._cache_size() == 1
@@ -88,7 +93,7 @@ def test_one_trace_and_distinct_field_names(name):
     assert [field for field in taken if optax.tree.get_all_with_path(state, field)] == []
 
 
-@every_method
+@long_tail.parametrize("name", METHODS, quick=["look_sam"])
 def test_zero_and_parallel_gradients(name):
     tx = make(name)
     update = jax.jit(lambda state, w: tx.update(w, state, w, value_fn=lambda w: w @ w / 2))
@@ -101,7 +106,7 @@ def test_zero_and_parallel_gradients(name):
             assert (grads[0] > 0) if w.any() else (grads[0] == 0)
 
 
-@every_method
+@every_trainer
 @pytest.mark.parametrize("steps_before", [0, 1, 3])
 def test_nan_reaches_the_output_and_spares_the_state(name, steps_before):
     params, state = trained(name, steps_before)
@@ -112,7 +117,7 @@ def test_nan_reaches_the_output_and_spares_the_state(name, steps_before):
     chex.assert_trees_all_equal(after[0].sam_memory, state[0].sam_memory)
 
 
-@every_method
+@long_tail.parametrize("name", METHODS, quick=["gsam"])
 def test_injected_neutral_settings_are_sam_or_no_sam(name):
     entry, params, batches = METHODS[name], reference_params(), reference_batches()
     factory = optax.inject_hyperparams(getattr(optax_sam, name), static_args=entry.static)
@@ -124,7 +129,7 @@ def test_injected_neutral_settings_are_sam_or_no_sam(name):
         assert_close(grads, numpy_sam_grad(params, batch, settings["rho"]), 1e-5)
 
 
-@every_method
+@long_tail.parametrize("name", METHODS, quick=["sam"])
 def test_a_masked_leaf_is_a_constant_that_still_gets_its_gradient(name):
     def value_fn(params, batch):
         return classifier_loss(params, batch) + params["extra"] @ params["extra"] * 5e-7
@@ -148,7 +153,7 @@ def test_a_masked_leaf_is_a_constant_that_still_gets_its_gradient(name):
     assert all(np.any(g != 0) for g in grads.values())
 
 
-@every_method
+@long_tail.parametrize("name", METHODS, quick=["look_sam"])
 def test_devices_and_microbatches_equal_one_device(name):
     mesh = make_mesh(data=2)
     tx = optax.chain(make(name, axis_name="data", microbatch_size=2), optax.sgd(0.1))
@@ -163,7 +168,7 @@ def test_devices_and_microbatches_equal_one_device(name):
     assert all(x.sharding.is_fully_replicated for x in jax.tree.leaves(state))
 
 
-@every_method
+@every_trainer
 def test_resuming_is_bit_for_bit(name):
     saved = flax.serialization.to_bytes(trained(name, 2))  # Midway through a period of 3.
     restored = flax.serialization.from_bytes(trained(name, 0), saved)
@@ -171,7 +176,7 @@ def test_resuming_is_bit_for_bit(name):
     chex.assert_trees_all_equal(resumed, trained(name, 6))
 
 
-@pytest.mark.parametrize("name", ["sam", "look_sam", "friendly_sam"])
+@long_tail.parametrize("name", ["sam", "look_sam", "friendly_sam"], quick=["sam"])
 def test_resuming_from_orbax_is_bit_for_bit(name, tmp_path):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "step", trained(name, 2))
@@ -181,7 +186,7 @@ def test_resuming_from_orbax_is_bit_for_bit(name, tmp_path):
     chex.assert_trees_all_equal(train(step, restored, reference_batches()[2:]), trained(name, 6))
 
 
-@every_method
+@every_trainer
 def test_state_saved_by_a_release_still_opens(name):
     """Each file is `flax.serialization.to_bytes(trained(name, 2))`. Never write one again."""
     saved = (FIXTURES / f"{name}.msgpack").read_bytes()
@@ -192,7 +197,9 @@ def test_state_saved_by_a_release_still_opens(name):
     assert_close(resumed, trained(name, 6), 1e-5)
 
 
-@pytest.mark.parametrize("name", ["asam", "fisher_sam", "usam", "gsam", "gnp", "wsam"])
+@long_tail.parametrize(
+    "name", ["asam", "fisher_sam", "usam", "gsam", "gnp", "wsam"], quick=["gsam"]
+)
 def test_stateless_methods_run_as_a_function(name):
     params, batch = reference_params(), reference_batches()[0]
     grads = jax.jit(optax_sam.sam_grad(classifier_loss, method=make(name)))(params, batch)

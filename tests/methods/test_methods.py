@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from helpers import long_tail
 from helpers.compare import assert_close, flat
 from helpers.problems import (
     REFERENCE,
@@ -21,7 +22,9 @@ import optax_sam
 from optax_sam import parts
 
 
-@pytest.mark.parametrize("case", REFERENCE["cases"], ids=lambda case: case["name"])
+@long_tail.parametrize(
+    "case", REFERENCE["cases"], quick=range(0, 35, 5), ids=lambda case: case["name"]
+)
 def test_reference_trajectory(case, x64):
     params, hyper, base = reference_params(), dict(case["hyper"]), dict(case["base"])
     if "p" in hyper:
@@ -65,7 +68,7 @@ def test_steps_that_skip_return_the_plain_gradient(tx, radii, x64):
         assert_close(grads, numpy_sam_grad(reference_params(), batch, rho), 1e-12)
 
 
-@pytest.mark.parametrize(("p", "step_size"), [(2, None), (2, 0.1), (np.inf, 0.2)])
+@long_tail.parametrize(("p", "step_size"), [(2, None), (2, 0.1), (np.inf, 0.2)], quick=[0])
 def test_projected_ascent(p, step_size, x64):
     params, batch = reference_params(), reference_batches()[0]
     vector, unravel = jax.flatten_util.ravel_pytree(params)
@@ -92,7 +95,7 @@ def test_groups_share_a_moving_average_and_average_its_updates(x64):
     assert_close(flat(outputs[1]), expected, 1e-12)
 
 
-@pytest.mark.parametrize(
+@long_tail.parametrize(
     ("tx", "gradients"),
     [
         (optax_sam.momentum_sam(0.3, decay=0.9), 6),
@@ -102,6 +105,7 @@ def test_groups_share_a_moving_average_and_average_its_updates(x64):
         (optax_sam.multi_step_sam(0.1, steps=3), 24),
         (optax_sam.gsam(0.1, alpha=0.5), 12),
     ],
+    quick=[0, 1],
 )
 def test_passes_run_in_six_steps_that_log_their_loss(tx, gradients):
     loss_fn, passes = counting(classifier_loss)
@@ -138,7 +142,8 @@ def test_rho_follows_the_learning_rate():
     np.testing.assert_allclose(rho(jnp.arange(7)), [0.6, 0.6, 0.5, 0.4, 0.3, 0.2, 0.2], rtol=1e-6)
 
 
-def test_a_part_with_a_random_key_keeps_it_through_groups():
+@pytest.mark.slow
+def test_a_block_with_a_random_key_keeps_it_through_groups():
     def update(direction, key, params=None):
         key, draw = jax.random.split(key)
         return optax.tree.random_like(draw, direction), key

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import loop_oracle
+from helpers import long_tail, loop_oracle
 from helpers.compare import assert_close, flat
 from helpers.problems import (
     classifier_loss,
@@ -39,7 +39,7 @@ BASES = {
 }
 
 
-@pytest.mark.parametrize("name", BASES)
+@long_tail.parametrize("name", BASES, quick=["adamw", "multi_steps"])
 def test_the_next_transformation_receives_sams_gradient(name, x64):
     base = optax.with_extra_args_support(BASES[name]())
     tx = optax.chain(sam(0.3), base)
@@ -99,7 +99,9 @@ def test_value_fn_gets_only_the_extras_that_it_names():
     assert tx.update(None, tx.init(w), w, value_fn=bound)[0] == 3.5
 
 
-@pytest.mark.parametrize("static", [{}, {"m": 4}, {"mask": lambda p: dict.fromkeys(p, True)}])
+@long_tail.parametrize(
+    "static", [{}, {"m": 4}, {"mask": lambda p: dict.fromkeys(p, True)}], quick=[0]
+)
 def test_inject_hyperparams_changes_rho_between_steps(static, x64):
     tx = optax.inject_hyperparams(sam, static_args=tuple(static))(rho=0.1, **static)
     params, batch = reference_params(), jax.tree.map(lambda x: x[:4], reference_batches()[0])
@@ -146,6 +148,7 @@ def scaled_update(loss_scale, rho=0.3):
     return optax.tree.sub(params, moved), state
 
 
+@pytest.mark.slow
 def test_loss_scaling_in_float16():
     expected = numpy_sam_grad(reference_params(), reference_batches()[0], 0.3)
     for loss_scale in (1.0, 2.0**15):
@@ -165,7 +168,7 @@ def test_overflow_in_the_second_pass_alone_is_seen():
 
 
 @pytest.mark.filterwarnings("ignore:params.* is bfloat16")
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@long_tail.parametrize("dtype", [jnp.float32, jnp.bfloat16], quick=[0])
 def test_donated_steps_trace_once(dtype):
     if dtype == jnp.bfloat16 and not jax.config.read("jax_disable_most_optimizations"):
         pytest.skip("On some CPUs, LLVM aborts on these tiny bfloat16 matrices.")
@@ -196,9 +199,10 @@ def scanned_with_dropout(params, batch):
     return jax.jit(loop_oracle.loss_fn)(params, {**batch, "x": x})
 
 
-@pytest.mark.parametrize(
+@long_tail.parametrize(
     ("method", "loss_fn"),
     [(sam(), scanned_with_dropout), (sam("auto"), loop_oracle.loss_fn)],
+    quick=[0],
 )
 def test_passing_the_plain_gradient_takes_no_other_pass(method, loss_fn):
     params, batch = loop_oracle.make_problem(16, (64, 64, 64))
@@ -216,6 +220,7 @@ def test_passing_the_plain_gradient_takes_no_other_pass(method, loss_fn):
     assert memory <= least_memory + 4 * flat(params).size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "other_loss",
     [
@@ -236,6 +241,7 @@ def test_a_gradient_that_is_computed_almost_alike_is_kept(other_loss):
     assert_close(*step(params, batch), 1e-5)
 
 
+@pytest.mark.slow
 def test_loops_that_differ_only_inside_are_told_apart():
     def loss(factor, w):
         return jax.lax.scan(lambda x, _: (jnp.sin(factor * x * w), None), 1.0, length=2)[0]
@@ -272,6 +278,7 @@ def test_a_training_step_lowers_for_accelerators(platform, options):
     assert "dot_general" in exported.mlir_module()
 
 
+@pytest.mark.slow
 def test_an_ensemble_trains_under_vmap(x64):
     tx, batch = sam(0.3), reference_batches()[0]
     members = [reference_params(), optax.tree.scale(0.5, reference_params())]

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import long_tail
 from helpers.compare import flat
 
 from optax_sam import eps_hat
@@ -20,7 +21,7 @@ def oracle(g, rho, p):
     return rho * np.conj(np.sign(g)) * np.abs(g) ** (q - 1) / np.sum(np.abs(g) ** q) ** (1 / p)
 
 
-@pytest.mark.parametrize("p", NORMS)
+@long_tail.parametrize("p", NORMS, quick=[0])
 @pytest.mark.parametrize("traced", [False, True])
 def test_one_norm_spans_all_leaves(p, traced, x64, strict):
     tree = {"a": jnp.array(GRADIENT[:2]), "b": jnp.array(GRADIENT[2:]).reshape(2, 2)}
@@ -56,7 +57,7 @@ def test_zero_gradient_gives_zero_and_finite_derivatives(p):
     assert np.isfinite(jacobian).all()
 
 
-@pytest.mark.parametrize("p", [1, 1.5, 2, 3])
+@long_tail.parametrize("p", [1, 1.5, 2, 3], quick=[1])
 @pytest.mark.parametrize("repeats", [1, 4096], ids=["small", "large"])
 def test_extreme_gradients_keep_the_radius(p, repeats):
     fn = jax.jit(lambda g: eps_hat([g, g[:1]], 1.0, p=p))

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from helpers import long_tail
 from helpers.compare import assert_close
 from helpers.named_methods import METHODS, make
 from jax.sharding import PartitionSpec as P
@@ -40,13 +41,14 @@ def test_map_params_finds_a_solver_s_previous_step(solver):
     assert placed_specs(solver(loss_fn, 0.1, momentum=0.9)) == ["y", "z", "x"]
 
 
-@pytest.mark.parametrize(
+@long_tail.parametrize(
     ("tx", "extras"),
     [
         (make("vasso", mask=MASK), {"value_fn": loss_fn}),
         (make("look_sam"), {"value_fn": loss_fn}),
         (optax_sam.gauss_newton(loss_fn, 0.1, momentum=0.9), {"batch": jnp.ones(2)}),
     ],
+    quick=[0],
 )
 def test_a_state_saved_without_its_unused_leaves_goes_on(tx, extras, tmp_path):
     """Format 1 has None for the leaves that a method does not follow."""

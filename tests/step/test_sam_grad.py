@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from helpers import long_tail
 from helpers.compare import assert_close, flat
 from helpers.problems import (
     classifier_loss,
@@ -51,6 +52,7 @@ def test_value_and_aux_are_unperturbed_and_arguments_pass(x64, strict):
     assert_close(grads, optax.tree.scale(2, numpy_sam_grad(params, batch, 0.2)), 1e-13)
 
 
+@pytest.mark.slow
 def test_vmap_over_rho_an_ensemble_and_examples(x64):
     params, batch = reference_params(), reference_batches()[0]
     ensemble = jax.tree.map(lambda x: jnp.stack([x, -0.5 * x]), params)
@@ -74,7 +76,9 @@ def take(tree, index):
     return jax.tree.map(lambda x: x[index], tree)
 
 
-@pytest.mark.parametrize("options", [{}, {"second_order": True}, {"p": 3}, {"m": 2}], ids=str)
+@long_tail.parametrize(
+    "options", [{}, {"second_order": True}, {"p": 3}, {"m": 2}], quick=[1], ids=str
+)
 def test_derivatives_of_the_step_match_finite_differences(options, x64):
     params, batch = reference_params(), reference_batches()[0]
 
@@ -90,7 +94,7 @@ def test_derivatives_of_the_step_match_finite_differences(options, x64):
     np.testing.assert_allclose(outer(point)[1], expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("second_order", [False, True])
+@long_tail.parametrize("second_order", [False, True], quick=[0])
 @pytest.mark.parametrize("p", [1, 2, 3])
 def test_an_exact_minimum_is_finite(second_order, p):
     step = sam_grad(bowl, second_order=second_order, p=p)
@@ -120,7 +124,7 @@ def test_odd_leaves():
     assert (grads["steps"].dtype, grads["empty"].shape, grads["none"]) == (jnp.int8, (0, 3), None)
 
 
-@pytest.mark.parametrize("second_order", [False, True])
+@long_tail.parametrize("second_order", [False, True], quick=[0])
 def test_complex_parameters_act_as_pairs_of_real_ones(second_order, x64):
     def loss_fn(z):
         return jnp.sum(jnp.abs(z**2 - jnp.array([1 + 2j, -1j])) ** 2)
@@ -144,7 +148,7 @@ def test_complex_parameters_act_as_pairs_of_real_ones(second_order, x64):
         assert_close(update(grads), x + 1j * y, 1e-13)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@long_tail.parametrize("dtype", [jnp.bfloat16, jnp.float16], quick=[0])
 def test_low_precision_parameters_round_once_and_warn_once(dtype):
     w = jnp.linspace(0.5, 2, 64).astype(dtype)
     step = sam_grad(lambda w: jnp.sum(w.astype(jnp.float32) ** 2) / 2, 0.05)

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import device_layouts
+from helpers import device_layouts, long_tail
 from helpers.compare import assert_close, assert_leaves_close, flat
 from helpers.problems import (
     classifier_loss,
@@ -79,7 +79,7 @@ def test_the_gradient_is_linear_in_the_cotangent_for_a_method_that_depends_on_sc
     np.testing.assert_allclose(grads, 3 * np.array(factors), rtol=1e-6)
 
 
-@pytest.mark.parametrize(("options", "pieces"), [({}, 1), ({"microbatch_size": 4}, 2)])
+@long_tail.parametrize(("options", "pieces"), [({}, 1), ({"microbatch_size": 4}, 2)], quick=[0])
 def test_it_takes_one_forward_pass_or_two_gradients(options, pieces):
     loss_fn, passes = counting(classifier_loss)
     loss = sam_loss(loss_fn, **options)
@@ -240,6 +240,7 @@ def bare(tree):
     ]
 
 
+@pytest.mark.slow
 def test_an_nnx_model_advances_once_and_keeps_one_mask():
     @nnx.jit
     def results(model, x):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import device_layouts as layouts
+from helpers import long_tail
 from helpers import loop_oracle as oracle
 from helpers.compare import assert_leaves_close
 from helpers.device_layouts import make_mesh
@@ -37,9 +38,10 @@ def with_aux(params, batch):
 AUX = {"has_aux": True, "aux_reduce": {"loss": "mean", "x": "concat"}}
 
 
-@pytest.mark.parametrize(
+@long_tail.parametrize(
     ("n", "options"),
     [(1, {}), (4, {}), (5, {"microbatch_size": 2}), (20, {}), (2, {"m": 5}), (3, {"m": 1})],
+    quick=[1, 2],
     ids=str,
 )
 def test_value_aux_and_gradient(n, options):
@@ -49,7 +51,7 @@ def test_value_aux_and_gradient(n, options):
     assert_leaves_close(jax.jit(fn)(PARAMS, BATCH), ((loss, aux), grads))
 
 
-@pytest.mark.parametrize(
+@long_tail.parametrize(
     ("layout", "n", "options"),
     [
         ("shard_map", 3, {}),
@@ -58,6 +60,7 @@ def test_value_aux_and_gradient(n, options):
         ("vmap", 4, {"m": 5}),
         ("two_axes", 2, {"m": 3}),
     ],
+    quick=[0],
     ids=str,
 )
 def test_layout_and_padding_do_not_matter(layout, n, options):
@@ -77,6 +80,7 @@ def test_layout_and_padding_do_not_matter(layout, n, options):
     assert_leaves_close(results, expected(WEIGHTED, n, options.get("m"), float(rho)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [3, 5])
 def test_explicit_axes(n):
     with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit, data=2)):
@@ -101,6 +105,7 @@ def test_a_step_without_an_ascent_has_the_whole_gradient_and_the_same_rows():
     assert_leaves_close(fn(state, PARAMS, BATCH)[1], expected(BATCH, 4)[1])
 
 
+@pytest.mark.slow
 def test_operations_saved():
     params, batch = oracle.make_problem(256, (128, 128, 128))
 
