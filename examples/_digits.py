@@ -75,13 +75,13 @@ def _optimizer(sam, learning_rate):
 
 @functools.partial(jax.jit, static_argnames="sam")
 def _train_epoch(params, state, batches, learning_rates, sam, validation):
-    news = {} if validation is None else {"validation_loss": loss_fn(params, validation)}
+    latest = None if validation is None else loss_fn(params, validation)
 
     def train_step(carry, inputs):
         (params, state), (batch, learning_rate) = carry, inputs
         grads = None if sam else jax.grad(loss_fn)(params, batch)
         updates, state = _optimizer(sam, learning_rate).update(
-            grads, state, params, value_fn=loss_fn, batch=batch, **news
+            grads, state, params, value_fn=loss_fn, batch=batch, validation_loss=latest
         )
         return (optax.apply_updates(params, updates), state), None
 

@@ -129,6 +129,8 @@ def main():
     tuned = max(adam, key=lambda rate: adam[rate].validation.max(axis=1).mean())
     contenders = {"Adam": adam[USUAL_RATE], "Adam + SAM": with_sam}
     print_comparison(contenders | {f"Adam, best of {len(rates)} rates": adam[tuned]})
+    if is_steered and not quick:
+        assert with_sam.test[:, -1].mean() > adam[USUAL_RATE].test[:, -1].mean(), "SAM is behind."
 
     print("\nSharpness of the training loss after the last epoch, on the first seed:")
     measured = {

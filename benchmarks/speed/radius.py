@@ -1,5 +1,7 @@
 """What the automatic radius adds to a step, and what a stride or a mask takes off it."""
 
+import time
+
 import jax
 import real_models
 from speed import timing
@@ -53,4 +55,26 @@ def operations(models, seconds):
             fn = optax_sam.stateful_value_and_grad(loss_fn, method)
             count = _operations(fn, method.init(params), params, batch)
             cells.append(against(count / plain, goal, digits=2))
+        row(name, *cells)
+
+
+def _seconds_to_compile(method, loss_fn, params, batch):
+    fn, state = optax_sam.stateful_value_and_grad(loss_fn, method), method.init(params)
+    jax.clear_caches()
+    began = time.process_time()
+    jax.jit(fn).lower(state, params, batch, validation_loss=1.0).compile()
+    return time.process_time() - began
+
+
+def compile_time(models, seconds):
+    row = timing.table(
+        "CPU time to trace and compile a steered radius, over a fixed one's",
+        *("Model", "Without a stride", "With a stride of 8"),
+    )
+    for name in models or real_models.MODELS:
+        problem, cells = MODELS[name](), []
+        for stride in (None, 8):
+            methods = (optax_sam.sam(rho, ascent_stride=stride) for rho in (0.05, "validation"))
+            fixed, steered = (_seconds_to_compile(method, *problem) for method in methods)
+            cells.append(against(steered / fixed, 1.5))
         row(name, *cells)

@@ -1,4 +1,4 @@
-"""The radius as a part of a method: fixed, scheduled, or set by how the ascent acts."""
+"""A method's radius: fixed, scheduled, or set by how the ascent acts."""
 
 import dataclasses
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
@@ -13,7 +13,7 @@ from optax_sam._step import response
 from optax_sam._step.options import value_at
 from optax_sam._step.steering import SteeredRho
 
-# It, _HISTORY_SCALE and _MIX_THAT_HALVES were chosen on the design tasks of the study.
+# This, _HISTORY_SCALE and _MIX_THAT_HALVES were chosen by trials on small models.
 DEFAULT_STRENGTH = 0.75
 # A radius that is too large from the start can kill a network that it would suit later.
 _FIRST_RHO_PER_STRENGTH = 0.01
@@ -74,10 +74,10 @@ class RadiusState(NamedTuple):
 
 
 def _allowed_share(agreement: jax.Array) -> jax.Array:
-    """Of the strength. It is small while SAM would drown what noisy gradients have in common.
+    """The share of the strength to use. It is small while successive gradients partly agree.
 
-    A run that has fitted its data has nothing to drown, and a full batch's gradient is longer
-    than the change. In between, the ascent would undo the descent.
+    Their common direction is then short beside their noise, and the ascent would undo the descent
+    along it. With no agreement nothing is left to fit, and with full agreement there is no noise.
     """
     signal = jnp.clip(agreement, 0, 1)
     return 1 / (1 + (signal * (1 - signal) / _MIX_THAT_HALVES) ** 2)
@@ -112,9 +112,8 @@ class AutoRho:
             new = seen.sketch.astype(ratio.dtype)
             cosine = jnp.sum(last * new)
             rate = _AGREEMENT_RATE * (cosine != 0).astype(cosine.dtype)  # Zeros show nothing.
-            is_news = (
-                jnp.isfinite(sum(seen.response[:3]) + cosine) & (target > 0) & jnp.any(new != 0)
-            )
+            is_finite = jnp.isfinite(sum(seen.response[:3]) + cosine)
+            is_news = is_finite & (target > 0) & jnp.any(new != 0)
             moved = agreement + rate * (cosine - agreement), new
             agreement, last = trees.where(is_news, moved, (agreement, last))
         growth = _allowed_share(agreement) / _allowed_share(state.sam_agreement)

@@ -63,6 +63,7 @@ def test_another_derivative_is_refused():
         loss(Model(), X)
 
 
+@pytest.mark.slow
 def test_evaluations_steer_as_a_validation_loss_does():
     def mean_loss(model, x):
         return loss_fn(model, x).total
@@ -112,16 +113,20 @@ def validation_loss_seen(loss_fn, evaluate, **options):
     return optax.tree.get(nnx.as_pure(model.sam_state), "sam_latest_validation")
 
 
+WEIGHTED = {"example_weights": lambda batch: batch[1]}
+SLOW = {"marks": pytest.mark.slow}
+
+
 @pytest.mark.parametrize(
     ("loss_fn", "options", "expected"),
     [
-        (lambda model, batch: squares(model, batch).mean(), {}, SQUARES.mean()),
         (masked_mean(0), {}, SQUARES @ MASK / MASK.sum()),
-        (masked_mean(1), {}, SQUARES @ MASK / MASK.sum()),
-        (masked_mean(1), {"example_weights": lambda batch: batch[1]}, SQUARES @ MASK / MASK.sum()),
-        (lambda model, batch: squares(model, batch) @ batch[1], {}, SQUARES @ MASK / 3),
+        pytest.param(masked_mean(1), {}, SQUARES @ MASK / MASK.sum(), **SLOW),
+        pytest.param(masked_mean(1), WEIGHTED, SQUARES @ MASK / MASK.sum(), **SLOW),
+        pytest.param(lambda *args: squares(*args).mean(), {}, SQUARES.mean(), **SLOW),
+        pytest.param(lambda *args: squares(*args) @ args[1][1], {}, SQUARES @ MASK / 3, **SLOW),
     ],
-    ids=["mean", "masked", "guarded", "weights", "sum"],
+    ids=["masked", "guarded", "weights", "mean", "sum"],
 )
 def test_uneven_and_empty_batches_count_as_one_batch(loss_fn, options, expected):
     def evaluate(loss, model):

@@ -19,7 +19,9 @@ import optax_sam
 FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "states" / "auto_rho.msgpack"
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "look_sam" else pytest.mark.slow) for n in METHODS]
+)
 def test_it_is_the_fixed_method_at_the_radius_shown_and_resumes_bit_for_bit(name):
     params, batch, method = reference_params(), reference_batches()[0], make(name, rho="auto")
 

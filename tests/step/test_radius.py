@@ -19,6 +19,12 @@ PARAMS, BATCH = oracle.make_problem(12)
 W = np.float32([0.6, 0.8])
 
 
+def first_is_quick(name, cases):
+    """Parametrises a test, with every case but the first among the slow tests."""
+    later = [pytest.param(case, marks=pytest.mark.slow) for case in cases[1:]]
+    return pytest.mark.parametrize(name, [cases[0], *later])
+
+
 def hold(tx, loss, params, *batch, steps=50):
     """Each step's radius, and the last gradient, with the parameters held still."""
     extras = {"batch": batch[0]} if batch else {}
@@ -46,7 +52,7 @@ def test_it_settles_in_fifty_steps_at_any_scale(strength, curvature, size):
     np.testing.assert_allclose(rho[-1], strength * size, rtol=0.1)
 
 
-@pytest.mark.parametrize(
+@first_is_quick(
     "options", [{}, {"m": 5}, {"ascent_stride": 4}, {"mask": {"w": True, "b": False, "v": False}}]
 )
 def test_the_gradient_changes_by_the_strength(options):
@@ -91,11 +97,7 @@ def test_it_holds_back_while_the_gradients_partly_agree(signal, share):
     np.testing.assert_allclose(rho[50], 0.5 * share, rtol=0.2)
 
 
-@pytest.mark.parametrize(
-    "tx",
-    [sam("auto"), sam("auto", m=1), sam("auto", ascent_stride=2)],
-    ids=["whole", "m", "stride"],
-)
+@first_is_quick("tx", [sam("auto"), sam("auto", m=1), sam("auto", ascent_stride=2)])
 def test_it_backs_off_from_where_the_loss_is_not_finite(tx):
     def loss(variances, batch):
         return jnp.mean(batch * jnp.sum(jnp.log(variances / 1e-4) ** 2))
@@ -104,7 +106,7 @@ def test_it_backs_off_from_where_the_loss_is_not_finite(tx):
     assert np.isfinite(grads).all() and 1e-7 < rho[-1] < 6e-5
 
 
-@pytest.mark.parametrize("scale", [1e-3, 1e3, 1e6])
+@first_is_quick("scale", [1e6, 1e-3, 1e3])
 def test_the_radius_of_a_bowl_is_in_proportion_to_the_weights(scale):
     rho, _ = hold(sam("auto"), lambda w: w @ w, scale * W, steps=300)
     np.testing.assert_allclose(rho[-1], 0.75 * scale, rtol=0.02)
@@ -126,12 +128,12 @@ def test_a_schedule_is_followed_from_zero():
     ],
     ids=["linear", "dead", "saturating"],
 )
-@pytest.mark.parametrize("make", [sam, functools.partial(optax_sam.momentum_sam, decay=0.9)])
+@first_is_quick("make", [sam, functools.partial(optax_sam.momentum_sam, decay=0.9)])
 def test_it_does_not_run_away(make, loss, most):
     assert hold(make("auto"), loss, W, steps=1000)[0].max() <= most
 
 
-@pytest.mark.parametrize("options", [{}, {"m": 4}, {"ascent_stride": 4}], ids=str)
+@first_is_quick("options", [{}, {"m": 4}, {"ascent_stride": 4}])
 def test_a_step_without_sound_examples_leaves_it_alone(options):
     tx = sam("auto", example_weights=weights_of, **options)
     state = tx.init(PARAMS)
@@ -146,6 +148,7 @@ def test_a_step_without_sound_examples_leaves_it_alone(options):
     assert is_unchanged(update(oracle.reweigh(BATCH, np.zeros(12)))[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "options", "layout"),
     [
@@ -163,6 +166,7 @@ def test_replicas_are_identical_and_equal_one_device(make, options, layout):
     assert_leaves_close(results, run(PARAMS, BATCH), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tx", "gradients"),
     [
