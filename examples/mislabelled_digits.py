@@ -1,11 +1,13 @@
 """Finds wrongly labelled digits, and the training digits behind a model's mistakes.
 
-Some labels are spoiled on purpose here, so that the precision can be measured.
+Some labels are spoiled on purpose here, so that the precision can be measured. The plain loss of
+each digit is the baseline.
 """
 
 import argparse
 
 import _digits
+import jax
 import numpy as np
 from matplotlib.figure import Figure
 from tqdm import tqdm
@@ -40,12 +42,12 @@ def main():
 
     batches = [_digits.select(train, rows) for rows in np.arange(TRAINING).reshape(-1, BATCH_SIZE)]
     fisher = attribution.fisher(_digits.loss_fn, params, batches)
-    ranking = np.argsort(
-        -attribution.self_influence(_digits.loss_fn, params, batches, fisher=fisher)
-    )
+    own = attribution.self_influence(_digits.loss_fn, params, batches, fisher=fisher)
+    losses = jax.vmap(_digits.loss_fn, (None, 0))(params, train)
     print(f"{wrong.sum()} of {TRAINING} labels are wrong.")
     for count in (50, 100, wrong.sum(), 250):
-        print(f"The {count} of most influence on themselves hold {wrong[ranking[:count]].sum()}.")
+        by_own, by_loss = (wrong[np.argsort(-x)[:count]].sum() for x in (own, losses))
+        print(f"The {count} largest self-influences hold {by_own}; the largest losses, {by_loss}.")
 
     predictions = np.asarray(_digits.predict(params, test.images))
     missed = predictions != test.labels

@@ -34,6 +34,7 @@ class NotConvexMinimum(Exception):
 
 
 _CURVES_DOWN = "the loss curves downwards in some direction, as a network's does"
+_NOT_FINITE = "the loss's second derivative is not finite"
 
 
 class Sample(NamedTuple):
@@ -185,27 +186,27 @@ class Hessian:
         """Conjugate gradients: ever better solutions of `H x = row`, and whether all are good."""
 
         def preconditioned(rows: np.ndarray) -> np.ndarray:
-            grads = (
-                precondition(by, unflat(row, self.model.arrays)) for row in rows * self.is_real
-            )
-            return np.vstack(list(map(_as_row, grads))) * self.is_real
+            grads = (unflat(row * self.is_real[0], self.model.arrays) for row in rows)
+            return np.vstack([_as_row(precondition(by, g)) for g in grads]) * self.is_real
 
         dot: Callable[..., np.ndarray] = functools.partial(np.vecdot, keepdims=True)
-        solution, residual, direction = 0 * rows, rows, preconditioned(rows)
+        solution, residual, direction = np.zeros_like(rows), rows.copy(), preconditioned(rows)
         error = dot(residual, direction)
         goal = _CONVERGED * error
         while (is_open := error > goal).any():
             product = self.gradient_and_products(direction, batches)[1]
             curvature = np.where(is_open, dot(direction, product), np.inf)
             if not np.isfinite(product).all():
-                raise NotConvexMinimum("the loss's second derivative is not finite")
+                raise NotConvexMinimum(_NOT_FINITE)
             if not (curvature > 0).all():
                 raise NotConvexMinimum(_CURVES_DOWN)
-            solution = solution + error / curvature * direction
-            residual = residual - error / curvature * product
+            solution += error / curvature * direction
+            residual -= error / curvature * product
+            del product  # Each of these is as large as the model.
             steepest, earlier = preconditioned(residual), np.where(is_open, error, np.inf)
             error = dot(residual, steepest)
             direction = steepest + error / earlier * direction
+            del steepest
             yield solution, False
         yield solution, True
 
@@ -229,11 +230,12 @@ def require_convex(
     few = Sample.of(hessian.model, sample.batches[::stride])
     if not few.is_smooth(direction, curvature):
         raise NotConvexMinimum("the loss has kinks, as a network of ReLUs does")
-    try:
+    try:  # A product is a right side that has a solution, even where the Hessian is singular.
         reachable = hessian.gradient_and_products(_as_row(direction), few.batches)[1]
     except Exception as error:  # A kernel without a second derivative may raise anything.
         said = str(error).partition("\n")[0][:100] or type(error).__name__
         raise NotConvexMinimum(f"JAX cannot take the loss's second derivative ({said})") from error
+    # Conjugate gradients raise an error when they meet a negative curvature.
     for _ in itertools.islice(hessian.solutions(reachable, by, few.batches), 24):
         pass
 
@@ -247,19 +249,19 @@ def _require_minimum(fall: float, height: float) -> None:
         )
 
 
-def require_solvable(hessian: Hessian, sample: Sample, by: Preconditioner, typical: Arrays) -> None:
-    """Tests a Hessian that is too large to form, by solving for a `typical` gradient and for the
-    mean one. The mean may be mere rounding, for which there is no solution, so it gets a little of
-    the other."""
-    row = _as_row(typical)
-    rows = np.vstack([row, hessian.gradient_and_products(np.vstack([row, row]))[0] + row / 100])
-    for solution, is_good in itertools.islice(hessian.solutions(rows, by), 100):
+def try_solving(
+    hessian: Hessian, sample: Sample, by: Preconditioner, typical: Arrays, steps: int
+) -> bool:
+    """Tests the minimum on all the data, by solving for a `typical` gradient and for the mean one.
+    Returns whether both solves converged."""
+    rows = np.vstack([_as_row(typical)] * 2)
+    # The mean may be mere rounding, which has no solution, so it gets a little of the other.
+    rows[1] = hessian.gradient_and_products(rows)[0] + rows[0] / 100
+    for solution, is_good in itertools.islice(hessian.solutions(rows, by), steps):
         _require_minimum(rows[1] @ solution[1] / 2, sample.height)
         if is_good:
-            return
-    raise NotConvexMinimum(
-        "the Hessian is too large to form, and too near to singular to solve with"
-    )
+            return True
+    return False
 
 
 @jax.jit
@@ -284,7 +286,7 @@ def inverse(hessian: Hessian, sample: Sample) -> Preconditioner:
     size = sum(x.size for x in arrays.values())
     (gradient,), matrix = hessian.gradient_and_products(np.eye(size, dtype=hessian.model.dtype))
     if not np.isfinite(matrix).all():
-        raise NotConvexMinimum("the loss's second derivative is not finite")
+        raise NotConvexMinimum(_NOT_FINITE)
     whitening = np.asarray(_whitening(matrix))
     if not np.isfinite(whitening).all():
         # Only now, since a leaf in very small units looks as if it cancelled.

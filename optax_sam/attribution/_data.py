@@ -21,6 +21,10 @@ from optax_sam._loss.batch import count_examples, has_rows
 
 # Padding that takes less time than compiling does, in entries of a batch times parameters.
 _CHEAP_PADDING = 2**34
+_DIFFERED = (
+    "{0} must give the same examples in the same order on every pass, but two passes differed. "
+    "Turn off shuffling and augmentation, or pass list({0})."
+)
 
 
 class WeightedBatch(NamedTuple):
@@ -39,6 +43,15 @@ def take(data: PyTree, rows: Any) -> PyTree:
 def as_bytes(x: Any) -> np.ndarray:
     x = jax.random.key_data(x) if checks.is_key(x) else x
     return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+
+
+def _numbered(data_set: DataSet) -> Iterator[WeightedBatch]:
+    start = checksum = 0
+    for data, weights in data_set:
+        for x in (*filter(checks.is_array, jax.tree.leaves(data)), weights):
+            checksum = zlib.crc32(as_bytes(x).data, checksum)
+        yield WeightedBatch(data, weights, len(weights), start, checksum)
+        start += len(weights)
 
 
 def is_batch_for(trace: Callable[[PyTree], Any], data: PyTree) -> bool:
@@ -65,7 +78,12 @@ def query_batches(queries: Any, like: PyTree, trace: Callable[[PyTree], Any]) ->
         is_one = not are_batches and is_batch_for(trace, queries)
     if is_one:
         count_examples({"queries": queries})
-    batches = [x for x, _ in DataSet([queries] if is_one else list(queries), name="queries")]
+    data_set = DataSet([queries] if is_one else list(queries), name="queries")
+    if not (is_one or isinstance(queries, (list, tuple, Iterator))):  # A loader may shuffle.
+        again = DataSet(queries, name="queries")
+        if [x.checksum for x in _numbered(data_set)] != [x.checksum for x in _numbered(again)]:
+            raise ValueError(_DIFFERED.format("queries"))
+    batches = [batch for batch, _ in data_set]
     if not batches:
         raise ValueError("queries holds no example. Pass a batch of at least one.")
     return batches
@@ -152,7 +170,7 @@ class Passes:
         data_set: The batches.
         losses: Gives the loss of each example of a batch.
         parameters: How many the model has.
-        token_counts: Gives a factor for the weight of each example of a batch, or None.
+        weighed: Gives a batch the weights that its examples have in the loss.
     """
 
     def __init__(
@@ -160,13 +178,13 @@ class Passes:
         data_set: DataSet,
         losses: Callable[[WeightedBatch], np.ndarray],
         parameters: int,
-        token_counts: Callable[[PyTree], Any] = lambda data: None,
+        weighed: Callable[[WeightedBatch], WeightedBatch] = lambda batch: batch,
     ) -> None:
-        self._data_set, self._losses, self._token_counts = data_set, losses, token_counts
+        self._data_set, self._losses, self._weighed = data_set, losses, weighed
         self._checksums, self._shardings, self.size = [], {}, 0
         counts: dict[_Shape, int] = collections.Counter()
         with data_set.progress_bar("Counting"):
-            for batch in self._numbered():
+            for batch in _numbered(self._data_set):
                 counts[shape := _Shape.of(batch)] += 1
                 self._shardings[shape.structure, shape.rows] = [
                     x.sharding if getattr(x, "committed", False) else None
@@ -183,14 +201,6 @@ class Passes:
     def checksum(self) -> int:
         return self._checksums[-1]
 
-    def _numbered(self) -> Iterator[WeightedBatch]:
-        start = checksum = 0
-        for data, weights in self._data_set:
-            for x in (*filter(checks.is_array, jax.tree.leaves(data)), weights):
-                checksum = zlib.crc32(as_bytes(x).data, checksum)
-            yield WeightedBatch(data, weights, len(weights), start, checksum)
-            start += len(weights)
-
     def first(self) -> WeightedBatch:
         return next(self._read())
 
@@ -200,18 +210,10 @@ class Passes:
 
     def _read(self) -> Iterator[WeightedBatch]:
         total = 0.0
-        for batch, checksum in itertools.zip_longest(self._numbered(), self._checksums):
+        for batch, checksum in itertools.zip_longest(_numbered(self._data_set), self._checksums):
             if batch is None or batch.checksum != checksum:
-                raise ValueError(
-                    "batches must give the same examples in the same order on every pass, but two "
-                    "passes differed. Turn off shuffling and augmentation, or pass list(batches)."
-                )
-            batch = self._padded(batch)
-            # One example alone does not show what the loss sums over.
-            rows = len(batch.weights)
-            counts = self._token_counts(batch.data if rows > 1 else take(batch.data, [0, 0]))
-            if counts is not None:
-                batch = batch._replace(weights=batch.weights * np.asarray(counts)[:rows])
+                raise ValueError(_DIFFERED.format("batches"))
+            batch = self._weighed(self._padded(batch))
             total += batch.weights.sum()
             yield batch
         self._data_set.require_weight(total)
@@ -241,13 +243,18 @@ class Passes:
                 return padding
         return None
 
-    def sample(self, count: int, left_out: Iterable[int] = ()) -> Iterator[WeightedBatch]:
-        """A random example from each of `count` equal stretches of the data, so that every source
-        has its share however the data is sorted. Those of weight 0 or `left_out` are dropped."""
+    def sample(
+        self, count: int, left_out: Iterable[int] = (), *, at_random: bool = False
+    ) -> Iterator[WeightedBatch]:
+        """An example from each of `count` equal stretches of the data, so that every source has its
+        share in sorted data: the first, or one `at_random`, which sources that alternate need.
+        Those of weight 0 or `left_out` are dropped."""
         count = min(count, self.size)
         ends = np.arange(count + 1) * self.size // count
         is_chosen = np.zeros(self.size, bool)
-        is_chosen[np.random.default_rng(0).integers(ends[:-1], ends[1:])] = True
+        is_chosen[
+            np.random.default_rng(0).integers(ends[:-1], ends[1:]) if at_random else ends[:-1]
+        ] = True
         is_chosen[list(left_out)] = False
         # Rows wait here, with their weights, until those of one shape fill a batch.
         waiting: dict[Any, tuple[PyTree, np.ndarray]] = {}

@@ -4,6 +4,7 @@ A pickle names this module and `Fisher`, so they cannot move. A new field needs 
 older pickles then get.
 """
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -16,6 +17,7 @@ import numpy as np
 
 from optax_sam._base import checks
 from optax_sam._base.trees import PyTree
+from optax_sam._batching.data_set import DataSet
 from optax_sam.attribution import _curvature, _data, _layout
 from optax_sam.attribution._curvature import RISE, Hessian, NotConvexMinimum, Sample
 from optax_sam.attribution._data import Passes, WeightedBatch
@@ -65,7 +67,7 @@ class Fisher:
     _units: Arrays  # The mean variance in each matrix.
     _scale: float  # Turns a preconditioned inner product into the effect of a unit of weight.
     curvature: str = f"{_COVARIANCE}, since the release that fitted it knew no other"
-    _witnesses: tuple[PyTree, np.ndarray] | None = None  # A batch, and its examples' losses.
+    _witnesses: tuple[PyTree, np.ndarray, np.ndarray] | None = None  # Examples, weights, losses.
     # For a Hessian that is too large to form: the data's checksum and total weight, and the
     # examples and leaves that `Hessian` ignores.
     _solved_on: tuple[int, float, tuple[list[int], list[str]]] | None = None
@@ -208,14 +210,14 @@ def _whitening(
     return gains, mixing.astype(scales.dtype)
 
 
-def _witnesses(sample: Sample) -> tuple[PyTree, np.ndarray]:
-    """Examples whose losses range from the least to the greatest, and those losses."""
+def _witnesses(sample: Sample) -> tuple[PyTree, np.ndarray, np.ndarray]:
+    """Examples whose losses range from the least to the greatest, their weights and the losses."""
     nudged = sample.model.moved(sample.model.arrays, _NUDGE)
     by_batch = [(batch, nudged.losses(batch)[: batch.size]) for batch in sample.batches]
     batch, losses = max(by_batch, key=lambda pair: np.nan_to_num(pair[1], nan=-np.inf).max())
     ranks = np.linspace(0, batch.size - 1, min(_WITNESSES, batch.size)).astype(int)
     rows = np.argsort(losses)[ranks]
-    return _data.take(batch.data, rows), losses[rows]
+    return _data.take(batch.data, rows), batch.weights[rows], losses[rows]
 
 
 def _fit_covariance(
@@ -270,10 +272,17 @@ def fit(
         if damping is not None:
             raise NotConvexMinimum(f"damping={damping} was given")
         _curvature.require_convex(hessian, sample, by, direction, curvature)
-        if size <= 3 * max_side:
+        # A few solving steps may show that forming the Hessian would be in vain.
+        is_formed, is_costly = size <= 3 * max_side, size**2 > max(JOINT**2, 10 * model.parameters)
+        steps = (8 if is_costly else 0) if is_formed else 100
+        is_solved = steps and _curvature.try_solving(hessian, sample, by, typical, steps)
+        if is_formed:
             by, scale, coarse = _curvature.inverse(hessian, sample), 1.0, {}
+        elif not is_solved:
+            raise NotConvexMinimum(
+                "the Hessian is too large to form, and too singular to solve with"
+            )
         else:
-            _curvature.require_solvable(hessian, sample, by, typical)
             used += f". To form it, and not solve with it, pass max_side={-(-size // 3)}"
             solved_on = data.checksum, mean.weight, ignored
     except NotConvexMinimum as reason:
@@ -323,12 +332,16 @@ def require_own_loss(fitted: Fisher | None, model: Model, entries: int | None = 
     """
     if fitted is None or fitted._witnesses is None:
         return
-    data, expected = fitted._witnesses
-    found = np.full(len(expected), np.nan)
+    data, weights, expected = fitted._witnesses
+    found, is_compared = np.full(len(expected), np.nan), np.isfinite(expected)
     if _data.is_batch_for(model.trace, data):
-        batch = WeightedBatch(data, np.ones(len(expected)), len(expected))
+        batch = WeightedBatch(data, np.ones(len(weights)), len(weights))
         found = model.moved(model.arrays, _NUDGE).losses(batch)
-    found, expected = found[np.isfinite(expected)], expected[np.isfinite(expected)]
+        with contextlib.suppress(LookupError):  # The weights may come from a key that is new.
+            ((_, given),) = DataSet([data], model.options.example_weights)
+            now = weights if entries else model.weighed(batch._replace(weights=given)).weights
+            found, is_compared = found * now / weights, is_compared & (now > 0)
+    found, expected = found[is_compared], expected[is_compared]
 
     def agrees(factor: float) -> bool:  # Half precision rounds differently in another batch.
         return bool(np.linalg.norm(factor * found - expected) <= 0.02 * np.linalg.norm(expected))
@@ -336,9 +349,9 @@ def require_own_loss(fitted: Fisher | None, model: Model, entries: int | None = 
     best = found @ expected / (found @ found or 1)
     if not (agrees(np.clip(best, 1, entries or 1)) or (entries and not agrees(best))):
         raise ValueError(
-            "fisher was fitted on another loss: on examples that it kept, that one had a mean of "
-            f"{expected.mean():.3g} and this one has {found.mean():.3g}. Fit it again with this "
-            "loss. To explain another quantity, pass that as measure_fn."
+            "fisher was fitted on another loss, or with other example_weights: on examples that "
+            f"it kept, that had a mean of {expected.mean():.3g} and this has {found.mean():.3g}. "
+            "Fit it again. To explain another quantity, pass that as measure_fn."
         )
 
 

@@ -122,7 +122,9 @@ def _fit_projection(
         select = functools.partial(model.weighted_rows, _selected, selection)
         if data.size <= (count := _SAMPLED_EXAMPLES * max(size, SIZE)):
             by_start = {batch.start: select(batch) for batch in data.read("Sampling")}
-        rows = np.concatenate([*by_start.values()] or [*map(select, data.sample(count))])
+        rows = np.concatenate(
+            [*by_start.values()] or [*map(select, data.sample(count, at_random=True))]
+        )
         np.nan_to_num(rows, copy=False)
         together = rows[:, is_joint] @ mixing.T
         rows *= gains

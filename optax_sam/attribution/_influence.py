@@ -25,6 +25,7 @@ from optax_sam.attribution._model import Arrays, Keywords, Model, warn_not_finit
 from optax_sam.attribution._preconditioner import Preconditioner, precondition, unflat
 
 _QUERY_BYTES = 2**30  # Queries beyond this take another pass over the data.
+_SOLVING_WORK = 2**37  # The most examples squared times parameters, to solve for every example.
 _ENSEMBLE_RISE = 0.12  # The share by which an ensemble's noise raises the loss.
 
 
@@ -234,6 +235,12 @@ def self_influence(
     data = model.data(batches)
     _fisher.require_own_loss(fisher, model)
     fisher = fisher or _fisher.fit(model, data)[0]
+    work = data.size**2 * sum(x.size for x in model.arrays.values())
+    if fisher._solved_on and fisher._solved_on[0] == data.checksum and work <= _SOLVING_WORK:
+        queries = model.queries(list(batches), like=data.first().data)
+        scores = _scores(model, model, data, queries, fisher)
+        # Padding scores 0 for every query but itself, where it may be NaN.
+        return np.where(np.nan_to_num(scores).any(1) | np.isnan(scores).all(1), np.diag(scores), 0)
     _fisher.warn_if_approximate(fisher)
     by = jax.device_put(fisher._preconditioner)
     rows = [model.weighted_rows(_squared_norm, by, batch) for batch in data.read("Scoring")]

@@ -101,8 +101,8 @@ def warn_not_finite(what: str, numbers: Sequence[int], outcome: str) -> None:
 def _as_tree(params: Any, wrt: Any) -> tuple[PyTree, PyTree, Callable[..., Any]]:
     """All of a model's variables, those that are trained, and `apply(fn, variables, *args)`, which
     calls `fn` on the model with these variables and leaves the user's own as it is."""
-    keras = sys.modules.get("keras")  # Whoever holds a Keras model has imported it.
-    if keras is not None and isinstance(params, keras.Layer):
+    keras: Any = sys.modules.get("keras")  # Whoever holds a Keras model has imported it.
+    if isinstance(params, getattr(keras, "Layer", ())):
         if wrt is not None:
             raise TypeError(f"wrt={wrt!r} is for NNX. In Keras, set a layer's trainable=False.")
         if keras.config.backend() != "jax" or not params.trainable_weights:
@@ -178,6 +178,7 @@ class Model:
 
     def _compile(self) -> None:
         self._map = jax.jit(self._traced_map, static_argnums=(0, 1))
+        self._token_counts = jax.jit(self._traced_token_counts, static_argnums=0)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -224,27 +225,32 @@ class Model:
         model._compile()
         return model
 
-    def data(self, batches: Iterable[PyTree]) -> Passes:
-        """The training data, in which an example weighs by its tokens under a token mean."""
-        options = self.options
-
+    def _traced_token_counts(self, skeleton: Any, data: Any, params: Any) -> jax.Array | None:
         def loss_fn(params: Any, data: PyTree) -> Any:
             return self.call(params[0], params[1], data)
 
-        reading: Any = {"keep_batch_dim": options.keep_batch_dim, "reduction": options.reduction}
-        settings = Settings("attribution", loss_fn, **reading)
+        settings = Settings("attribution", loss_fn, keep_batch_dim=self.options.keep_batch_dim)
+        return examples.bind(
+            settings, Call(loss_fn, params, (skeleton.fill(data),), {})
+        ).loss.weights
 
-        @functools.partial(jax.jit, static_argnums=0)
-        def weights(skeleton: Any, arrays: Any, params: Any) -> jax.Array | None:
-            call = Call(loss_fn, params, (skeleton.fill(arrays),), {})
-            return examples.bind(settings, call).loss.weights
+    def weighed(self, batch: WeightedBatch) -> WeightedBatch:
+        """Under a token mean, an example weighs by its tokens, unless the user has said how."""
+        if self.options.example_weights or self.options.reduction:
+            return batch
+        # One example alone does not show what the loss sums over.
+        rows = len(batch.weights)
+        data = batch.data if rows > 1 else _data.take(batch.data, [0, 0])
+        counts = self._token_counts(*compiled.split(data), (self.arrays, self.fixed))
+        return batch._replace(
+            weights=batch.weights * (1 if counts is None else np.asarray(counts)[:rows])
+        )
 
-        def token_counts(data: PyTree) -> jax.Array | None:
-            is_given = options.example_weights is not None
-            return None if is_given else weights(*compiled.split(data), (self.arrays, self.fixed))
-
+    def data(self, batches: Iterable[PyTree]) -> Passes:
+        """The training data, once the function has been checked on it as a loss."""
+        options = self.options
         data_set = DataSet(batches, options.example_weights, options.progress)
-        passes = Passes(data_set, self.losses, self.parameters, token_counts)
+        passes = Passes(data_set, self.losses, self.parameters, self.weighed)
         first, _ = next(iter(data_set))
         if (
             "penalty" in self._check(first)

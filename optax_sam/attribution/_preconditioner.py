@@ -3,6 +3,7 @@
 A pickled `Fisher` names this module, `Basis` and `Preconditioner`, so they cannot move.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,9 @@ import numpy as np
 
 from optax_sam.attribution._layout import Layout
 from optax_sam.attribution._model import Arrays
+
+# Whitening cancels many digits, and by default an accelerator keeps only three.
+_dot = functools.partial(jnp.matmul, precision="highest")
 
 
 class Basis(NamedTuple):
@@ -83,11 +87,11 @@ class Preconditioner(NamedTuple):
     def squared_norm(self, grads: Arrays) -> jax.Array:
         z = coordinates(self.bases, grads)
         alone = sum(jnp.sum((x * self.gains[name]) ** 2) for name, x in z.items())
-        return alone + jnp.sum((self.mixing @ flat(z)[self.joint]) ** 2)
+        return alone + jnp.sum(_dot(self.mixing, flat(z)[self.joint]) ** 2)
 
     def apply(self, grads: Arrays) -> Arrays:
         z = coordinates(self.bases, grads)
-        together = (self.mixing @ flat(z)[self.joint]) @ self.mixing
+        together = _dot(_dot(self.mixing, flat(z)[self.joint]), self.mixing)
         alone = {name: x * self.gains[name] * self.gains[name] for name, x in z.items()}
         y = flat(alone).at[self.joint].set(together)
         return {name: self.bases[name].leaf(x) for name, x in unflat(y, z).items()}

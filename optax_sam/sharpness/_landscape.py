@@ -125,7 +125,7 @@ class _Problem(NamedTuple):
             counts = formula.token_counts(loss, found)
             return None if counts is None else counts / copies
 
-        return explicit.in_pieces(count, (self._call(arrays, (batch,)),), PartitionSpec)
+        return explicit.with_auto_axes(count, (self._call(arrays, (batch,)),), PartitionSpec)
 
     def _call(self, arrays: list[Any], batch: tuple[PyTree, ...]) -> Call:
         loss_fn, params, arguments = self.call.fill(arrays)
@@ -156,7 +156,7 @@ class _Problem(NamedTuple):
 
             return whole.average(of_part)
 
-        return explicit.in_pieces(average, (call, *args), PartitionSpec)
+        return explicit.with_auto_axes(average, (call, *args), PartitionSpec)
 
 
 _evaluate_cached = jax.jit(_Problem.evaluate, static_argnums=(0, 1))

@@ -174,8 +174,9 @@ def test_a_hessian_too_large_to_form_is_solved_with_or_the_user_is_told():
     fisher = attribution.fisher(*problem, max_side=4)
     assert fisher.curvature.startswith(HESSIAN) and fisher.curvature.endswith("max_side=5")
     assert_refits(attribution.influence(*problem, p.queries, fisher=fisher), p.changes)
+    assert_refits(attribution.self_influence(*problem, fisher=fisher)[:, None], p.own[:, None])
     with pytest.warns(RuntimeWarning, match="Fit fisher with max_side=5"):
-        attribution.self_influence(*problem, fisher=fisher)
+        attribution.index(*problem, fisher=fisher)
     with pytest.warns(RuntimeWarning, match="Fit fisher with max_side=5"):
         attribution.influence(p.loss_fn, p.w, p.batches[:1], p.queries, fisher=fisher)
     far = attribution.fisher(p.loss_fn, 0 * p.w, p.batches, max_side=4)

@@ -129,6 +129,9 @@ def errors(params, batch):
         lambda **x: attribution.influence(
             lambda *x: squares(*x) / 2, PARAMS, [TRAIN], QUERIES, **x
         ),
+        lambda **x: attribution.self_influence(
+            squares, PARAMS, [TRAIN], example_weights=lambda batch: 1 + (batch["y"] > 0), **x
+        ),
         lambda **x: attribution.token_influence(
             lambda *x: 100 * errors(*x) ** 2, PARAMS, TRAIN, QUERIES, **x
         ),
@@ -158,7 +161,7 @@ def test_a_penalty_is_refused_beside_a_sum_and_taken_beside_a_mean():
 def test_a_sample_has_its_share_of_sorted_and_of_interleaved_sources():
     numbers = np.arange(1000)
     passes = _data.Passes(DataSet(cut(numbers, 64), progress=False), None, 1)
-    batches = list(passes.sample(100, left_out=range(10)))
+    batches = list(passes.sample(100, left_out=range(10), at_random=True))
     drawn = np.concatenate([batch.data[batch.weights > 0] for batch in batches])
     assert (drawn // 10).tolist() == list(range(1, 100))
     assert 35 < np.sum(drawn % 2) < 65

@@ -209,6 +209,20 @@ def test_padding_and_what_is_not_finite_spoil_no_other_score(plain):
     assert_close(np.delete(scores, [3, 4, 22], axis=0), expected)
 
 
+@pytest.mark.slow
+def test_reduction_is_taken_at_its_word(plain):
+    params, train, queries, _, expected = plain
+
+    def loss_fn(params, batch):
+        return jnp.sum(errors(params, rows(batch, jnp.argsort(batch["y"]))))
+
+    with pytest.raises(ValueError, match="reduction="):
+        attribution.fisher(loss_fn, params, [train])
+    assert_close(
+        attribution.influence(loss_fn, params, [train], queries, reduction="sum"), expected
+    )
+
+
 def test_packed_documents_through_a_custom_derivative(plain):
     params, train, queries, fisher, expected = plain
 
@@ -501,6 +515,7 @@ MISTAKES = {
     "other parameters": lambda train: {"params": {"w": np.ones(4), "b": 0.0}},
     "another mask": lambda train: {"mask": {"w": True, "b": False}},
     "two passes differed": lambda train: {"batches": Shuffled(train)},
+    "queries must give the same examples": lambda train: {"queries": Shuffled(train)},
     "reduction must be None": lambda train: {"reduction": "max"},
     "fisher must be a Fisher": lambda train: {"fisher": True},
     "damping= is not among the options": lambda train: {"damping": 0.1},
