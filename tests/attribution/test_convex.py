@@ -116,7 +116,7 @@ PROBLEMS = {
     "a loss that is convex only near its minimum": lambda: Linear(cauchy, X, Y + OUTLIER),
     "a tiny noise": lambda: Linear(squared, X, X[:, :1] + 1e-3 * NOISE[:, :1]),
 }
-QUICK = ("one outlier", "class weights", "years, and columns in other units")
+QUICK = ("class weights", "years, and columns in other units")
 
 
 @pytest.mark.parametrize("name", [x if x in QUICK else slow(x) for x in list(PROBLEMS)[1:]])

@@ -118,7 +118,8 @@ def assert_predicts(scores, changes, correlation=0.97, factor=1.25):
     assert 1 / factor < np.vdot(scores, changes) / np.vdot(scores, scores) < factor
 
 
-@pytest.mark.parametrize("unit", [1e3, pytest.param(1e-4, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", [1e3, 1e-4])
 def test_scores_are_the_rises_after_leaving_one_out_in_any_unit_of_the_loss(unit):
     _, train, queries = regression(size=500)
     train["weight"] = np.random.default_rng(1).uniform(0.5, 1.5, 500)

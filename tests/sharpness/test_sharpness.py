@@ -79,6 +79,7 @@ def test_top_eigenvalues_of_awkward_hessians(name):
     assert_allclose(top.residuals, residuals, rtol=1e-3, atol=rounding)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "k"), [(1, 1), (17, 1)])
 def test_spaces_about_as_small_as_the_basis(size, k):
     hessian = with_spectrum(size=size, rest=(1, 2))
@@ -87,6 +88,7 @@ def test_spaces_about_as_small_as_the_basis(size, k):
     assert_allclose(top.values, np.linalg.eigvalsh(hessian)[::-1][:k], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_spike_that_a_random_vector_hardly_sees():
     curvatures = np.r_[1.1, np.ones(100_000)]
     measure = jax.jit(functools.partial(sharpness.top_eigenvalues, diagonal, key=KEY))
@@ -118,6 +120,7 @@ def test_half_the_products_of_power_iteration():
     assert_allclose(top.values, [1.0], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_logistic_regression_against_its_dense_hessian(x64):
     rng = np.random.default_rng(0)
     x, w = rng.normal(size=(200, 40)), rng.normal(size=40) / 4
@@ -238,6 +241,7 @@ def relu_network(params, x):
     return jnp.mean((jax.nn.relu(x @ params["in"] + params["bias"]) @ params["out"] - 1) ** 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "measure",
     [
@@ -290,6 +294,7 @@ def test_random_directions_have_the_norms_of_the_filters(filter_axis, others):
     assert_allclose(plane.losses[2, 0], np.sum(kernel + first - second), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("measure", "copies"),
     [

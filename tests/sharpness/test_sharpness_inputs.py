@@ -36,7 +36,10 @@ def loss_fn(w, x):
     return jnp.mean(jnp.logaddexp(x @ w, -x @ w))
 
 
-@pytest.mark.parametrize("name", MEASURES)
+@pytest.mark.parametrize(
+    "name",
+    [x if x == "hessian_trace" else pytest.param(x, marks=pytest.mark.slow) for x in MEASURES],
+)
 def test_uneven_batches_equal_one_jitted_batch(name, capsys):
     measure, options, field = MEASURES[name]
     shapes = []
@@ -97,6 +100,7 @@ def test_reduction_is_taken_at_its_word(reduction, divisor, microbatch_size):
     assert_allclose(top.values, np.linalg.eigvalsh(2 * X.T @ X / divisor)[-1:], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_batches_sharded_over_explicit_axes_count_by_their_tokens():
     def weighted(w, batch):
         return jnp.sum((batch[0] @ w) ** 2 * batch[1]) / batch[1].sum()
@@ -109,6 +113,7 @@ def test_batches_sharded_over_explicit_axes_count_by_their_tokens():
     assert_allclose(top.values, np.linalg.eigvalsh(2 * x.T * tokens @ x / 18)[-1:], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_vmap_over_parameters():
     def top(w):
         return sharpness.top_eigenvalues(lambda w: jnp.sum(w**3), w, key=KEY).values[0]
@@ -116,6 +121,7 @@ def test_vmap_over_parameters():
     assert_allclose(jax.jit(jax.vmap(top))(jnp.stack([W, -W])), [12, 6], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_mixed_tree():
     params = {"half": jnp.ones(2, jnp.bfloat16), "z": jnp.array([3 + 4j]), "n": 3, "none": None}
 
@@ -174,6 +180,7 @@ class Model(nnx.Module):
         return jnp.mean(self.linear(x) ** 2)
 
 
+@pytest.mark.slow
 def test_nnx_model_is_measured_and_left_alone():
     model = Model()
     top = nnx.jit(lambda m: sharpness.top_eigenvalues(Model.__call__, m, X, key=KEY, k=2))(model)

@@ -42,6 +42,7 @@ def test_a_preconditioner_divides_the_hessian():
     assert_allclose(HESSIAN @ vector, found.values[0] * diagonal * vector, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_preconditioner_serves_both_parts_of_a_complex_parameter():
     found = top(
         lambda z: jnp.sum(z.real**2 + 3 * z.imag**2),
@@ -52,6 +53,7 @@ def test_a_preconditioner_serves_both_parts_of_a_complex_parameter():
     assert_allclose(found.values, [3, 1.5, 1, 0.5], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_mask_takes_a_block_and_goes_with_whole_trees():
     options = {"mask": {"a": False, "b": True}, "preconditioner": DIAGONAL}
     found = top(loss_fn, PARAMS, (X, Z), start=PARAMS, **options)
@@ -61,6 +63,7 @@ def test_a_mask_takes_a_block_and_goes_with_whole_trees():
     assert_allclose(again.values, found.values, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_nnx_model_takes_its_own_state_as_preconditioner():
     model = nnx.Linear(4, 1, use_bias=False, rngs=nnx.Rngs(0))
     diagonal = jax.tree.map(lambda x: jnp.full_like(x, 4), nnx.state(model))
@@ -68,6 +71,7 @@ def test_an_nnx_model_takes_its_own_state_as_preconditioner():
     assert_allclose(found.values, largest(HESSIAN[:4, :4]) / 4, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_microbatches_count_by_their_weights_and_are_all_the_loss_sees():
     weights, sizes = np.float32([0, 0, 0, 0, 0, 1, 9, 0, 2, 1, 1, 3]), set()
 
@@ -84,6 +88,7 @@ def test_microbatches_count_by_their_weights_and_are_all_the_loss_sees():
     assert max(sizes) == 5
 
 
+@pytest.mark.slow
 def test_a_warm_start_saves_products():
     curvatures = np.r_[2, 1.7, RNG.uniform(0, 1.5, 3000)].astype(np.float32)
     cold = top(quadratic, 0 * curvatures, curvatures)
@@ -93,6 +98,7 @@ def test_a_warm_start_saves_products():
     assert_allclose(warm.values, [2.02], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rest", [1.0, 1.9])
 @pytest.mark.parametrize("entry", [1.0, 0.0, np.nan])
 def test_a_start_that_has_been_overtaken_or_is_useless_does_not_mislead(rest, entry):
@@ -126,6 +132,7 @@ def test_a_repeated_call_sees_what_a_closure_or_a_fixed_leaf_holds_now():
         assert_allclose(found.values, [scale], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_mask_takes_a_block_for_the_trace_and_the_density():
     options = {"key": jax.random.key(0), "mask": lambda params: {"a": True, "b": False}}
     half = {**PARAMS, "b": PARAMS["b"].astype(jnp.bfloat16)}
