@@ -9,8 +9,7 @@ from typing import Any
 from optax_sam import attribution, parts, sharpness
 from optax_sam._diagnostics import Diagnosis, diagnose
 from optax_sam._diagnostics.explain import Explanation, explain
-from optax_sam._diagnostics.probe_report import Probe
-from optax_sam._diagnostics.probing import probe
+from optax_sam._diagnostics.probing import Probe, probe
 from optax_sam._methods.named import (
     asam,
     fisher_sam,
@@ -40,12 +39,13 @@ from optax_sam._per_example.reductions import (
 )
 from optax_sam._step.as_loss import sam_loss
 from optax_sam._step.ascent import SamInfo
+from optax_sam._step.formula import eps_hat
 from optax_sam._step.options import Options
-from optax_sam._step.pure import eps_hat, sam_grad, sam_value_and_grad, stateful_value_and_grad
+from optax_sam._step.pure import sam_grad, sam_value_and_grad, stateful_value_and_grad
 from optax_sam._step.radius import auto_rho
-from optax_sam._step.sam import sam
 from optax_sam._step.stateful import get_info
 from optax_sam._step.steering import get_steering
+from optax_sam._step.transformation import sam
 
 __version__ = "0.1.0"
 

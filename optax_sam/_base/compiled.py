@@ -105,7 +105,9 @@ def _of_parameter(value: Any) -> Hashable:
         return _of_program(jaxprs.program(value))
     if isinstance(value, (tuple, list)):
         return tuple(map(_of_parameter, value))
-    return _of_array(value) if isinstance(value, (float, np.ndarray)) else (type(value), value)
+    if isinstance(value, (float, np.ndarray)):  # 0.0 == -0.0, and NaN != NaN.
+        return np.shape(value), np.result_type(value), _of_array(value)
+    return str(type(value)), value  # 1 == True.
 
 
 def _of_array(x: Any) -> Hashable:

@@ -85,7 +85,8 @@ def flatten(call: Call) -> FlatLoss:
     @jax.jit
     def fn(params: Arrays, data: Arrays) -> jax.Array:
         given = skeleton.fill(data)
-        output = given._replace(params=leaves.merge(structure.unflatten(params), given.params))()
+        whole = leaves.merge(jax.tree.unflatten(structure, params), given.params)
+        output = given._replace(params=whole)()
         return checks.loss_and_aux("loss_fn", checks.without_aux(output), False)[0]
 
     try:

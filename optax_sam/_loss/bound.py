@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import checks, float8, jaxprs, leaves, trees, varying
+from optax_sam._base import checks, jaxprs, leaves, trees, varying
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
 from optax_sam._loss import batch as batches
@@ -112,7 +112,7 @@ class Loss:
         grads = leaves.restrict(whole, trainable)
         if scale is not None:
             grads = trees.scale(1 / trees.widen(jnp.asarray(scale)), grads)
-        scales = leaves.complement(float8.scales(whole), trainable)
+        scales = leaves.complement(leaves.float8_scales(whole), trainable)
         return Pass(loss, aux, jaxprs.mark_gradient(trees.conj(grads)), scales)
 
 

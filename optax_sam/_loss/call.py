@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optax_sam._base import checks, nnx_models
+from optax_sam._base import checks, models
 from optax_sam._base.trees import PyTree
 from optax_sam._loss import batch as batches
 
@@ -87,7 +87,7 @@ def candidates(call: Call) -> list[Slot]:
     def could_hold_examples(argument: Any) -> bool:
         values = [part.value for part in batches.parts("", argument)]
         keys_only = all(is_raw_key(x) and x.ndim == 1 for x in values)
-        return not (keys_only or nnx_models.is_model(argument))
+        return not (keys_only or models.is_model(argument))
 
     return [slot for slot in call.positions() if could_hold_examples(call.arguments[slot])]
 

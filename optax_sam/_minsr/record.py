@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import leaves, states, trees
+from optax_sam._base import leaves, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._minsr.step import Solution
 
@@ -41,7 +41,7 @@ class SolverState(NamedTuple):
 def first_state(params: PyTree, has_momentum: bool) -> SolverState:
     trainable = leaves.trainable(params)
     previous = jax.tree.map(lambda x: jnp.zeros_like(x, trees.wide_dtype(x.dtype)), trainable)
-    previous = states.with_whole_copies(previous, trainable, params)
+    previous = leaves.with_whole_copies(previous, trainable, params)
     # One array to a field, since a buffer cannot be donated twice.
     zeros = [jnp.zeros((), dtype) for dtype in (jnp.int32, bool, bool, jnp.int32)]
     return SolverState._make([*zeros, previous if has_momentum else None])
@@ -90,6 +90,6 @@ def get_solver_info(opt_state: PyTree) -> SolverInfo:
         >>> print(info.failed, info.failures)
         True 1
     """
-    state = states.find_one(opt_state, SolverState, "minsr and gauss_newton")
+    state = leaves.find_state(opt_state, SolverState, "minsr and gauss_newton")
     fields = state.solver_failed, state.solver_used_pseudo_inverse, state.solver_failures
     return SolverInfo(*jax.tree.leaves(fields))  # NNX wraps each array of a state in a variable.

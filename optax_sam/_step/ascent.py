@@ -111,7 +111,7 @@ class _BoundMethod(NamedTuple):
             is_finite &= jnp.isfinite(first.loss)
         # A ReLU or a mask can hide a NaN of the first pass from the second, so the step is made
         # NaN. A stride's sample that is not finite, or has no labels, only cancels the ascent.
-        is_sound = True if method.stride else is_finite
+        is_sound: Any = True if method.stride else is_finite
 
         def unless_cancelled(tree: PyTree, other: PyTree = None) -> PyTree:
             other = jax.tree.map(lambda _: 0, tree) if other is None else other

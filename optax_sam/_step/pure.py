@@ -13,7 +13,6 @@ from optax_sam._loss.call import BatchArgnums, Call
 from optax_sam._loss.settings import AuxReduce, Settings
 from optax_sam._step import stateful, step, transformation
 from optax_sam._step.ascent import Inputs, Outcome, Wanted
-from optax_sam._step.formula import eps_hat as eps_hat
 from optax_sam._step.method import Method, make
 from optax_sam._step.options import Options, takes_options
 from optax_sam._step.stateful import State

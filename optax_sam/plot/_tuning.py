@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
 from optax_sam._base import checks
-from optax_sam._diagnostics.probe_report import HARMFUL_CHANGE, WEAK_CHANGE, Probe
+from optax_sam._diagnostics.probing import HARMFUL_CHANGE, WEAK_CHANGE, Probe
 from optax_sam.plot._axes import given_or_new, note_missing, require_result, with_legend
 
 _TITLES = {

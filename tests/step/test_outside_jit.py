@@ -116,7 +116,7 @@ def of_model(x):
         lambda x: jax.grad(optax_sam.sam_loss(layered, microbatch_size=2))(W, x),
         lambda x: optax_sam.privacy.clipped_grad(layered, l2_clip_norm=np.inf)(W * x[0], X),
     ],
-    quick=[0, 3],
+    quick=[0, 1],
     ids=["microbatches", "branches", "NNX", "per example", "as a loss", "private"],
 )
 def test_a_loop_compiles_once_while_only_arrays_change(call, caplog):
