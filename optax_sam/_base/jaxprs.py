@@ -130,14 +130,16 @@ def backward_rule(equation: Equation, positions: Sequence[int]) -> Program:
 
 def counts(loop: Program, start: Atom, end: Atom) -> bool:
     """Whether a loop's body adds 1 to a carry, as that of `fori_loop` does."""
-    makers = [e for e in loop.equations if e.outvars == [end] and e.primitive.name == "add"]
-    return any(a is start and is_literal(b) and b.val == 1 for a, b in (e.invars for e in makers))
+    adds: Any = [
+        e.invars for e in loop.equations if e.outvars == [end] and e.primitive.name == "add"
+    ]
+    return any(a is start and is_literal(b) and b.val == 1 for a, b in adds)
 
 
 def shard_map_layout(equation: Equation) -> tuple[dict[Any, int], list[Any], list[Any]]:
     """The mesh axes' sizes, and the mesh axes that cut each axis of each operand and result."""
     params = equation.params
-    manual = params.get("newly_manual_axes", params.get("manual_axes"))
+    manual = params["newly_manual_axes"]
     sizes = {name: size for name, size in params["mesh"].shape.items() if name in manual}
 
     def names(spec: Any, atom: Atom) -> list[list[Any]]:

@@ -19,7 +19,10 @@ from optax_sam._loss.twins import UNCHANGED
 
 # A part's aux is a list of arrays for each of these.
 MODES = {mode: mode for mode in (*AUX_MODES, "max")}
-_AVERAGE = "To average it over the parts all the same, give it aux_reduce='mean'."
+_AVERAGE = (
+    "Return sums or means, and compute it from those. To average it over the parts all the same, "
+    "give it aux_reduce='mean'."
+)
 
 
 def _at_least_one_token(counts: jax.Array, m: int) -> jax.Array:
@@ -69,8 +72,8 @@ class Cut:
         if analysis and self._has_formula:
             self._totals = analysis.estimated(*self._outputs("formula"))
             self.formula = Formula(loss, analysis, self._outputs("formula", int))
-            is_weighed = m and loss.weights is None and analysis.is_global
-            if is_weighed and m and (counts := self.formula.token_counts(1e-3)) is not None:
+            is_weighed = loss.weights is None and analysis.is_global
+            if m and is_weighed and (counts := self.formula.token_counts(1e-3)) is not None:
                 self.weights = _at_least_one_token(counts, m)
         self._weight = (
             sweep.total_weight(loss.batch._replace(weights=self.weights), loss.devices)
@@ -80,10 +83,8 @@ class Cut:
 
     def _prove(self, analysis: Analysis) -> None:
         loss = self._loss
-        is_cut_here = analysis.is_global or (
-            analysis.twins is not None and self._sizes[0] < loss.batch.size
-        )
-        if is_cut_here:
+        is_in_parts = analysis.is_global or self._is_cut_on_device(analysis)
+        if is_in_parts:
             refusals.require(loss, refusals.obstacle(analysis, self._sizes))
         if analysis.is_global:
             refusals.require_no_second_batch(loss, analysis)
@@ -91,19 +92,19 @@ class Cut:
         else:
             refusals.require_mean_of_parts(loss, analysis)
         # With `example_weights`, the user has said how the parts of a mean are averaged.
-        statistics = analysis.needs(0) & analysis.statistics.keys() - analysis.layers.keys()
-        is_mean = self.reduction == "mean" and analysis.is_linear and not statistics
-        is_averaged = loss.weights is not None and is_mean
-        self._has_formula = is_cut_here and not is_averaged
-        if (
-            self._has_formula
-            and not analysis.is_global
-            and (loss.weights is not None or not analysis.is_linear)
-        ):
-            what = "puts the devices together itself, which leaves their parts no simple shares"
-            refusals.refuse(
-                loss, refusals.Obstacle(what, analysis.outputs[0], "Leave the collective out.")
-            )
+        is_mean = self.reduction == "mean" and analysis.is_linear
+        is_averaged = (
+            loss.weights is not None and is_mean and not analysis.needs(0) & analysis.fixed
+        )
+        self._has_formula = is_in_parts and not is_averaged
+        has_shares = analysis.is_global or (loss.weights is None and analysis.is_linear)
+        if self._has_formula and not has_shares:
+            what = "reduces over the devices itself, and has weights or is not linear in its sums"
+            found = refusals.Obstacle(what, analysis.outputs[0], "Leave the collective out.")
+            refusals.refuse(loss, found)
+
+    def _is_cut_on_device(self, analysis: Analysis) -> bool:
+        return analysis.twins is not None and self._sizes[0] < self._loss.batch.size
 
     def _outputs(self, *kinds: Any) -> list[int]:
         """The numbers of the leaves of aux whose mode, or type of mode, is among these."""
@@ -156,25 +157,26 @@ class Cut:
         """How a leaf of aux is put together, or why it cannot be."""
         node, is_declared = analysis.outputs[output], self._loss.settings.reduction is not None
         formula, exchanges = analysis.behind([node]), analysis.exchanges(output)
-        is_cut_here = analysis.twins is not None and self._sizes[0] < self._loss.batch.size
         if exchanges and node not in analysis.found.rows:
-            is_right = not is_cut_here or analysis.is_plain_mean(formula)
+            is_right = not self._is_cut_on_device(analysis) or analysis.is_plain_mean(formula)
             return "state" if is_right else refusals.Obstacle("is exchanged by devices", node)
         if not is_declared and (found := refusals.obstacle(analysis, self._sizes, output)):
             return found
         axis = analysis.found.example_axis(node)
         if doubled is not None and doubled != node.shape:
             axis = analysis.growing_axis(output, in_order=not is_declared)
+        changed = analysis.twins.changed if analysis.twins else ()
+        sized = analysis.totals.keys() | changed
         if axis is not None and (doubled or axis == 0):
+            unedited = () if self._has_formula or is_declared else analysis.needs(output) & sized
+            if set(unedited) - analysis.of_layers:
+                return refusals.Obstacle("depends on the rest of the batch", node)
             return axis if doubled else "concat"
         if node in analysis.found.rows or doubled not in (None, node.shape):
             return refusals.Obstacle("has no row for each example in order", node)
-        sized = formula & (
-            analysis.totals.keys() | (analysis.twins.changed if analysis.twins else ())
-        )
-        if not sized or not analysis.of_layers.isdisjoint(sized):
+        if not formula & sized or node in analysis.beside_layers:
             return "state"
-        if self._has_formula and analysis.is_global:
+        if self._has_formula and analysis.is_global and self._loss.weights is None:
             return "formula"
         growth = analysis.growth(output)
         if growth == {2}:

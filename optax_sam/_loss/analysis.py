@@ -10,11 +10,13 @@ them. Each total is then one of three kinds:
 """
 
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_sam._base import checks, flow, jaxprs, leaves, varying
 from optax_sam._base.trees import PyTree
@@ -28,7 +30,7 @@ from optax_sam._loss.twins import UNCHANGED, Growth, Twins, as_number
 
 # The ways in which a loss says that shapes do not fit.
 _MISFITS = (TypeError, ValueError, IndexError, AssertionError, RuntimeError)
-_NORMALISES = frozenset({"add", "sub", "mul", "div"})
+_ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
 
 
 class Traced(NamedTuple):
@@ -78,6 +80,7 @@ class Analysis:
         self.graph, self.outputs = whole.graph, whole.graph.outputs
         self.twins = doubled and Twins(whole.graph, doubled.graph)
         self.is_global = bool(doubled) and size == loss.batch.size * loss.devices.count
+        self._needs: dict[int, set[Node]] = {}
         self._params = self.graph.inputs[: len(jax.tree.leaves(leaves.trainable(loss.params)))]
 
     @functools.cached_property
@@ -91,9 +94,11 @@ class Analysis:
             other.graph, other.data, 2 * self.size, Twins(other.graph, self.graph)
         )
 
-    def needs(self, *outputs: int) -> set[Node]:
-        """The nodes that these outputs are made from. The loss is output 0."""
-        return _needed(self.graph, outputs)
+    def needs(self, output: int) -> set[Node]:
+        """The nodes that an output is made from. The loss is output 0."""
+        if output not in self._needs:
+            self._needs[output] = _needed(self.graph, output)
+        return self._needs[output]
 
     def behind(self, nodes: Iterable[Node]) -> set[Node]:
         """What values without rows are made from, back to and with the nearest totals."""
@@ -116,35 +121,46 @@ class Analysis:
 
     @functools.cached_property
     def statistics(self) -> dict[Node, set[Node]]:
-        """The nodes at which totals act on rows, each with what lies between."""
+        """The nodes at which totals act on rows or enter another total, with the way there."""
         rows, totals = self.found.rows, self.found.totals
         pooled = self.graph.downstream(totals, lambda x: x not in rows and x.op != "cotangent")
         return {
             node: upstream(acting, lambda x: x not in totals and x not in rows)
             for node in self.graph.nodes
             if (acting := pooled.intersection(node.operands))
-            and any(x in rows for x in node.operands)
+            and (node in totals or any(x in rows for x in node.operands))
         }
 
     @functools.cached_property
     def layers(self) -> dict[Node, set[Node]]:
         """The statistics that normalise each feature of activations, before more weights."""
         rows, totals = self.found.rows, self.found.totals
-        weights = self.learned - self.graph.downstream(self.whole.data) - totals.keys()
+        weights = self.learned - self.graph.downstream([*rows, *totals])
         weights = {x for x in weights if x.size > 1 and x.source.size > 1}
-        before_weights = upstream(x for x in rows if not weights.isdisjoint(x.operands))
+        weighed = {x for x in rows if not weights.isdisjoint(x.operands)}
+        before_weights = upstream(weighed)
 
-        def is_layer(node: Node, between: set[Node]) -> bool:
-            own = between & totals.keys()
-            costly = own & self._not_from_data_alone
-            adds_features = all(
-                x.op.startswith(("reduce_sum", "psum")) and x.shape[len(x.scope.lengths) :]
-                for x in costly
-            )
+        def is_by_feature(node: Node, between: set[Node]) -> bool:
+            costly = between & totals.keys() & self._not_from_data_alone
+            are_sums = all(x.op.startswith(("reduce_sum", "psum")) for x in costly)
+            keeps_features = all(x.shape[len(x.scope.lengths) :] for x in costly)
             is_scaled = node in before_weights or not between.isdisjoint(weights)
-            return bool(costly) and adds_features and is_scaled and node.op in _NORMALISES
+            return bool(costly) and are_sums and keeps_features and is_scaled
 
-        return {x: y for x, y in self.statistics.items() if x in rows and is_layer(x, y)}
+        found = {x: y for x, y in self.statistics.items() if x in rows and is_by_feature(x, y)}
+        scalings = {x for x, way in found.items() if any(y.op in _ROOTS for y in way)}
+        before_scalings = upstream(scalings)
+
+        def is_centring(node: Node) -> bool:
+            """A mean is taken off for a standard deviation, or straight before weights."""
+            goes_on = node in before_scalings or not weighed.isdisjoint(self.graph.users[node])
+            return node.op == "sub" and goes_on
+
+        return {
+            x: way
+            for x, way in found.items()
+            if is_centring(x) or (x in scalings and x.op in ("mul", "div", "add", "sub"))
+        }
 
     @functools.cached_property
     def of_layers(self) -> set[Node]:
@@ -152,11 +168,17 @@ class Analysis:
         return set().union(*self.layers.values())
 
     @functools.cached_property
+    def beside_layers(self) -> set[Node]:
+        """What a layer's own totals and sizes reach without passing through the layer."""
+        sized = {*self.found.totals, *(self.twins.changed if self.twins else ())}
+        return self.graph.downstream(sized & self.of_layers, lambda x: x not in self.layers)
+
+    @functools.cached_property
     def sealed(self) -> dict[Node, set[Node]]:
         """The results of sealed calls that depend on the batch's size, with their insides."""
         causes = {*self.found.totals, *(self.twins.changed if self.twins else ())} - self.of_layers
         calls = (x for x in self.graph.nodes if x.op == "result" and not x.scope.is_sealed)
-        return {x: inside for x in calls if not causes.isdisjoint(inside := insides_of(x))}
+        return {x: inside for x in calls if not causes.isdisjoint(inside := _insides_of(x))}
 
     @functools.cached_property
     def totals(self) -> dict[Node, Total]:
@@ -180,7 +202,10 @@ class Analysis:
 
     @functools.cached_property
     def fixed(self) -> set[Node]:
-        """The totals of the data alone. One behind a frozen network is fixed only if it must be."""
+        """The totals of the data alone, which are computed once from the whole batch.
+
+        One behind a matrix product is estimated, to save that pass, unless rows read it.
+        """
         rows = self.found.rows
         products = (x for x in self.graph.nodes if x.op in flow.LAYERS and x in rows)
         optional = self.graph.downstream(products).difference(*self.statistics.values())
@@ -218,7 +243,7 @@ class Analysis:
         worst: tuple[Mixing, Node] | None = None
         for found, traced in ((self.found, self.whole), (self._found_doubled, self._doubled)):
             if found and traced and found.mixing:
-                needed = _needed(traced.graph, [output])
+                needed = _needed(traced.graph, output)
                 for node in (x for x in traced.graph.nodes if x in needed and x in found.mixing):
                     run = min(found.mixing[node].run, self.size)
                     if worst is None or run > worst[0].run:
@@ -268,7 +293,7 @@ class Analysis:
             passes = node in totals or node.op in REARRANGES
             return passes and bool(users) and all(is_divided(x, counts) for x in users)
 
-        totals = self.totals.keys() & formula - self.of_layers
+        totals = (self.totals.keys() & formula) - self.of_layers
         are_means = all(
             self.totals[x].kind == "sum" and is_divided(x, (axes.summed_length(x), self.size))
             for x in totals
@@ -277,17 +302,44 @@ class Analysis:
 
     def exchanges(self, output: int) -> set[Node]:
         """The collectives with which the loss itself puts the devices' examples together."""
-        names, has_data = set(self._devices.names), self.graph.downstream(self.whole.data)
-        found = {x for x in self.needs(output) & has_data if names & axes.device_axes(x)}
-        return found and found - self.of_layers
+        names = set(self._devices.names)
+        found = {x for x in self.needs(output) if names and names & axes.device_axes(x)}
+        return found and found & self.graph.downstream(self.whole.data) - self.of_layers
+
+    def unlike(self, twins: Twins, size: int) -> set[Node]:
+        """Where the trace on `size` examples treats an example in another way than this one."""
+        doubled, ratio = self.twins or twins, Fraction(size, self.size)
+        insides = set().union(*self.sealed.values())
+
+        def differs(node: Node) -> bool:
+            if node in twins.changed:  # The whole batch's constant must fit into the other trace.
+                twin = twins.of[node]
+                has_value = (
+                    np.shape(node.value) == np.shape(twin.value) or as_number(node) is not None
+                )
+                has_place = twin.place or not twin.scope.path
+                return (
+                    node not in insides if node.scope.is_sealed else not (has_value and has_place)
+                )
+            if node in self.sealed and self.totals[node].kind and node in twins.of:
+                return len(twins.growth(node, self.sealed[node], exact=True) or ()) != 1
+            stretch = 1 if doubled.stretch(node) == 1 else ratio
+            is_missing = node in self.totals and node not in twins.of
+            return is_missing or node in twins.strangers or twins.stretch(node) != stretch
+
+        return set(filter(differs, upstream(self.outputs) - self.of_layers))
+
+    @functools.cached_property
+    def unlike_doubled(self) -> set[Node]:
+        return self.unlike(self.twins, 2 * self.size) if self.twins else set()
 
 
-def _needed(graph: Graph, outputs: Sequence[int]) -> set[Node]:
-    needed = upstream(graph.outputs[i] for i in outputs)
-    return needed | upstream(graph.rules_of(needed)) if 0 in outputs else needed
+def _needed(graph: Graph, output: int) -> set[Node]:
+    needed = upstream([graph.outputs[output]])
+    return needed if output else needed | upstream(graph.rules_of(needed))
 
 
-def insides_of(result: Node) -> set[Node]:
+def _insides_of(result: Node) -> set[Node]:
     """The result of a sealed call, and the nodes in the call from which it is made."""
 
     def is_inside(x: Node) -> bool:
@@ -298,7 +350,7 @@ def insides_of(result: Node) -> set[Node]:
 
 
 def analyse(loss: Loss, size: int, *, backward: bool = False) -> Analysis | Exception | None:
-    """The analysis, or what the loss raised at twice the size, or None if it does not take this."""
+    """The analysis, or what the loss raised at twice `size`, or None if it fails at `size`."""
     whole = trace_at(loss, size, backward=backward)
     if isinstance(whole, Exception):
         return None

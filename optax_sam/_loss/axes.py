@@ -19,10 +19,10 @@ from optax_sam._loss.graph import REARRANGES, Node
 
 
 class Take(NamedTuple):
-    """Along these `axes` of the result, entries come from `index`. -1 is padding."""
+    """Along these `axes` the result has these `entries` of the operand's axis. -1 is padding."""
 
     axes: tuple[int, ...]
-    index: np.ndarray
+    entries: np.ndarray
 
 
 Target = int | Take | None
@@ -45,7 +45,13 @@ _ON_MATRICES = frozenset(
 _ON_VECTORS = frozenset({"lu_pivots_to_permutation", "tridiagonal_solve"})
 _ARITHMETIC: dict[str, Any] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "lt": np.less},
-    **{"max": np.maximum, "min": np.minimum, "select_n": lambda i, *x: np.choose(i.astype(int), x)},
+    **{"ne": np.not_equal, "eq": np.equal, "and": np.bitwise_and, "sign": np.sign, "rem": np.fmod},
+    **{
+        "div": np.divide,
+        "max": np.maximum,
+        "min": np.minimum,
+        "select_n": lambda i, *x: np.choose(i.astype(int), x),
+    },
 }
 
 
@@ -193,7 +199,7 @@ def _own_targets(node: Node, position: int, wanted: Collection[int]) -> Sequence
         reduced = params["dimensions" if op == "reduce" else "axes"]
         return without([axis for axis in reduced if not isinstance(axis, str)])
     # Entrywise operations, and kernels, keep their axes. `sort` and `cumsum` name the one they mix.
-    return kept_but([params.get("axis"), params.get("dimension")])
+    return kept_but([params[key] for key in ("axis", "dimension") if key in params])
 
 
 def _padded(old: int, new: int, config: tuple[int, int, int]) -> np.ndarray:
@@ -264,9 +270,11 @@ def _lookup(node: Node, position: int, wanted: Collection[int]) -> Sequence[Targ
             return batched.get(axis, windows.get(axis))
         start = _known_index(node, axis, index_axes) if axis in wanted else None
         if start is not None and axis in windows:
-            index = start.index[..., None] + np.arange(sizes[axis])
+            index = start.entries[..., None] + np.arange(sizes[axis])
             start = Take((*start.axes, windows[axis]), index)
-        return start if start and 0 <= start.index.min() <= start.index.max() < old[axis] else None
+        return (
+            start if start and 0 <= start.entries.min() <= start.entries.max() < old[axis] else None
+        )
 
     return list(map(target, range(len(old))))
 
@@ -279,7 +287,7 @@ def scattered_by_row(node: Node) -> dict[int, int]:
     )
     for axis in columns(node):
         known = _known_index(node, axis, range(len(_own_shape(node, 2)) - 1))
-        if known and np.array_equal(known.index, np.arange(old[axis])) and known.axes[0] >= 0:
+        if known and np.array_equal(known.entries, np.arange(old[axis])) and known.axes[0] >= 0:
             found.setdefault(known.axes[0], axis)
     return found
 

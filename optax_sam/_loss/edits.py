@@ -147,7 +147,7 @@ class _Replay(NamedTuple):
         if name == "scan":
             fixed, carried = jaxprs.scan_layout(equation)
 
-            def advance(carry: list[Any], slices: Any) -> tuple[list[Any], Any]:
+            def advance(carry: Any, slices: Any) -> Any:
                 ends, records = bodies[0](slices[0], [*operands[:fixed], *carry, *slices[1]])
                 return ends[:carried], (ends[carried:], records)
 
@@ -155,7 +155,7 @@ class _Replay(NamedTuple):
             options = {key: params[key] for key in ("length", "reverse", "unroll")}
             last, (stacked, records) = jax.lax.scan(advance, start, (edits, slices), **options)
             return [*last, *stacked], records
-        call = functools.partial(bodies[0], edits, outputs=wanted)
+        call: Any = functools.partial(bodies[0], edits, outputs=wanted)
         if name in jaxprs.CHECKPOINTS:
             prevents_cse = any(jax.tree.leaves(params["prevent_cse"]))
             call = jax.checkpoint(call, policy=params["policy"], prevent_cse=prevents_cse)

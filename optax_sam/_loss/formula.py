@@ -4,7 +4,7 @@ The part's own trace is run with three edits. Constants and fixed totals become 
 Each other sum over the examples is divided by the part's share of the batch, so that it estimates
 the whole one. Averaged by their shares, the parts then give the whole batch's value and gradient,
 whatever means, sums and penalties the loss adds up. If it is not linear in its totals, those are
-measured first, and each part only lends them its gradient.
+measured first, and a part uses the whole totals' values with its own estimates' gradients.
 """
 
 import functools
@@ -86,7 +86,8 @@ class Formula:
         if types not in self._twins:
             graph = analyses.trace(self._loss, params, part, None, backward=False).graph
             self._twins[types] = twins = Twins(self._analysis.graph, graph)
-            refusals.require_same_code(self._loss, self._analysis, twins, self._needed, part.size)
+            unlike = self._analysis.unlike(twins, part.size) & self._needed
+            refusals.require(self._loss, refusals.other_code(self._analysis, unlike, part.size))
         return self._twins[types]
 
     def _edits(self, twins: Twins, size: int, scale: Any) -> dict[Place, Edit]:
@@ -100,7 +101,7 @@ class Formula:
                 _then(edits, twin.place, functools.partial(become, value))
         for node in self._needed & analysis.totals.keys():
             if node in analysis.sealed:
-                (growth,) = twins.growth(node, analysis.sealed[node], exact=True) or ()
+                (growth,) = twins.growth(node, analysis.sealed[node], exact=True) or UNCHANGED
                 factor = scale * (size / analysis.size / growth)
                 _then(edits, twins.of[node].place, functools.partial(trees.scale, factor))
             elif self._is_estimate(node):
@@ -253,15 +254,15 @@ def _of_token_mean(loss: Loss, analysis: Analysis) -> Formula | None:
 def token_counts(loss: Loss, analysis: Analysis) -> jax.Array | None:
     """What each example counts for in the batch's loss, if that is a token mean."""
     formula = _of_token_mean(loss, analysis)
-    return formula and formula.token_counts(least=0)
+    return formula.token_counts(least=0) if formula else None
 
 
 def example_weights(loss: Loss, analysis: Analysis) -> jax.Array | None:
     """As `token_counts`, but 0 only for an example whose own loss would be 0 / 0."""
     formula = _of_token_mean(loss, analysis)
-    if formula is None or (counts := formula.token_counts(least=_NEARLY_NONE)) is None:
+    if formula is None or (counts := formula.token_counts(least=0)) is None:
         return None
     totals = analysis.behind(analysis.outputs[:1]) & analysis.totals.keys()
     (of_none,) = formula.at([0], {x: jnp.zeros(x.shape) for x in totals})
-    is_empty = counts <= 2 * _NEARLY_NONE * jnp.maximum(counts.mean(), 1)
-    return jnp.where(is_empty & jnp.isnan(of_none), 0, counts)
+    least = jnp.where(jnp.isnan(of_none), 0, _NEARLY_NONE * trees.as_divisor(counts.mean()))
+    return jnp.where(counts > 0, counts, least)

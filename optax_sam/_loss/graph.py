@@ -57,7 +57,7 @@ class Node:
     has_data: bool = False
     has_derivative: bool = False  # In the parameters. It is set only if backward rules are read.
     is_constant: bool = False
-    is_range: bool = False  # A constant that counts along an axis, as `arange` does.
+    is_range: bool = False  # A constant that is made from `arange` or from an array.
     name: int = 0  # Equal for nodes that the same arithmetic makes, on any number of examples.
     source: Any = None  # The nearest node upstream that is more than a rearrangement.
 
@@ -72,6 +72,10 @@ class Node:
     @property
     def is_random(self) -> bool:
         return self.op.startswith("random_")
+
+    @property
+    def is_draw(self) -> bool:
+        return self.op in ("random_bits", "random_gamma")
 
     @property
     def size(self) -> int:

@@ -21,15 +21,13 @@ from optax_sam._loss.bound import Loss
 from optax_sam._loss.edits import Edit, Place, replay
 from optax_sam._loss.graph import Graph, Node, upstream
 
-_DRAWS = frozenset({"random_bits", "random_gamma"})
-
 
 def _draws(graph: Graph) -> dict[int, list[Node]]:
     """The random draws, by the name of their key."""
     found = collections.defaultdict(list)
     forward = upstream(graph.outputs)
     for node in graph.nodes:
-        if node.op in _DRAWS and node in forward:
+        if node.is_draw and node in forward:
             found[node.operands[0].name].append(node)
     return found
 

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from optax_sam._base import checks
 from optax_sam._loss import axes
 from optax_sam._loss.axes import Take, Target
 from optax_sam._loss.graph import JOINS, Graph, Node, upstream
@@ -61,7 +62,7 @@ class Ownership:
                 stale.remove(node)
                 before = self._state(node)
                 self._visit(node)
-                if before != self._state(node):
+                if before is None or before != self._state(node):
                     stale.update(graph.users[node])
 
     def example_axis(self, node: Node) -> int | None:
@@ -84,15 +85,25 @@ class Ownership:
             found.pop(node, None)
         if node in self.mixing and self.mixing[node].by_position:  # An operand may have rows now.
             del self.mixing[node]
-        if node in self._data:
-            owners = np.arange(self.size, dtype=np.int32)
-            self.rows[node] = Rows(owners.reshape(-1, *[1] * (len(node.shape) - 1)))
-        elif node.size and any(x in self.rows for x in node.operands):
+        if node.size and any(x in self.rows for x in node.operands):
             self._of_rows(node)
+        elif (axis := 0 if node in self._data else self._axis_of_noise(node)) is not None:
+            owners = np.arange(self.size, dtype=np.int32)
+            self.rows[node] = Rows(axes.placed(owners, [axis], len(node.shape)))
         elif node.size and self._grows(node):  # As in `ones(len(x)).sum()`, or a mean of noise.
             self.totals[node] = Total(self._kind_without_rows(node), frozenset({node}))
         if node not in self.rows:
             self.labels[node] = self._labels_of(node)
+
+    def _twin_shape(self, node: Node) -> tuple[int, ...] | None:
+        return self._twins.of[node].shape if self._twins and node in self._twins.of else None
+
+    def _axis_of_noise(self, node: Node) -> int | None:
+        """The axis along which a draw has an entry for each example."""
+        other = self._twin_shape(node) if node.is_draw else None
+        pairs = enumerate(zip(node.shape, other or (), strict=False))
+        growing = [axis for axis, (mine, theirs) in pairs if mine != theirs]
+        return growing[0] if [node.shape[axis] for axis in growing] == [self.size] else None
 
     def _grows(self, node: Node) -> bool:
         return self._twins is not None and self._twins.stretch(node) != 1
@@ -153,7 +164,7 @@ class Ownership:
         for i, (owners, _) in own.items():
             owners = self._merged(node, owners, [a for a, to in enumerate(where[i]) if to is None])
             for axis, to in enumerate(where[i]):
-                if isinstance(to, Take) and owners.shape[axis] > 1 and to.index.min() < 0:
+                if isinstance(to, Take) and owners.shape[axis] > 1 and to.entries.min() < 0:
                     owners = np.insert(owners, owners.shape[axis], self.size, axis)
             lined_up.append(axes.placed(owners, where[i], rank))
         owners = lined_up[0]
@@ -204,11 +215,10 @@ class Ownership:
             if operand in finders or all(x is None for x in labels):
                 continue
             own = _join_targets(node, i) if node.op in JOINS else axes.targets(node, i)
-            for label, length, to in zip(labels, operand.shape, own, strict=True):
+            for label, to in zip(labels, own, strict=True):
                 for axis in _result_axes([to]) if label is not None else ():
                     if axis < owners.ndim and owners.shape[axis] > 1:
-                        whole = label is True or isinstance(to, Take)
-                        seen = np.arange(owners.shape[axis]) if whole or length == 1 else label
+                        seen = _listed(True if isinstance(to, Take) else label, owners.shape[axis])
                         seen = np.broadcast_to(axes.placed(seen, [axis], owners.ndim), owners.shape)
                         self._require_run(node, lambda n, x=seen: _is_alike(x, owners // n), True)  # type: ignore[misc]
 
@@ -244,14 +254,21 @@ class Ownership:
     def _labels_of(self, node: Node) -> list[Labels]:
         rank, depth = len(node.shape), len(node.scope.lengths)
         found: list[Labels] = [None] * rank
-        if not node.size or node.is_random:  # Noise is alike for all examples.
+        # Noise that grows with the batch is alike for all examples, in distribution.
+        is_shared_draw = node.is_draw and self._twin_shape(node) == node.shape
+        if is_shared_draw and node.size:
+            return [True if axis >= depth and n > 1 else None for axis, n in enumerate(node.shape)]
+        if not node.size or node.is_random:
             return found
         if node.op == "iota":
             found[depth + node.params["dimension"]] = True
         elif node.op == "constant":
-            twin = self._twins and self._twins.of.get(node)
-            grows = twin and np.shape(twin.value) != np.shape(node.value)
-            found[depth:] = _distinct(np.asarray(node.value)) if grows else [True] * (rank - depth)
+            # A large table that does not grow is not worth reading. An index has no twin.
+            may_grow = self._twins and self._twin_shape(node) != node.shape
+            is_read = may_grow and not checks.is_key(node.value)
+            found[depth:] = (
+                _distinct(np.asarray(node.value)) if is_read else [True] * (rank - depth)
+            )
         elif node.op == "reshape":
             old, before = node.operands[0].shape, self._labels(node.operands[0])
             for mine, theirs in axes.blocks(old, node.shape):
@@ -348,9 +365,9 @@ def _both(one: Labels, other: Labels) -> Labels:
 
 
 def _taken(labels: Labels, length: int, take: Take) -> Labels:
-    if take.index.ndim != 1:
+    if take.entries.ndim != 1:
         return None if labels is None else True
-    return _distinct(np.append(_listed(labels, length), -1)[take.index])[0]
+    return _distinct(np.append(_listed(labels, length), -1)[take.entries])[0]
 
 
 def _distinct(x: np.ndarray) -> list[Labels]:

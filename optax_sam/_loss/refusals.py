@@ -1,19 +1,16 @@
 """Says why a batch cannot be cut, with the line of the user's code and the way out."""
 
 from collections.abc import Collection, Sequence
-from fractions import Fraction
 from typing import NamedTuple, NoReturn
 
 import jax
-import numpy as np
 
 from optax_sam._base import flow, jaxprs, leaves
 from optax_sam._base.jaxprs import Equation
 from optax_sam._loss import axes
-from optax_sam._loss.analysis import Analysis, captured_arrays, insides_of, trace_at
+from optax_sam._loss.analysis import Analysis, captured_arrays, trace_at
 from optax_sam._loss.bound import Loss
 from optax_sam._loss.graph import Node, upstream
-from optax_sam._loss.twins import Twins, as_number
 
 OVERRULE = (
     'If you know that the examples are independent, pass reduction="mean" or reduction="sum" to '
@@ -54,7 +51,7 @@ def require(loss: Loss, found: Obstacle | None) -> None:
 
 
 def _first(analysis: Analysis, nodes: Collection[Node]) -> Node | None:
-    return next((x for x in analysis.graph.nodes if x in nodes), None)
+    return next(x for x in analysis.graph.nodes if x in nodes) if nodes else None
 
 
 def _mixing(analysis: Analysis, sizes: Sequence[int], output: int) -> Obstacle | None:
@@ -77,32 +74,11 @@ def _mixing(analysis: Analysis, sizes: Sequence[int], output: int) -> Obstacle |
     return Obstacle("mixes the examples", node)
 
 
-def _other_code(analysis: Analysis, twins: Twins, nodes: set[Node], size: int) -> Obstacle | None:
-    """Where the trace on `size` examples treats an example in another way than the whole's."""
-    doubled, ratio = analysis.twins or twins, Fraction(size, analysis.size)
-    insides = set().union(*analysis.sealed.values())
-
-    def differs(node: Node) -> bool:
-        if node in twins.changed:
-            twin = twins.of[node]
-            has_value = np.shape(node.value) == np.shape(twin.value) or as_number(node) is not None
-            has_place = twin.place or not twin.scope.path
-            return node not in insides if node.scope.is_sealed else not (has_value and has_place)
-        if node in analysis.sealed and analysis.totals[node].kind and node in twins.of:
-            return len(twins.growth(node, insides_of(node), exact=True) or ()) != 1
-        stretch = 1 if doubled.stretch(node) == 1 else ratio
-        is_missing = node in analysis.totals and node not in twins.of
-        return is_missing or node in twins.strangers or twins.stretch(node) != stretch
-
-    node = _first(analysis, set(filter(differs, nodes)))
+def other_code(analysis: Analysis, unlike: set[Node], size: int) -> Obstacle | None:
+    if (node := _first(analysis, unlike)) is None:
+        return None
     what = f"runs other code for {size} examples than for {analysis.size}"
-    return node and Obstacle(what, node, "Let no step but the last depend on the batch's size.")
-
-
-def require_same_code(
-    loss: Loss, analysis: Analysis, twins: Twins, nodes: set[Node], size: int
-) -> None:
-    require(loss, _other_code(analysis, twins, nodes, size))
+    return Obstacle(what, node, "Avoid Python branches and slices that depend on the size.")
 
 
 def obstacle(analysis: Analysis, sizes: Sequence[int], output: int = 0) -> Obstacle | None:
@@ -121,32 +97,33 @@ def obstacle(analysis: Analysis, sizes: Sequence[int], output: int = 0) -> Obsta
     if result in analysis.found.rows and not (output and result.shape):
         return Obstacle("is made from some of the examples only", result.operands[0])
     estimated = analysis.estimated(output)
+    if result in analysis.beside_layers and (output == 0 or {*estimated} - analysis.of_layers):
+        what = "uses a count or a statistic of a layer such as BatchNorm outside that layer"
+        node = _first(analysis, analysis.beside_layers & needed) or result
+        return Obstacle(what, node, "Compute it a second time there.")
     is_linear = output == 0 and analysis.is_linear
     for node in {*estimated, *(needed & analysis.sealed.keys())}:
         if node in analysis.sealed and not totals[node].kind:
             return Obstacle("pools the examples inside a call", node, _SUM_OUTSIDE)
         if node in analysis.of_layers:
-            if output == 0:
-                return Obstacle(_STATISTIC, node)
-        elif totals[node].kind != "sum" and not (
+            continue
+        if totals[node].kind != "sum" and not (
             totals[node].kind and (output or node.dtype == bool)
         ):
             return Obstacle("pools the examples in another way than by a sum", node)
-        elif node.scope.in_while and not is_linear:
+        if node.scope.in_while and not is_linear:
             return Obstacle("pools the examples inside a while_loop", node, _SUM_OUTSIDE)
-    if output == 0 and (node := _first(analysis, analysis.in_rules - analysis.found.rows.keys())):
+    if output == 0 and (step := _first(analysis, analysis.in_rules - analysis.found.rows.keys())):
         fix = "Apply that step to the gradient of the parameters instead."
-        return Obstacle("has a custom backward rule that is not linear", node, fix)
-    compared = upstream([result]) - analysis.of_layers
-    return analysis.twins and _other_code(analysis, analysis.twins, compared, 2 * analysis.size)
+        return Obstacle("has a custom backward rule that is not linear", step, fix)
+    return other_code(analysis, analysis.unlike_doubled & needed, 2 * analysis.size)
 
 
 def require_no_second_batch(loss: Loss, analysis: Analysis) -> None:
     """Where types show it, an array in the closure must not differ between the devices."""
     names = loss.devices.local_axes.intersection(loss.devices.names)
-    for array in analysis.needs(0).intersection(
-        captured_arrays(analysis.graph, names) * bool(names)
-    ):
+    arrays = captured_arrays(analysis.graph, names) if names else []
+    for array in analysis.needs(0).intersection(arrays):
         what = "reads an array that differs between devices, but is not in the batch"
         refuse(loss, Obstacle(what, analysis.graph.users[array][0], "Put it in the batch."))
 
@@ -210,20 +187,20 @@ def require_independent(loss: Loss, analysis: Analysis) -> None:
     require(loss, _mixing(analysis, [1], 0))
     learned = needed & totals.keys() & analysis.differentiated
     varying = analysis.graph.downstream(learned, lambda x: x in needed and x.is_floating)
-    steps = {x for x in learned if totals[x].kind != "sum"}
+    steps = {x for x in needed & totals.keys() if totals[x].kind != "sum" and x.dtype != bool}
     steps |= {x for x in varying - learned if not axes.is_linear(x, varying)}
     # As in `norm(residuals) ** 2`, where the square undoes the root.
     for square in [x for x in steps if x.op == "square" or x.params.get("y") == 2]:
         root = square.operands[0].source
         if root.op == "sqrt" and len(analysis.graph.users[root]) == 1:
             steps -= {square, root}
-    if node := _first(analysis, steps):
+    if step := _first(analysis, steps):
         fix = (
             "Return the mean itself. If the loss is written for a single example, pass "
             "keep_batch_dim=False."
         )
         what = "mixes the examples in something other than their mean or sum"
-        refuse(loss, Obstacle(what, node, fix))
+        refuse(loss, Obstacle(what, step, fix))
 
 
 def require_whole_parameters(loss: Loss) -> None:

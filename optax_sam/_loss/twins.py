@@ -54,7 +54,7 @@ def details(node: Node) -> tuple[Any, ...]:
 
 
 class Twins:
-    """Nodes are twins if the same arithmetic makes them, and they have the same rank among such.
+    """Nodes are twins if the same arithmetic makes them, and as many such nodes come before.
 
     Attributes:
         of: The twin in `other` of a node in `one`.

@@ -139,3 +139,69 @@ def test_a_key_in_the_closure_gives_each_example_its_own_noise(make, reduction):
 def test_a_wrong_reduction_is_named():
     with pytest.raises(ValueError, match=r"reduction must be .* got 'average'"):
         optax_sam.sam_grad(losses, reduction="average")
+
+
+def generated(w, b):
+    """Samples from noise that is multiplied by 0, so that every part draws the same."""
+    noise = jax.random.normal(jax.random.key(0), (len(b["x"]), 5))
+    return jnp.tanh(1 + 0 * noise) @ w["b"]
+
+
+def shares_its_size_with_batch_norm(w, b):
+    size, hidden = jnp.maximum(len(b["x"]), 1), b["x"][:, 0] @ w["a"]
+    return (((hidden - hidden.sum(0) / size) @ w["b"]) ** 2).sum() / size
+
+
+def noise_from_a_table(w, b):
+    return (scores(w, b)[:, 0] * jax.random.normal(jax.random.key(0), (64,))[: len(b["x"])]).mean()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda w, b: ((generated(w, b) - scores(w, b).mean(0)) ** 2).mean(),
+        lambda w, b: ((jnp.ones(len(b["x"])) * scores(w, b).mean()) ** 2).mean(),
+        lambda w, b: ((scores(w, b) - scores(w, b).mean(0)) ** 2 * w["b"][0]).mean(),
+        lambda w, b: ((scores(w, b) * scores(w, b).mean(0)) @ w["b"][0]).mean(),
+        shares_its_size_with_batch_norm,
+        noise_from_a_table,
+    ],
+)
+def test_what_only_resembles_a_layer_or_independent_noise_is_refused(loss):
+    with pytest.raises(ValueError, match="reduction="):
+        cut(loss, microbatch_size=4)
+
+
+def discriminator(w, b):
+    logits = jnp.concatenate([scores(w, b), generated(w, b)])[:, 0]
+    signs = jnp.concatenate([jnp.ones(len(b["x"])), -jnp.ones(len(b["x"]))])
+    return jax.nn.softplus(signs * logits).mean()
+
+
+def positions_in_numpy(w, b):
+    positions = np.tile(np.arange(8) % 5, (len(b["x"]), 1))
+    return (awkward.logits(w, b["x"]) * w["b"][positions]).mean()
+
+
+@pytest.mark.parametrize("loss", [discriminator, positions_in_numpy])
+def test_arrays_that_are_made_for_each_example_in_the_loss(loss):
+    assert_leaves_close(cut(loss, microbatch_size=4), whole(loss))
+
+
+def test_a_padding_flag_leaves_a_token_mean_its_own_count():
+    found = cut(awkward.token_mean, microbatch_size=4, example_weights=lambda b: b["mask"][:, 0])
+    assert_leaves_close(found, whole(awkward.token_mean))
+
+
+def test_rows_of_aux_are_not_centred_on_a_part_s_mean():
+    def loss(w, b):
+        return losses(w, b).mean(), b["mask"] - b["mask"].mean()
+
+    with pytest.raises(ValueError, match="depends on the rest of the batch"):
+        cut(loss, has_aux=True, microbatch_size=4, example_weights=lambda b: b["mask"][:, 0])
+
+
+def test_an_example_has_no_share_in_the_range_of_the_batch():
+    fn = optax_sam.per_example_grad(lambda w, b: losses(w, b).mean() / jnp.ptp(b["x"]))
+    with pytest.raises(ValueError, match="reduction="):
+        fn(PARAMS, BATCH)
