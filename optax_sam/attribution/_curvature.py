@@ -280,10 +280,15 @@ def _whitening(hessian: jax.Array) -> jax.Array:
     return jax.scipy.linalg.solve_triangular(root, jnp.diag(scales), lower=True)
 
 
-def inverse(hessian: Hessian, sample: Sample) -> Preconditioner:
+def inverse(
+    hessian: Hessian, sample: Sample, by: Preconditioner, typical: Arrays
+) -> Preconditioner:
     """The inverse of the whole Hessian, as a preconditioner whose coordinates are all joint."""
     arrays = hessian.model.arrays
     size = sum(x.size for x in arrays.values())
+    if size > _REMEASURED and size**2 > 10 * hessian.model.parameters:
+        # Far from a minimum, a few passes over the data show that forming it would be in vain.
+        try_solving(hessian, sample, by, typical, steps=8)
     (gradient,), matrix = hessian.gradient_and_products(np.eye(size, dtype=hessian.model.dtype))
     if not np.isfinite(matrix).all():
         raise NotConvexMinimum(_NOT_FINITE)

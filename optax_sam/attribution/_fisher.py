@@ -272,16 +272,10 @@ def fit(
         if damping is not None:
             raise NotConvexMinimum(f"damping={damping} was given")
         _curvature.require_convex(hessian, sample, by, direction, curvature)
-        # A few solving steps may show that forming the Hessian would be in vain.
-        is_formed, is_costly = size <= 3 * max_side, size**2 > max(JOINT**2, 10 * model.parameters)
-        steps = (8 if is_costly else 0) if is_formed else 100
-        is_solved = steps and _curvature.try_solving(hessian, sample, by, typical, steps)
-        if is_formed:
-            by, scale, coarse = _curvature.inverse(hessian, sample), 1.0, {}
-        elif not is_solved:
-            raise NotConvexMinimum(
-                "the Hessian is too large to form, and too singular to solve with"
-            )
+        if size <= 3 * max_side:
+            by, scale, coarse = _curvature.inverse(hessian, sample, by, typical), 1.0, {}
+        elif not _curvature.try_solving(hessian, sample, by, typical, steps=100):
+            raise NotConvexMinimum("the Hessian is too large to form, and a solve did not converge")
         else:
             used += f". To form it, and not solve with it, pass max_side={-(-size // 3)}"
             solved_on = data.checksum, mean.weight, ignored

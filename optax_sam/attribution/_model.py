@@ -133,10 +133,9 @@ def _mark_suspects(equation: jaxprs.Equation, marks: Sequence[flow.Marks]) -> fl
             return flow.UNMARKED
     if name in _DRAWS and "examples" not in marks[0]:
         return flow.mark("noise")
-    if name in ("add", "sub") and not jaxprs.shape(equation.outvars[0]) and {"params"} in marks:
-        return flow.union(marks) | flow.mark(
-            "penalty" if "examples" in flow.union(marks) else "params"
-        )
+    is_sum = name in ("add", "sub") and not jaxprs.shape(equation.outvars[0])
+    if is_sum and {"params"} in marks and "examples" in flow.union(marks):
+        return flow.union(marks) | {"penalty"}
     return None
 
 
@@ -230,9 +229,8 @@ class Model:
             return self.call(params[0], params[1], data)
 
         settings = Settings("attribution", loss_fn, keep_batch_dim=self.options.keep_batch_dim)
-        return examples.bind(
-            settings, Call(loss_fn, params, (skeleton.fill(data),), {})
-        ).loss.weights
+        call = Call(loss_fn, params, (skeleton.fill(data),), {})
+        return examples.bind(settings, call).loss.weights
 
     def weighed(self, batch: WeightedBatch) -> WeightedBatch:
         """Under a token mean, an example weighs by its tokens, unless the user has said how."""
@@ -242,9 +240,8 @@ class Model:
         rows = len(batch.weights)
         data = batch.data if rows > 1 else _data.take(batch.data, [0, 0])
         counts = self._token_counts(*compiled.split(data), (self.arrays, self.fixed))
-        return batch._replace(
-            weights=batch.weights * (1 if counts is None else np.asarray(counts)[:rows])
-        )
+        factors = 1 if counts is None else np.asarray(counts)[:rows]
+        return batch._replace(weights=batch.weights * factors)
 
     def data(self, batches: Iterable[PyTree]) -> Passes:
         """The training data, once the function has been checked on it as a loss."""
@@ -252,11 +249,8 @@ class Model:
         data_set = DataSet(batches, options.example_weights, options.progress)
         passes = Passes(data_set, self.losses, self.parameters, self.weighed)
         first, _ = next(iter(data_set))
-        if (
-            "penalty" in self._check(first)
-            and options.keep_batch_dim
-            and options.reduction != "mean"
-        ):
+        may_be_sum = options.keep_batch_dim and options.reduction != "mean"
+        if "penalty" in self._check(first) and may_be_sum:
             self._require_mean(first)
         return passes
 
@@ -271,14 +265,13 @@ class Model:
 
     def _require_mean(self, data: PyTree) -> None:
         """In a sum, each example's loss would hold the whole penalty, and not its share of it."""
+        rows = list(range(min(count_examples({"the batch": data}), 4)))
         once, twice = (
-            jax.jit(self.on(_data.take(data, rows)))(self.arrays) for rows in ([0], [0, 0])
+            jax.jit(self.on(_data.take(data, x)))(self.arrays, self.fixed) for x in (rows, 2 * rows)
         )
-        penalty, rounding = (
-            2 * float(once) - float(twice),
-            max(1e-3, 4 * jnp.finfo(once.dtype).eps) * abs(once),
-        )
-        if abs(twice - once) > rounding and abs(penalty) > rounding:
+        rounding = max(1e-3, 4 * jnp.finfo(once.dtype).eps) * abs(once)
+        # With every example twice, a mean stays as it is, and a sum without a penalty doubles.
+        if abs(twice - once) > rounding and abs(twice - 2 * once) > rounding:
             raise ValueError(
                 "loss_fn adds a penalty to a sum over the batch, so an example's share of it is "
                 "not known. Return losses.mean() + penalty / n, where n is the number of examples "
@@ -295,9 +288,8 @@ class Model:
             rows = [x[0] if x.ndim and not self.options.keep_batch_dim else x for x in given]
 
             def loss_fn(arrays: Arrays) -> Any:
-                checks.scalar_loss(
-                    self._name, loss := self.call(arrays, fixed, skeleton.fill(rows))
-                )
+                loss = self.call(arrays, fixed, skeleton.fill(rows))
+                checks.scalar_loss(self._name, loss)
                 return jnp.asarray(loss, self.dtype)
 
             loss, backward = jax.vjp(loss_fn, arrays)
@@ -337,11 +329,11 @@ class Model:
         output = self._apply(self._loss_fn, params, *arguments)
         return checks.without_aux(output) if self.options.has_aux else output
 
-    def on(self, data: PyTree) -> Callable[[Arrays], Any]:
-        """The function of `arrays` alone, for tracing."""
+    def on(self, data: PyTree) -> Callable[..., Any]:
+        """The function of `arrays`, and optionally `fixed`, on this batch."""
         data = data if self.options.keep_batch_dim else _data.take(data, 0)
         data = jax.tree.map(lambda x: jnp.asarray(x) if checks.is_array(x) else x, data)
-        return lambda arrays: self.call(arrays, self.fixed, data)
+        return lambda arrays, fixed=self.fixed: self.call(arrays, fixed, data)
 
     def _traced_map(
         self, fn: Function | None, skeleton: Any, params: Any, operands: Any, batch: Any
