@@ -12,6 +12,7 @@ SECTIONS = {
     "cheap": steps.cheap_methods,
     "radius": radius.step_time,
     "operations": radius.operations,
+    "compile": radius.compile_time,
     "real": real_sizes.engine,
     "loops": real_sizes.loops,
     "opacus": ghost_clipping.compare,

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import llama
 import real_models
-from speed import baselines, operations, timing
+from speed import operations, timing
 
 import optax_sam
 
@@ -37,7 +37,6 @@ def _tasks(loss_fn, params, few, many):
         for x in _matrices(params)
     ]
     return {
-        "loop": (baselines.scan_sum(baselines.clipped_grad(loss_fn)), [few], 8),
         "clipped": (optax_sam.clipped_grad_sum(loss_fn, 1.0), [few], 8),
         "norms": (optax_sam.per_example_grad_norms(loss_fn), [few], 8),
         "projections": (_projections(loss_fn), [few, sides], 8),
@@ -48,19 +47,21 @@ def _tasks(loss_fn, params, few, many):
 
 
 def cost(task, tokens):
-    """The operations over those of the same sequences' gradients, and the MiB."""
+    """The operations over those of the same sequences' gradients, and a function for the MiB."""
     (loss_fn, params, few), (*_, many) = (
         real_models.as_shapes(llama.build, llama.Config(), size, tokens) for size in (8, 64)
     )
     fn, args, sequences = _tasks(loss_fn, params, few, many)[task]
     gradients = operations.count(jax.grad(loss_fn), params, few) * sequences / 8
-    return operations.count(fn, params, *args) / gradients, timing.function(fn, params, *args).mib
+    return operations.count(
+        fn, params, *args
+    ) / gradients, lambda: timing.function(fn, params, *args).mib
 
 
 def costs(models, seconds):
     lengths = (64, 512, 2048)
     row = timing.table(
-        "A language model: operations in gradients (MiB)", "Task", *(f"{n} tokens" for n in lengths)
+        "A language model: operations in gradients", "Task", *(f"{n} tokens" for n in lengths)
     )
-    for task in ("loop", "clipped", "norms", "projections", "covariances", "gram", "cross-gram"):
-        row(task, *("{:.2f} ({:,.0f})".format(*cost(task, tokens)) for tokens in lengths))
+    for task in ("clipped", "norms", "projections", "covariances", "gram"):
+        row(task, *(f"{cost(task, tokens)[0]:.2f}" for tokens in lengths))

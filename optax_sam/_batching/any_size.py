@@ -28,14 +28,21 @@ from optax_sam._loss.call import Call
 Arrays = list[Any]
 
 
-class _Refusal(ValueError):
-    def __init__(self, equation: Equation | None, what: str) -> None:
-        where = f", at {jaxprs.line_of(equation)}," if equation else ""
-        super().__init__(
-            f"The loss names mesh axes, so it cannot be called on fewer examples than there are "
-            f"devices, and{where} {what}. Make m or microbatch_size a multiple of the devices, or "
-            "put the whole step inside shard_map and pass axis_name."
-        )
+def _refusal(equation: Equation | None, what: str) -> ValueError:
+    where = f", at {jaxprs.line_of(equation)}," if equation else ""
+    return ValueError(
+        "The loss names mesh axes, so it cannot be called on fewer examples than there are "
+        f"devices, and{where} {what}. Make m or microbatch_size a multiple of the devices, or put "
+        "the whole step inside shard_map and pass axis_name."
+    )
+
+
+def _wiring(program: Program) -> list[Any]:
+    """Each step's primitive and where its operands come from, and then where the results do."""
+    made = (atom for equation in program.equations for atom in equation.outvars)
+    places = {atom: i for i, atom in enumerate([*program.constants, *program.inputs, *made])}
+    steps = [*((e.primitive, e.invars) for e in program.equations), (None, program.outputs)]
+    return [(name, [places[x] for x in jaxprs.variables(atoms)]) for name, atoms in steps]
 
 
 def _plain(aval: Any, shape: Sequence[int]) -> jax.ShapeDtypeStruct:
@@ -64,25 +71,23 @@ class _Replay(NamedTuple):
 
     def number(self, values: Sequence[Any], equation: Equation | None) -> Any:
         """A constant, a linear function of the count of examples, or the reciprocal of one."""
-        if all(x is values[0] or np.array_equal(x, values[0], equal_nan=False) for x in values):
+        if all(x is values[0] or np.array_equal(x, values[0]) for x in values):
+            return values[0]
+        if any(map(np.ndim, values)):
+            raise _refusal(equation, "a constant array changes with the count of examples")
+        if np.isnan(np.array(values, np.float64)).all():
             return values[0]
         dtype = np.asarray(values[0]).dtype
         is_integer = np.issubdtype(dtype, np.integer)
-        for power in (1, -1) if all(np.ndim(x) == 0 for x in values) else ():
+        for power in (1,) if is_integer else (1, -1):
             with np.errstate(all="ignore"):
-                first, second, third = (np.float64(x) ** power for x in values)
+                first, second, third = np.array(values, np.float64) ** power
                 found = (first + (second - first) * (self.size - self.base) / self.base) ** power
-            rounding = 0 if is_integer or power == 1 else 4 * float(jnp.finfo(dtype).eps)
+            rounding = 0 if power == 1 else 4 * float(jnp.finfo(dtype).eps)
             is_linear = abs(third - 2 * second + first) <= rounding * abs(third)
-            if np.isnan([first, second, third]).all():
-                return values[0]
             if is_linear and np.isfinite(found) and not (is_integer and found % 1):
-                return (
-                    int(found)
-                    if isinstance(values[0], int) and not hasattr(values[0], "dtype")
-                    else np.asarray(found, dtype)[()]
-                )
-        raise _Refusal(equation, "a number does not follow the count of examples linearly")
+                return int(found) if type(values[0]) is int else dtype.type(found)
+        raise _refusal(equation, "a number does not follow the count of examples linearly")
 
     def parameter(self, values: Sequence[Any], equation: Equation) -> Any:
         first = values[0]
@@ -99,7 +104,7 @@ class _Replay(NamedTuple):
         if isinstance(first, numbers.Number):
             return self.number(values, equation)
         if not callable(first) and any(x != first for x in values):
-            raise _Refusal(equation, "an operation changes with the count of examples")
+            raise _refusal(equation, "an operation changes with the count of examples")
         return first
 
     def shape(self, atoms: Sequence[jaxprs.Atom], equation: Equation) -> tuple[int, ...]:
@@ -107,9 +112,8 @@ class _Replay(NamedTuple):
 
     def run(self, programs: Sequence[Program], operands: Sequence[Any]) -> Arrays:
         first = programs[0]
-        forms = [(len(p.constants), [e.primitive for e in p.equations]) for p in programs]
-        if any(form != forms[0] for form in forms):
-            raise _Refusal(None, "it takes other steps for another count of examples")
+        if any(_wiring(program) != _wiring(first) for program in programs[1:]):
+            raise _refusal(None, "it takes other steps for another count of examples")
         constants = zip(*(program.constants.values() for program in programs), strict=True)
         values = dict(zip(first.inputs, operands, strict=True))
         for atom, alike in zip(first.constants, constants, strict=True):
@@ -217,7 +221,8 @@ class _Replay(NamedTuple):
             if not self.mesh:
                 return jaxprs.bind(equation, arrays)
             with self.typed():
-                wanted = [NamedSharding(self.mesh, x.aval.sharding.spec) for x in equation.invars]
+                specs = [x.aval.sharding.spec for x in equation.invars]  # type: ignore[attr-defined]
+                wanted = [NamedSharding(self.mesh, spec) for spec in specs]
                 placed = jax.sharding.reshard(arrays, wanted)
                 results = jaxprs.bind(equation, placed)
             return list(map(_on_auto_axes, results))
@@ -226,7 +231,7 @@ class _Replay(NamedTuple):
             sizes = list(zip(*map(jaxprs.shape, atoms), strict=True))
             axes = [axis for axis, x in enumerate(sizes) if x[0] != x[-1]]
             if len(axes) > 1 or any(sizes[a][0] % self.base for a in axes):
-                raise _Refusal(equation, "its shard_map mixes examples")
+                raise _refusal(equation, "its shard_map mixes examples")
             return axes[0] if axes else None
 
         in_axes = list(map(example_axis, *(e.invars for e in alike)))
@@ -234,7 +239,7 @@ class _Replay(NamedTuple):
         if all(axis is None for axis in in_axes + out_axes):
             return as_written(operands)
         if None in out_axes or all(axis is None for axis in in_axes):
-            raise _Refusal(equation, "its shard_map does not map examples to examples")
+            raise _refusal(equation, "its shard_map does not map examples to examples")
 
         def of_base(rows: Arrays, others: Arrays) -> Arrays:
             own, rest = iter(rows), iter(others)
@@ -349,7 +354,7 @@ class _OfAnySize:
 
         def call(arrays: Arrays) -> Any:
             new = dict(zip(places, arrays, strict=True))
-            return structure.unflatten([new.get(*x) for x in enumerate(leaves)])()
+            return jax.tree.unflatten(structure, [new.get(*x) for x in enumerate(leaves)])()
 
         def trace(count: int) -> tuple[Program, Any]:
             shapes = [
@@ -373,8 +378,8 @@ def _like(aval: Any, x: jax.Array, shape: tuple[int, ...]) -> Any:
     """The type of `x` with another shape, placed as `aval` is where the devices divide it."""
     mesh, spec = aval.sharding.mesh, tuple(aval.sharding.spec)[aval.ndim - len(shape) :]
     devices = [math.prod(mesh.shape[name] for name in jax.tree.leaves(names)) for names in spec]
-    spec = [None if n % d else names for names, n, d in zip(spec, shape, devices, strict=False)]
-    return jax.typeof(x).update(shape=shape, sharding=NamedSharding(mesh, PartitionSpec(*spec)))
+    kept = [None if n % d else names for names, n, d in zip(spec, shape, devices, strict=False)]
+    return jax.typeof(x).update(shape=shape, sharding=NamedSharding(mesh, PartitionSpec(*kept)))
 
 
 def adapt(call: Call, mesh: Any) -> Call:

@@ -35,11 +35,6 @@ def place(x: jax.Array, spec: PartitionSpec, mesh: Any) -> jax.Array:
     return jax.sharding.reshard(x, NamedSharding(mesh, spec))
 
 
-def unshard_rows(x: jax.Array) -> jax.Array:
-    mesh, spec = mesh_of(x), tuple(spec_of(x))
-    return x if mesh is None or not spec[0] else place(x, PartitionSpec(None, *spec[1:]), mesh)
-
-
 def unshard(x: jax.Array) -> jax.Array:
     mesh = mesh_of(x)
     return x if mesh is None else place(x, PartitionSpec(), mesh)
@@ -79,6 +74,3 @@ def with_auto_axes(
             if mesh is None and "shard_map applied to" not in str(error):
                 raise
         return run(tuple(any_size.adapt(x, mesh) if isinstance(x, Call) else x for x in operands))
-
-
-in_pieces = with_auto_axes

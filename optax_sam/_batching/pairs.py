@@ -3,6 +3,7 @@
 The streaming vectors are computed again for each block, so a block is as large as pays and fits.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -94,9 +95,14 @@ class Vectors(NamedTuple):
 
 
 def plan(
-    fn: VectorFn, batch: Batch, devices: Devices, factored: bool, dense: Collection[int] = ()
+    fn: VectorFn,
+    batch: Batch,
+    devices: Devices,
+    factored: bool,
+    partners: int,
+    dense: Collection[int] = (),
 ) -> Vectors:
-    """Traces `fn`. The leaves at the places in `dense` are not left as factors."""
+    """Traces `fn`, for products with so many `partners`. The leaves in `dense` are not factored."""
 
     def of_example(example: tuple[PyTree, list[jax.Array]]) -> tuple[Any, Any]:
         vector, aux = fn(Batch(example[0], None, example[1]))
@@ -111,7 +117,10 @@ def plan(
         of_example,
         (data, [x[0] for x in keys]),
         factored=factored,
-        objections=[engine.gram_pays, lambda _: "it is dense for the other batch"],
+        objections=[
+            functools.partial(engine.gram_pays, partners),
+            lambda _: "it is dense for the other batch",
+        ],
         may_doubt=False,
     )
     return Vectors(planned, examples, devices)
@@ -223,7 +232,7 @@ def gram(
         matrix, aux = gram(fn, batch.as_padding(), devices, most_at_once, factored)
         return matrix[:0, :0], jax.tree.map(lambda x: x[:0], aux)
 
-    source = plan(fn, batch, devices, factored)
+    source = plan(fn, batch, devices, factored, batch.size * devices.count)
     if references is not None:
         count = len(jax.tree.leaves(references.data)[0])
         keys = keys_of(batch, jnp.zeros(count, jnp.int32))
@@ -239,8 +248,9 @@ def _plan_alike(
 ) -> list[Vectors]:
     """Plans in which each leaf is factored for both batches or for neither."""
     dense: set[int] = set()
+    partners = min(batch.size for _, batch in sides) * devices.count
     while True:
-        found = [plan(*side, devices, factored, dense) for side in sides]
+        found = [plan(*side, devices, factored, partners, dense) for side in sides]
         pairs = enumerate(zip(*(x.types for x in found), strict=True))
         unlike = {place for place, (x, y) in pairs if engine.is_lazy(x) != engine.is_lazy(y)}
         if not unlike:

@@ -7,18 +7,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import trees, varying
+from optax_sam._base import hardware, trees, varying
 from optax_sam._base.trees import PyTree
 from optax_sam._factored import lazy, norms, reductions
 from optax_sam._factored.lazy import Lazy, is_lazy
 from optax_sam._factored.low_rank import LowRank
 
+# What XLA's GPU program moves for each entry of a dense gradient that goes into a Gram matrix.
+_BYTES_PER_DENSE_ENTRY = 96
 
-def gram_pays(value: Lazy) -> str:
-    """Two examples' inner product costs rank² times the factors' widths, or one dense pass."""
-    if value.rank * lazy.entries(value) > 4 * math.prod(value.shape):
-        return f"pairs of factors of rank {value.rank} would cost more"
-    return norms.needs_dense(value)
+
+def gram_pays(partners: int, value: Lazy) -> str:
+    """Why factors do not pay for an example's products with so many others, or "" if they do.
+
+    Two examples' inner product costs rank² times the factors' widths, or one dense pass. On an
+    accelerator such products are cheap, and writing, moving and storing a dense gradient is not.
+    """
+    size, products = math.prod(value.shape), value.rank * lazy.entries(value)
+    pays = products <= 4 * size
+    if not hardware.is_cpu():
+        stack = max((term.width("stack") for term in value.terms), default=1)
+        bytes_per_pair = 2 * products // lazy.OPERATIONS_PER_BYTE + 16 * stack * value.rank**2
+        pays |= partners * bytes_per_pair <= _BYTES_PER_DENSE_ENTRY * size
+    return (
+        norms.needs_dense(value)
+        if pays
+        else f"pairs of factors of rank {value.rank} would cost more"
+    )
 
 
 def pair_bytes(results: PyTree) -> int:

@@ -18,7 +18,7 @@ from optax_sam._factored.low_rank import LowRank
 # On a CPU, factors pay while they hold at most this share of the dense array's entries.
 _LARGEST_SHARE = 0.5
 # An accelerator does so many operations in the time in which it moves a byte.
-_OPERATIONS_PER_BYTE = 256
+OPERATIONS_PER_BYTE = 256
 # Looked-up rows are compared in pairs, so they pay while rank² is at most this times the table's
 # height.
 _PAIRS_PER_ROW = 64
@@ -149,7 +149,8 @@ def distinct(tree: Any) -> tuple[list[Any], Callable[..., Any]]:
 
     def rebuild(arrays: Sequence[Any], on_ones: Callable[[Any], Any] = lambda x: x) -> Any:
         new = dict(zip(kept, arrays, strict=True))
-        return structure.unflatten([new[id(x)] if id(x) in new else on_ones(x) for x in leaves])
+        filled = [new[id(x)] if id(x) in new else on_ones(x) for x in leaves]
+        return jax.tree.unflatten(structure, filled)
 
     return list(kept.values()), rebuild
 
@@ -312,7 +313,7 @@ def excess(rank: int, held: int, dense: int) -> str:
         pays = held <= _LARGEST_SHARE * dense
     else:
         # The bytes that either way moves, with the Gram matrices' products counted as bytes too.
-        by_factors = max(2 * held, 2 * rank * held // _OPERATIONS_PER_BYTE) + 16 * rank**2
+        by_factors = max(2 * held, 2 * rank * held // OPERATIONS_PER_BYTE) + 16 * rank**2
         pays = by_factors + 2 * held <= 12 * dense
     return "" if pays else f"factors of rank {rank} would not be much smaller"
 

@@ -72,8 +72,8 @@ def _solver(
         def take(call: Call, system: step.System) -> step.Solution:
             return step.take(call.fn, batching, system)
 
-        call = Call(model, params, (samples,), {})
-        solution = explicit.with_auto_axes(take, (call, system), out_specs)
+        of_samples = Call(model, params, (samples,), {})
+        solution = explicit.with_auto_axes(take, (of_samples, system), out_specs)
         direction = trees.nan_unless(~solution.failed, solution.direction)
         direction = leaves.fill_zeros(trees.cast_like(direction, trainable), params)
         return direction, record.next_state(state, solution)

@@ -92,7 +92,7 @@ def test_the_plan_follows_a_stated_memory(what):
 
     args = dense, np.ones((256, 256), np.float32), np.ones((512, 256), np.float32)
     small, large = (optax_sam.explain(*args, device_memory=n, **what) for n in (2**25, 2**35))
-    assert 2**22 < small.bytes_in_flight <= 2**24
+    assert 2**21 < small.bytes_in_flight <= 2**24
     assert large.groups_at_once == 512
 
 

@@ -88,4 +88,4 @@ def test_a_projection_inside_the_layers_loop_can_be_differentiated():
 def test_costs_at_full_size(task, tokens, most_gradients, most_mib, monkeypatch):
     monkeypatch.setattr(hardware, "_host_memory", lambda: 24 * hardware.GIB)
     gradients, mib = language.cost(task, tokens)
-    assert 0.5 < gradients < most_gradients and mib < most_mib
+    assert 0.5 < gradients < most_gradients and mib() < most_mib

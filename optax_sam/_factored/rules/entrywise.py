@@ -217,7 +217,7 @@ def _with_given(value: Lazy, given: jax.Array) -> jax.Array:
 def _sums_by_layer(first: Lazy, second: Lazy, order: Sequence[int], depth: int) -> tuple[Any, Any]:
     """`norms.sum_of_product` for each of `depth` layers, whose axes come first in `order`."""
     (arrays, structure), (others, other_structure) = map(jax.tree.flatten, (first, second))
-    is_square = structure == other_structure and all(map(operator.is_, arrays, others))
+    is_square = operator.eq(structure, other_structure) and all(map(operator.is_, arrays, others))
     operands = (first,) if is_square and first.dtype.kind != "c" else (first, second)
     if depth == 1:
         return norms.sum_of_product(*operands)
