@@ -9,6 +9,7 @@ import optax
 import pytest
 from helpers.architectures import ARCHITECTURES, BATCH, WIDTH, normal, score
 from helpers.compare import assert_close, flat
+from helpers.quick import quick_only
 from jax.flatten_util import ravel_pytree
 
 import optax_sam
@@ -54,7 +55,9 @@ def factored_leaves(*problem, **options):
     return [leaf.path for leaf in optax_sam.explain(*problem, **options).leaves if leaf.factored]
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "name", quick_only(ARCHITECTURES, "stacked_under_scan", "custom_derivatives")
+)
 def test_architectures_are_exact_and_factored(name, x64):
     build, wanted = ARCHITECTURES[name]
     problem = build()
@@ -64,6 +67,7 @@ def test_architectures_are_exact_and_factored(name, x64):
 
 
 @pytest.mark.parametrize("factored", [True, False])
+@pytest.mark.slow
 def test_microbatches(factored, x64, strict):
     assert_exact(*ARCHITECTURES["tied_embedding"][0](), microbatch_size=2, factored=factored)
 
@@ -176,6 +180,7 @@ def test_an_outer_vmap_and_grad(name, x64):
     assert_close(outer(True), outer(False), 1e-9)
 
 
+@pytest.mark.slow
 def test_mixed_precision_is_factored_and_as_accurate_as_the_plain_version():
     exact_loss, params, batch = mlp(width=64)
 
@@ -278,6 +283,7 @@ def temporary_bytes(fn, *args):
     ],
     ids=["sam", "clipped", "norms", "gram", "moments"],
 )
+@pytest.mark.slow
 def test_no_example_gets_a_copy_of_the_weights(make):
     loss_fn, params, batch = mlp(width=256, batch=32)
     fast, plain = (

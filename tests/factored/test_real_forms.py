@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers.compare import assert_leaves_close
+from helpers.quick import quick_only
 
 import optax_sam
 
@@ -23,7 +24,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", quick_only(FORMS, next(iter(FORMS))))
 def test_it_is_factored_and_exact(form):
     def loss_fn(params, x):
         return jnp.mean(jnp.sum(jnp.sin(FORMS[form](params, x)), -1))

@@ -112,8 +112,8 @@ def compile_on_mesh(kind, task):
 
 
 TASKS = ["norms", "clipped", "m=1", "m=3", "microbatches", "gram"]
-QUICK = [("constraints", "clipped"), ("explicit shard_map", "norms")]
-SLOW = [("constraints", "m=1"), ("explicit", "m=3"), ("explicit shard_map", "microbatches")]
+QUICK = [("explicit shard_map", "clipped")]
+SLOW = [("constraints", "norms"), ("explicit", "m=3"), ("explicit shard_map", "microbatches")]
 SLOW += [("shard_map", "m=1"), ("shard_map", "gram"), ("shard_map of weights", "clipped")]
 
 

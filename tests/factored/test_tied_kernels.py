@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers.compare import assert_close
+from helpers.quick import quick_only
 
 import optax_sam
 
@@ -20,7 +21,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", quick_only(FORMS, next(iter(FORMS))))
 def test_it_is_exact_and_stores_no_matrix_for_each_example(form, x64, on_cpu):
     def loss_fn(w, x):
         return jnp.sum(jnp.sin(FORMS[form](w, x[0])))

@@ -10,6 +10,7 @@ import optax
 import pytest
 from helpers.compare import assert_close
 from helpers.device_layouts import make_mesh, pmap
+from helpers.quick import quick_only
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -92,7 +93,7 @@ def one_step(tx, params, **arguments):
 
 
 @pytest.mark.parametrize("wide", [True, False], ids=["float64", "float32"])
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", quick_only(CASES, CASES[0]), ids=lambda case: case["name"])
 def test_matches_netket(case, wide):
     log_psi = {f.__name__: f for f in (real_mlp, amplitude_phase, complex_rbm)}[case["model"]]
     with jax.enable_x64(wide):
@@ -164,6 +165,7 @@ def stepper(tx):
     return lambda state, params, data: tx.update(None, state, params, **data)
 
 
+@pytest.mark.slow
 def test_mixed_tree_with_weights_momentum_and_microbatches(problem, x64):
     tx = problem.minsr(microbatch_size=5, factored=False)
     problem.check(tx, jax.jit(stepper(tx)), 1e-8)
@@ -181,6 +183,7 @@ def test_shard_map_equals_one_device(problem, check_vma, options):
     problem.check(tx, step, 1e-4, lambda x: jax.device_put(x, NamedSharding(mesh, P())))
 
 
+@pytest.mark.slow
 def test_pmap_equals_one_device(problem, x64):
     tx = problem.minsr(axis_name="i")
     mapped = pmap(stepper(tx), "i", in_axes=(None, None, 0))
@@ -219,6 +222,7 @@ def test_inject_hyperparams_with_complex_parameters(problem, x64):
         assert_vector_close(direction, expected, 1e-8)
 
 
+@pytest.mark.slow
 def test_centered_jacobian_over_devices(problem, x64):
     fn = optax_sam.centered_jacobian(mixed, axis_name="x", microbatch_size=2)
     mesh = make_mesh(x=4)

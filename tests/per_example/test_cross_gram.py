@@ -51,6 +51,7 @@ def test_equals_a_loop_with_padding_and_aux(rows, columns, options, strict):
     ("factored", "in_flight", "stored"),
     [(False, 1, 5), pytest.param(False, 2, 12, marks=pytest.mark.slow), (True, 2, 5)],
 )
+@pytest.mark.slow
 def test_a_stored_block_is_filled_a_few_examples_at_a_time(
     factored, in_flight, stored, monkeypatch
 ):
@@ -133,6 +134,7 @@ def test_each_device_takes_its_part_of_the_larger_batch_under_jit(kind):
 
 
 @pytest.mark.parametrize(("sizes", "mib"), [((2**16, 8), 64), ((2**12, 2**12), 600)])
+@pytest.mark.slow
 def test_memory_is_bounded_even_if_no_gradient_is_factored(sizes, mib):
     fn = optax_sam.per_example_cross_gram(lambda w, x: jnp.sum(x @ jnp.tanh(w)))
     shapes = [(512, 512), (sizes[0], 512), (sizes[1], 512)]  # A gradient takes 1 MiB.

@@ -76,6 +76,7 @@ def test_per_example_sam_grad_takes_sams_options():
 
 
 @pytest.mark.parametrize("name", ["per_example_grad", "per_example_grad_norms", "per_example_gram"])
+@pytest.mark.slow
 def test_tied_embeddings_a_layer_applied_twice_and_positions(name):
     def language_model(params, batch):
         tokens = batch["tokens"]
