@@ -140,7 +140,7 @@ class Cut:
         mode = self._read(analysis, output, doubled)
         if given == "mean":  # A mean over tokens is put together as such, but a sum is averaged.
             is_mean = mode == "formula" and analysis.growth(output) == UNCHANGED
-            return mode if is_mean else given  # type: ignore[return-value]
+            return mode if is_mean or mode == "state" else given  # type: ignore[return-value]
         if not isinstance(mode, refusals.Obstacle):
             return mode
         if doubled not in (None, x.shape):

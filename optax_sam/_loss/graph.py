@@ -378,7 +378,11 @@ class Graph:
 
 
 def is_zero(node: Node) -> bool:
-    return node.source.op == "constant" and not np.any(node.source.value)
+    source = node.source
+    is_number = source.op == "constant" and not (
+        np.shape(source.value) or checks.is_key(source.value)
+    )
+    return is_number and not np.asarray(source.value)
 
 
 def _terms_of_python_sum(so_far: Node, term: Node) -> list[Node]:

@@ -10,9 +10,9 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Literal, NamedTuple
 
+import jax
 import numpy as np
 
-from optax_sam._base import checks
 from optax_sam._loss import axes
 from optax_sam._loss.axes import Take, Target
 from optax_sam._loss.graph import JOINS, Graph, Node, upstream
@@ -264,8 +264,9 @@ class Ownership:
             found[depth + node.params["dimension"]] = True
         elif node.op == "constant":
             # A large table that does not grow is not worth reading. An index has no twin.
-            may_grow = self._twins and self._twin_shape(node) != node.shape
-            is_read = may_grow and not checks.is_key(node.value)
+            other = self._twin_shape(node)
+            is_index = other is None and jax.dtypes.issubdtype(node.dtype, np.integer)
+            is_read = is_index or other not in (None, node.shape)
             found[depth:] = (
                 _distinct(np.asarray(node.value)) if is_read else [True] * (rank - depth)
             )
