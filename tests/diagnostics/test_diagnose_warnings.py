@@ -205,6 +205,7 @@ class Net(nnx.Module):
         return jnp.mean(jnp.tanh(self.dropout(self.norm(x @ self.w[...])) + 1))
 
 
+@pytest.mark.slow
 def test_nnx_model_is_examined_and_left_unchanged():
     model = Net()
     report = diagnose(Net.__call__, model, X)

@@ -120,6 +120,7 @@ def scalar_state(tx, params):
     return optax_sam.linen.TrainState.create(apply_fn=None, params=params, tx=tx)
 
 
+@pytest.mark.slow
 def test_without_a_batch_and_without_sam():
     params = {"a": jnp.array(1.0)}
     for tx, expected in [(optax_sam.sam(0.05), 3.1), (optax.identity(), 3.0)]:
@@ -145,6 +146,7 @@ def test_float8_scales_are_overwritten_and_not_perturbed():
         state.apply_gradients(grads=None, value_fn=scaled)
 
 
+@pytest.mark.slow
 def test_the_validation_loss_reaches_the_radius():
     tx = optax.chain(optax_sam.sam("validation"), optax.sgd(0.0))
     state = optax_sam.linen.TrainState.create(apply_fn=None, params={"w": jnp.ones(())}, tx=tx)

@@ -114,6 +114,7 @@ def test_one_mask_and_one_update_of_statistics_and_counts_a_step(way, jit):
     assert (optimizer.step[...], count, model.stream.count[...], len(traces)) == (3, 3, 3, 1)
 
 
+@pytest.mark.slow
 def test_groups_get_their_own_masks_as_a_function():
     model = Network()
     grads = nnx.jit(optax_sam.nnx.sam_grad(loss_fn, RHO, m=4))(model, BATCH)
@@ -289,6 +290,7 @@ def test_a_model_given_to_the_plain_function_is_an_error():
         optax_sam.nnx.sam_grad(plain_loss, wrt=nnx.LoRAParam)(Plain(), BATCH)
 
 
+@pytest.mark.slow
 def test_state_without_a_chain_advances_the_model_once():
     model, reference, method = Network(), Network(), optax_sam.vasso(RHO, theta=1.0)
     state = method.init(nnx.state(model, nnx.Param))

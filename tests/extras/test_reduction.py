@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from helpers import long_tail
 
 import optax_sam
 
@@ -71,13 +72,16 @@ GRADIENT = HESSIAN @ W
 EXPECTED = HESSIAN @ (W + RHO * GRADIENT / np.linalg.norm(GRADIENT))
 
 
-@pytest.mark.parametrize("adapter", [in_nnx, in_a_trainer, in_linen, in_keras, as_a_loss])
+@long_tail.parametrize(
+    "adapter", [in_nnx, in_a_trainer, in_linen, in_keras, as_a_loss], quick=[0, 3]
+)
 def test_sams_gradient(adapter):
     with pytest.raises(ValueError, match="reduction"):
         adapter(microbatch_size=2)
     np.testing.assert_allclose(adapter(microbatch_size=2, reduction="mean"), EXPECTED, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_per_example_functions():
     with pytest.raises(ValueError, match="reduction"):
         optax_sam.nnx.per_example_grad_norms(of_model)(linear(), X)
@@ -85,6 +89,7 @@ def test_per_example_functions():
     np.testing.assert_allclose(norms, np.linalg.norm(X @ W * X, axis=1), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_probe():
     options = {"rho": RHO, "radii": [], "microbatch_size": 2}
     with pytest.raises(ValueError, match="reduction"):

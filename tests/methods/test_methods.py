@@ -82,6 +82,7 @@ def test_projected_ascent(p, step_size, x64):
     assert_close(grads, numpy_grad(unravel(vector + eps), batch), 1e-12)
 
 
+@pytest.mark.slow
 def test_groups_share_a_moving_average_and_average_its_updates(x64):
     params, batches = reference_params(), reference_batches()
     vector, unravel = jax.flatten_util.ravel_pytree(params)

@@ -62,6 +62,7 @@ def test_rho_zero_is_exactly_the_base_optimizer():
     chex.assert_trees_all_equal(results[0][0], results[1][0])
 
 
+@pytest.mark.slow
 def test_a_schedule_is_followed_under_scan_and_counts_match(x64):
     tx = optax.chain(
         sam(optax.linear_schedule(0.5, 0.0, 5)), optax.adam(optax.constant_schedule(0))
@@ -199,11 +200,11 @@ def scanned_with_dropout(params, batch):
     return jax.jit(loop_oracle.loss_fn)(params, {**batch, "x": x})
 
 
-@long_tail.parametrize(
+@pytest.mark.parametrize(
     ("method", "loss_fn"),
     [(sam(), scanned_with_dropout), (sam("auto"), loop_oracle.loss_fn)],
-    quick=[0],
 )
+@pytest.mark.slow
 def test_passing_the_plain_gradient_takes_no_other_pass(method, loss_fn):
     params, batch = loop_oracle.make_problem(16, (64, 64, 64))
 

@@ -33,6 +33,7 @@ def test_one_norm_spans_all_leaves(p, traced, x64, strict):
 
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(st.integers(0, 999), st.floats(1.05, 20), st.booleans())
+@pytest.mark.slow
 def test_any_p_matches_the_formula(seed, p, is_complex):
     real, imaginary = np.random.default_rng(seed).normal(size=(2, 6))
     g = real + 1j * imaginary if is_complex else real

@@ -135,6 +135,7 @@ def test_only_entries_with_a_step_move_and_only_to_a_neighbour(dtype):
     assert np.all((np.float32(below) < exact) & (exact < np.float32(above)))
 
 
+@pytest.mark.slow
 def test_a_step_takes_no_more_memory_than_in_float32(on_cpu):
     def loss_fn(layers, x):
         for layer in layers:

@@ -149,6 +149,7 @@ def test_complex_parameters_act_as_pairs_of_real_ones(second_order, x64):
 
 
 @long_tail.parametrize("dtype", [jnp.bfloat16, jnp.float16], quick=[0])
+@pytest.mark.slow
 def test_low_precision_parameters_round_once_and_warn_once(dtype):
     w = jnp.linspace(0.5, 2, 64).astype(dtype)
     step = sam_grad(lambda w: jnp.sum(w.astype(jnp.float32) ** 2) / 2, 0.05)

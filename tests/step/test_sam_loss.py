@@ -191,6 +191,7 @@ def test_devices_that_ascend_alone():
     assert_close(flat(grads), group_gradients(2).mean(0), 1e-5)
 
 
+@pytest.mark.slow
 def test_the_clipped_sum_is_dp_sam():
     rows = group_gradients(1)
     norms = np.linalg.norm(rows, axis=1)

@@ -131,6 +131,7 @@ def test_a_nan_that_only_the_first_pass_meets_reaches_the_output_under_a_mask():
     assert np.isnan(grads["a"])
 
 
+@pytest.mark.slow
 def test_the_record_compares_no_losses_of_different_examples():
     tx = optax_sam.sam(RHO, ascent_stride=4)
     info = optax_sam.get_info(
