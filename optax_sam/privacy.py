@@ -13,7 +13,6 @@ from jax.typing import DTypeLike
 
 from optax_sam._base import checks, compiled, jaxprs, leaves, trees, varying
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._loss.settings import Reduction, check_reduction
 from optax_sam._per_example.mapping import per_example_map
 from optax_sam._per_example.reductions import clipped_grad_sum
 
@@ -44,7 +43,6 @@ def clipped_grad(
     dtype: DTypeLike | None = None,
     prng_argnum: int | None = None,
     spmd_axis_name: str | None = None,
-    reduction: Reduction = None,
 ) -> BoundedSensitivityCallable:
     r"""`jax_privacy.clipped_grad`, with gradients left as factors where that is cheaper.
 
@@ -69,7 +67,6 @@ def clipped_grad(
             one example move it by more than the sensitivity.
         prng_argnum: An argument of random keys, which are split among the examples.
         spmd_axis_name: Must be `None`. A sharded batch needs no name under `jit`.
-        reduction: As for `clipped_grad_sum`. It is the one argument that jax-privacy lacks.
 
     Returns:
         A function of `fun`'s arguments and of `is_padding_example=None`, with a `sensitivity()`.
@@ -94,7 +91,6 @@ def clipped_grad(
     checks.number("normalize_by", normalize_by, "normalize_by=1.0", open_low=True)
     if microbatch_size is not None:
         checks.static_count("microbatch_size", microbatch_size, "microbatch_size=32")
-    check_reduction(reduction)
     _refuse_what_cannot_be_honoured(dtype, spmd_axis_name)
     places = _positions(argnums=argnums, batch_argnums=batch_argnums, prng_argnum=prng_argnum)
     returns_aux = has_aux or return_values or return_grad_norms
@@ -122,7 +118,7 @@ def clipped_grad(
         like = pre_clipping_transform(jax.tree.map(jnp.asarray, params))
         like = trees.widen(optax.tree.cast(like, dtype))
         total, extras = _clipped_sum(
-            of_example, like, shared, rows, is_real, limit, nan_safe, microbatch_size, reduction
+            of_example, like, shared, rows, is_real, limit, nan_safe, microbatch_size
         )
         divisors = (limit, normalize_by) if rescale_to_unit_norm else (normalize_by,)
         for divisor in divisors:
@@ -214,7 +210,6 @@ def _clipped_sum(
     limit: Scalar,
     nan_safe: bool,
     microbatch_size: int | None,
-    reduction: Reduction,
 ) -> tuple[PyTree, PyTree]:
     """The clipped sum of the real examples' vectors, and every example's extras.
 
@@ -245,7 +240,7 @@ def _clipped_sum(
     operands = jax.tree.map(lambda x: x if is_operand(x) else None, shared)
     # With an empty axis_name, each device of a `pmap` or `shard_map` sums its own examples.
     options: dict[str, Any] = {"batch_argnums": 1, "keep_batch_dim": False, "axis_name": ()}
-    options["reduction"] = reduction
+    options["reduction"] = "sum"  # `fun` is one example's loss, so there is nothing to prove.
     total, (is_finite, extras) = clipped_grad_sum(
         factored, limit, has_aux=True, microbatch_size=microbatch_size, **options
     )(like, (rows, is_real), operands)

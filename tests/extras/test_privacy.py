@@ -67,8 +67,7 @@ def test_the_signature_is_theirs():
         found = inspect.signature(fn).parameters.values()
         return [(p.name, p.kind, callable(p.default) or p.default) for p in found]
 
-    assert described(privacy.clipped_grad)[:-1] == described(jax_privacy.clipped_grad)
-    assert described(privacy.clipped_grad)[-1][0] == "reduction"
+    assert described(privacy.clipped_grad) == described(jax_privacy.clipped_grad)
 
 
 EVERYTHING = {"has_aux": True, "return_values": True, "return_grad_norms": True}

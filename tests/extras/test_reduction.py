@@ -99,12 +99,11 @@ def test_probe():
     np.testing.assert_allclose(report.change, [change], rtol=1e-4)
 
 
-@pytest.mark.parametrize("reduction", [None, "sum"])
-def test_private_examples_share_a_key_that_is_not_split(reduction):
+def test_the_private_gradient_needs_no_word_and_shares_a_key_that_is_not_split():
     def noisy(w, x, key):
         return loss_fn(w, x * jax.random.normal(key, x.shape))
 
-    key, options = jax.random.key(0), {"l2_clip_norm": np.inf, "reduction": reduction}
-    found = jax.jit(optax_sam.privacy.clipped_grad(noisy, **options))(W, X, key)
+    key = jax.random.key(0)
+    found = jax.jit(optax_sam.privacy.clipped_grad(noisy, l2_clip_norm=np.inf))(W, X, key)
     rows = X * np.asarray(jax.random.normal(key, (1, 3)))
     np.testing.assert_allclose(found, rows.T @ rows @ W, rtol=1e-5)

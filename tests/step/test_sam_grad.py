@@ -148,7 +148,7 @@ def test_complex_parameters_act_as_pairs_of_real_ones(second_order, x64):
         assert_close(update(grads), x + 1j * y, 1e-13)
 
 
-@long_tail.parametrize("dtype", [jnp.bfloat16, jnp.float16], quick=[0])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.slow
 def test_low_precision_parameters_round_once_and_warn_once(dtype):
     w = jnp.linspace(0.5, 2, 64).astype(dtype)
