@@ -261,7 +261,7 @@ class Graph:
             return results
         results = self._results("result", ([x] for x in results), equation, scope)
         positions = [i for i, x in enumerate(operands) if x.has_derivative]
-        if op == "custom_vjp_call" and positions:
+        if positions and jaxprs.uses(Program([], [], [equation], {}), {"custom_vjp_call"}):
             rule = jaxprs.backward_rule(equation, positions)
             seeds = [self._add("cotangent", [x], x, sealed) for x in results if x.is_floating]
             ends = zip(positions, self._call(rule, operands + seeds, sealed, 1), strict=True)

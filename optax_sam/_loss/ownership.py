@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Literal, NamedTuple
 
-import jax
 import numpy as np
 
 from optax_sam._loss import axes
@@ -265,7 +264,7 @@ class Ownership:
         elif node.op == "constant":
             # A large table that does not grow is not worth reading. An index has no twin.
             other = self._twin_shape(node)
-            is_index = other is None and jax.dtypes.issubdtype(node.dtype, np.integer)
+            is_index = other is None and getattr(node.dtype, "kind", None) in ("b", "i", "u")
             is_read = is_index or other not in (None, node.shape)
             found[depth:] = (
                 _distinct(np.asarray(node.value)) if is_read else [True] * (rank - depth)

@@ -205,3 +205,12 @@ def test_an_example_has_no_share_in_the_range_of_the_batch():
     fn = optax_sam.per_example_grad(lambda w, b: losses(w, b).mean() / jnp.ptp(b["x"]))
     with pytest.raises(ValueError, match="reduction="):
         fn(PARAMS, BATCH)
+
+
+def test_a_backward_rule_is_read_inside_another_custom_derivative():
+    centres = jax.custom_vjp(lambda x: x)
+    centres.defvjp(lambda x: (x, None), lambda _, g: (g - g.mean(0),))
+    outer = jax.custom_jvp(lambda x: centres(x))
+    outer.defjvp(lambda xs, dxs: jax.jvp(centres, xs, dxs))
+    with pytest.raises(ValueError, match="reduction="):
+        cut(lambda w, b: (outer(scores(w, b)) ** 2).mean(), microbatch_size=4)
