@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_sam._base import compiled
-from optax_sam.attribution._data import Passes, WeightedBatch
+from optax_sam.attribution._data import Reader, WeightedBatch
 from optax_sam.attribution._layout import Layout
 from optax_sam.attribution._model import Arrays, Model
 from optax_sam.attribution._preconditioner import Basis, Preconditioner, precondition, unflat
@@ -53,7 +53,7 @@ class Sample(NamedTuple):
         return cls(model, batches, np.concatenate([model.losses(batch) for batch in batches]))
 
     @classmethod
-    def draw(cls, model: Model, data: Passes, left_out: Sequence[int]) -> "Sample":
+    def draw(cls, model: Model, data: Reader, left_out: Sequence[int]) -> "Sample":
         cheap, needed = min(_SMALL_WORK // model.parameters, 1024), min(data.size // 8, 256)
         batches = list(data.sample(max(cheap, needed, 4), left_out))
         return cls.of(model, batches or list(data.sample(data.size, left_out)))
@@ -152,7 +152,7 @@ class Hessian:
     """
 
     def __init__(
-        self, model: Model, data: Passes, left_out: Sequence[int], cancelled: Sequence[str]
+        self, model: Model, data: Reader, left_out: Sequence[int], cancelled: Sequence[str]
     ) -> None:
         self.model = model.widened()
         self.is_real = _as_row(

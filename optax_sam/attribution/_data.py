@@ -163,7 +163,7 @@ def _lengthened(batch: WeightedBatch, shape: _Shape, padding: list[Any]) -> Weig
     return batch._replace(data=data, shorter=batch.data)
 
 
-class Passes:
+class Reader:
     """Reads a data set, which must be the same every time, since results go by position.
 
     Args:

@@ -20,7 +20,7 @@ from optax_sam._base.trees import PyTree
 from optax_sam._batching.data_set import DataSet
 from optax_sam.attribution import _curvature, _data, _layout
 from optax_sam.attribution._curvature import RISE, Hessian, NotConvexMinimum, Sample
-from optax_sam.attribution._data import Passes, WeightedBatch
+from optax_sam.attribution._data import Reader, WeightedBatch
 from optax_sam.attribution._layout import Layout
 from optax_sam.attribution._model import Arrays, Keywords, Model, warn_not_finite
 from optax_sam.attribution._preconditioner import (
@@ -157,7 +157,7 @@ def _decompose(covariances: PyTree) -> PyTree:
 
 
 def _fit_bases(
-    model: Model, data: Passes, layouts: dict[str, Layout], max_side: int
+    model: Model, data: Reader, layouts: dict[str, Layout], max_side: int
 ) -> tuple[dict[str, Basis], np.ndarray, int, list[int]]:
     """Each side's eigenvectors, the coordinates whose eigenvalues promise most variance, how many
     examples count, and which are left out because their gradients are not finite."""
@@ -221,7 +221,7 @@ def _witnesses(sample: Sample) -> tuple[PyTree, np.ndarray, np.ndarray]:
 
 
 def _fit_covariance(
-    model: Model, data: Passes, damping: float, max_side: int
+    model: Model, data: Reader, damping: float, max_side: int
 ) -> tuple[Preconditioner, _Mean, dict[str, str], list[int]]:
     """The covariance's inverse, the mean of `_moments`, the coarse leaves, and the examples that
     are left out."""
@@ -247,7 +247,7 @@ def _fit_covariance(
 
 
 def fit(
-    model: Model, data: Passes, damping: float | None = None, max_side: int = MAX_SIDE
+    model: Model, data: Reader, damping: float | None = None, max_side: int = MAX_SIDE
 ) -> tuple[Fisher, Sample]:
     """The covariance, or the Hessian in its place. Also the sample that set the former's size."""
     by, mean, coarse, left_out = _fit_covariance(model, data, damping or DAMPING, max_side)

@@ -17,7 +17,7 @@ import numpy as np
 from optax_sam._base import checks
 from optax_sam._base.trees import PyTree
 from optax_sam.attribution import _fisher
-from optax_sam.attribution._data import Passes, WeightedBatch
+from optax_sam.attribution._data import Reader, WeightedBatch
 from optax_sam.attribution._fisher import Fisher
 from optax_sam.attribution._influence import read_queries, report
 from optax_sam.attribution._model import Arrays, Keywords, Model
@@ -109,7 +109,7 @@ def _principal_axes(rows: jax.Array, mixture: jax.Array) -> jax.Array:
 
 
 def _fit_projection(
-    model: Model, data: Passes, fitted: Fisher, size: int
+    model: Model, data: Reader, fitted: Fisher, size: int
 ) -> tuple[Projection, dict[int, np.ndarray]]:
     """The projection. If the sample was all the data, also each batch's chosen coordinates."""
     _fisher.warn_if_approximate(fitted)
@@ -145,7 +145,7 @@ def _vectors(
     return (rows @ projection.matrix).astype(np.float32)
 
 
-def _unwritten(data: Passes, store: Store, written: Manifest) -> Iterator[WeightedBatch]:
+def _unwritten(data: Reader, store: Store, written: Manifest) -> Iterator[WeightedBatch]:
     """The batches that the folder lacks, provided that it holds those before them."""
     reached = not written.examples
     for batch in data.read("Indexing"):
@@ -169,7 +169,7 @@ def _unwritten(data: Passes, store: Store, written: Manifest) -> Iterator[Weight
 def _write(
     store: Store,
     manifest: Manifest,
-    data: Passes,
+    data: Reader,
     vectors_of: Callable[[WeightedBatch], np.ndarray],
 ) -> Manifest:
     """Adds what is missing, a batch at a time."""
@@ -194,7 +194,7 @@ def _write(
 
 def _build(
     model: Model,
-    data: Passes,
+    data: Reader,
     fitted: Fisher | None,
     size: int | None,
     store: Store | None,

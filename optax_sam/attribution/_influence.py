@@ -19,7 +19,7 @@ from optax_sam._batching.data_set import DataSet
 from optax_sam._loss.batch import count_examples
 from optax_sam.attribution import _data, _fisher
 from optax_sam.attribution._curvature import Hessian, as_rows
-from optax_sam.attribution._data import Passes, WeightedBatch
+from optax_sam.attribution._data import Reader, WeightedBatch
 from optax_sam.attribution._fisher import Fisher
 from optax_sam.attribution._model import Arrays, Keywords, Model, warn_not_finite
 from optax_sam.attribution._preconditioner import Preconditioner, precondition, unflat
@@ -31,7 +31,7 @@ _ENSEMBLE_RISE = 0.12  # The share by which an ensemble's noise raises the loss.
 
 def read_queries(measure: Model, batches: list[PyTree]) -> Iterator[WeightedBatch]:
     data_set = DataSet(batches, progress=False)
-    return Passes(data_set, measure.losses, measure.parameters).read("Queries")
+    return Reader(data_set, measure.losses, measure.parameters).read("Queries")
 
 
 def report(what: str, rows: np.ndarray) -> np.ndarray:
@@ -57,7 +57,7 @@ def _in_stacks(queries: list[PyTree], most: int) -> tuple[list[PyTree], int, int
 
 
 def _directions(
-    model: Model, measure: Model, data: Passes, queries: list[PyTree], fitted: Fisher
+    model: Model, measure: Model, data: Reader, queries: list[PyTree], fitted: Fisher
 ) -> Iterator[tuple[Arrays, np.ndarray]]:
     """For as many queries at a time as fit in memory: the inverse curvature times their gradients,
     and for each query the factor of its scores, which is NaN if its gradient is not finite."""
@@ -108,7 +108,7 @@ def _squared_norm(by: Preconditioner, grads: Arrays, norm: jax.Array) -> tuple[N
 
 
 def _scores(
-    model: Model, measure: Model, data: Passes, queries: list[PyTree], fitted: Fisher
+    model: Model, measure: Model, data: Reader, queries: list[PyTree], fitted: Fisher
 ) -> Any:
     columns = []
     for directions, factors in _directions(model, measure, data, queries, fitted):
@@ -123,7 +123,7 @@ def _scores(
 def _ensemble_scores(
     model: Model,
     measure: Model,
-    data: Passes,
+    data: Reader,
     queries: list[PyTree],
     fitted: Fisher | None,
     copies: int,

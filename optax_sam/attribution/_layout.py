@@ -66,7 +66,7 @@ def _product_axes(equation: jaxprs.Equation) -> dict[int, tuple[Sequence[int], S
     return {}
 
 
-class _Reader:
+class _AxisTracker:
     """Follows the leaves' axes through a program, each as far as its first product."""
 
     def __init__(self) -> None:
@@ -167,17 +167,17 @@ def find(
         {name: tuple(frozenset([axis]) for axis in range(len(shape)))} if len(shape) > 1 else {}
         for name, shape in shapes.items()
     ]
-    reader = _Reader()
-    reader.run(jaxprs.trace(loss_fn, arrays)[0], inputs)
+    tracker = _AxisTracker()
+    tracker.run(jaxprs.trace(loss_fn, arrays)[0], inputs)
     layouts, reasons = {}, {}
     for name, shape in shapes.items():
-        axes = [axis for axis in range(len(shape)) if axis not in reader.scanned.get(name, ())]
+        axes = [axis for axis in range(len(shape)) if axis not in tracker.scanned.get(name, ())]
         layouts[name], reason = _arrange(
-            shape, reader.sides.get(name, (axes[:-1], axes[-1:])), max_side
+            shape, tracker.sides.get(name, (axes[:-1], axes[-1:])), max_side
         )
-        if name not in reader.sides and sum(shape[axis] > 1 for axis in axes) > 2:
+        if name not in tracker.sides and sum(shape[axis] > 1 for axis in axes) > 2:
             reason = "no product shows its sides, so its last axis is taken for one"
         if reason:
             reasons[name] = reason
-    tables = {name for name in reader.looked_up - reader.scanned.keys() if len(shapes[name]) == 2}
+    tables = {name for name in tracker.looked_up - tracker.scanned.keys() if len(shapes[name]) == 2}
     return layouts, reasons, tables

@@ -23,7 +23,7 @@ from optax_sam._loss.settings import Reduction, Settings, check_reduction
 from optax_sam._per_example import examples
 from optax_sam._per_example.mapping import per_example_map
 from optax_sam.attribution import _data
-from optax_sam.attribution._data import Passes, WeightedBatch
+from optax_sam.attribution._data import Reader, WeightedBatch
 
 Arrays = dict[str, Any]
 # From operands, one example's gradient and its norm: what to average, and what to stack.
@@ -85,7 +85,7 @@ def _named(tree: PyTree) -> Arrays:
     return {f"params{jax.tree_util.keystr(p)}": x for p, x in jax.tree.leaves_with_path(tree)}
 
 
-def _real_parts(name: str, x: jax.Array) -> Arrays:
+def _as_real(name: str, x: jax.Array) -> Arrays:
     return {f"{name}.real": x.real, f"{name}.imag": x.imag} if jnp.iscomplexobj(x) else {name: x}
 
 
@@ -102,7 +102,7 @@ def _as_tree(params: Any, wrt: Any) -> tuple[PyTree, PyTree, Callable[..., Any]]
     """All of a model's variables, those that are trained, and `apply(fn, variables, *args)`, which
     calls `fn` on the model with these variables and leaves the user's own as it is."""
     keras: Any = sys.modules.get("keras")  # Whoever holds a Keras model has imported it.
-    if isinstance(params, getattr(keras, "Layer", ())):
+    if hasattr(keras, "Layer") and isinstance(params, keras.Layer):
         if wrt is not None:
             raise TypeError(f"wrt={wrt!r} is for NNX. In Keras, set a layer's trainable=False.")
         if keras.config.backend() != "jax" or not params.trainable_weights:
@@ -163,9 +163,9 @@ class Model:
         self.dtypes = {name: x.dtype for name, x in chosen.items() if x.size}
         self.dtype = trees.real_dtype(chosen)
         self.arrays = {
-            part: x.astype(self.dtype)
+            key: x.astype(self.dtype)
             for name in self.dtypes
-            for part, x in _real_parts(name, chosen[name]).items()
+            for key, x in _as_real(name, chosen[name]).items()
         }
         others = {n: x for n, x in self._leaves.items() if n not in self.dtypes}
         self.fixed = {n: jnp.asarray(x) for n, x in others.items() if checks.is_array(x)}
@@ -243,16 +243,16 @@ class Model:
         factors = 1 if counts is None else np.asarray(counts)[:rows]
         return batch._replace(weights=batch.weights * factors)
 
-    def data(self, batches: Iterable[PyTree]) -> Passes:
+    def data(self, batches: Iterable[PyTree]) -> Reader:
         """The training data, once the function has been checked on it as a loss."""
         options = self.options
         data_set = DataSet(batches, options.example_weights, options.progress)
-        passes = Passes(data_set, self.losses, self.parameters, self.weighed)
+        reader = Reader(data_set, self.losses, self.parameters, self.weighed)
         first, _ = next(iter(data_set))
         may_be_sum = options.keep_batch_dim and options.reduction != "mean"
         if "penalty" in self._check(first) and may_be_sum:
             self._require_mean(first)
-        return passes
+        return reader
 
     def queries(self, queries: Any, like: PyTree = None) -> list[PyTree]:
         """The batches in `queries`, once the function has been checked on them as a measure."""
@@ -322,8 +322,8 @@ class Model:
             if name in arrays:
                 values[name] = arrays[name].astype(dtype)
             else:
-                parts = arrays[f"{name}.real"], arrays[f"{name}.imag"]
-                values[name] = jax.lax.complex(*parts).astype(dtype)
+                pair = arrays[f"{name}.real"], arrays[f"{name}.imag"]
+                values[name] = jax.lax.complex(*pair).astype(dtype)
         params = jax.tree.unflatten(self._structure, values.values())
         arguments = data if len(self.options.positions) > 1 else (data,)
         output = self._apply(self._loss_fn, params, *arguments)

@@ -11,6 +11,7 @@ import scipy.special
 from helpers.attribution_problems import assert_refits, cut, rows, slow
 
 from optax_sam import attribution
+from optax_sam.attribution import _index
 
 HESSIAN = "the Hessian, since params is at a convex minimum"
 COUNT, QUERIES = 400, 20
@@ -165,6 +166,16 @@ def test_a_wide_probe_on_a_frozen_network_and_its_index():
     index = attribution.index(loss_fn, params, batches, mask={"hidden": False, "out": True})
     assert index.vectors.shape == (COUNT, 1050)
     assert_refits(index.influence(queries), p.changes)
+
+
+@pytest.mark.slow
+def test_a_short_index_of_data_that_is_sorted_by_source(monkeypatch):
+    """Each source spans 6 of 48 directions, and has batches of its own."""
+    monkeypatch.setattr(_index, "SIZE", 8)  # So that the sample is not all the data.
+    is_used = np.arange(12) // 6 == (np.arange(len(X)) >= 256)[:, None]
+    p = Linear(squared, np.round(3 * normal(12, 4) * is_used) @ np.round(normal(48, 5)[:12]), Y)
+    index = attribution.index(p.loss_fn, p.w, p.batches, size=16)
+    assert_refits(index.influence(p.queries), p.changes)
 
 
 @pytest.mark.slow

@@ -160,8 +160,8 @@ def test_a_penalty_is_refused_beside_a_sum_and_taken_beside_a_mean():
 
 def test_a_sample_has_its_share_of_sorted_and_of_interleaved_sources():
     numbers = np.arange(1000)
-    passes = _data.Passes(DataSet(cut(numbers, 64), progress=False), None, 1)
-    batches = list(passes.sample(100, left_out=range(10), at_random=True))
+    reader = _data.Reader(DataSet(cut(numbers, 64), progress=False), None, 1)
+    batches = list(reader.sample(100, left_out=range(10), at_random=True))
     drawn = np.concatenate([batch.data[batch.weights > 0] for batch in batches])
     assert (drawn // 10).tolist() == list(range(1, 100))
     assert 35 < np.sum(drawn % 2) < 65
@@ -222,8 +222,8 @@ def test_lengthened_sentences_keep_their_scores_and_cost_few_traces():
 
 def test_a_large_model_pads_to_few_lengths_and_wastes_little():
     batches = [np.zeros((4096 // length, length), np.int32) for length in range(8, 513, 8)]
-    passes = _data.Passes(DataSet(batches, progress=False), lambda batch: 0, parameters=10**9)
-    padded = [batch.data for batch in passes.read("")]
+    reader = _data.Reader(DataSet(batches, progress=False), lambda batch: 0, parameters=10**9)
+    padded = [batch.data for batch in reader.read("")]
     assert len({x.shape for x in padded}) <= 7
     assert sum(x.size for x in padded) < 2.2 * sum(x.size for x in batches)
 
