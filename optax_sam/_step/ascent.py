@@ -211,7 +211,7 @@ class _BoundMethod(NamedTuple):
 
         return eps, correction, perturbed
 
-    def measure(self, passes: formula.Passes, length: Any) -> Response:
+    def measure(self, passes: formula.TwoPasses, length: Any) -> Response:
         """How the ascent changed the gradient, for a radius that adapts."""
         whole, saw_all = self.whole, self.sample is self.whole
 

@@ -13,7 +13,7 @@ from optax_sam._loss.bound import Pass
 from optax_sam._step import rounding
 
 
-class Passes(NamedTuple):
+class TwoPasses(NamedTuple):
     first: Pass
     second: Pass  # Its gradient is SAM's.
     moved: PyTree  # The perturbed parameters.
@@ -26,7 +26,7 @@ def two_passes(
     rho: Scalar,
     first: Pass | None = None,
     perturb: Callable[[PyTree], tuple[PyTree, Any]] | None = None,
-) -> Passes:
+) -> TwoPasses:
     """SAM. Every method and every option is a way to call this function.
 
     Args:
@@ -44,7 +44,7 @@ def two_passes(
     else:
         eps, extras = perturb(first.grads)
     moved = rounding.add(params, eps)
-    return Passes(first, evaluate(moved), moved, extras)
+    return TwoPasses(first, evaluate(moved), moved, extras)
 
 
 def eps_hat(
