@@ -367,7 +367,9 @@ def captured_arrays(graph: Graph, names: frozenset[Any]) -> list[Node]:
 
 def analyse_one_size(loss: Loss, size: int | None) -> Analysis:
     """For a loss that takes no other size, or whose examples are in its closure."""
-    whole = trace(loss, leaves.trainable(loss.params), loss.batch, size, backward=True)
+    whole = trace(
+        loss, leaves.trainable(loss.params), loss.batch, size, backward=loss.settings.keep_batch_dim
+    )
     if not loss.slots:
         captured = captured_arrays(whole.graph, loss.devices.local_axes)
         data = [x for x in captured if x in upstream(whole.graph.outputs[:1])]

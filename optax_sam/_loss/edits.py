@@ -40,7 +40,7 @@ def replay(
     If `outputs` are given by their numbers, equations that neither they nor the records need are
     skipped, and the other outputs may be None.
     """
-    return _Replay(set(recorded)).run(program, (), edits, inputs, outputs)
+    return _Editor(set(recorded)).run(program, (), edits, inputs, outputs)
 
 
 def become(value: Any, _: Any) -> Any:
@@ -56,7 +56,7 @@ def _is_inside(place: Place, path: Path) -> bool:
     return place.path[:-1][: len(path)] == path
 
 
-class _Replay(NamedTuple):
+class _Editor(NamedTuple):
     recorded: set[Place]
 
     def live(

@@ -27,7 +27,7 @@ JOINS = frozenset({"concatenate", "stack"})
 REARRANGES = _LAYOUTS | _SELECTIONS | JOINS
 
 
-class Scope(NamedTuple):
+class Enclosure(NamedTuple):
     """What encloses a node."""
 
     path: Path = ()
@@ -46,7 +46,7 @@ class Node:
     operands: list["Node"]
     shape: tuple[int, ...]
     dtype: Any
-    scope: Scope
+    scope: Enclosure
     equation: Equation | None = None
     place: Place | None = None
     value: Any = None  # Of a constant.
@@ -143,14 +143,14 @@ class Graph:
         self.captured: dict[int, Node] = {}
         self._gradients: dict[Node, list[Node]] = {}
         self.inputs = [
-            self._add("input", [], atom, Scope(), name=i, has_data=i in data)
+            self._add("input", [], atom, Enclosure(), name=i, has_data=i in data)
             for i, atom in enumerate(program.inputs)
         ]
         for params in self.inputs[: data.start]:
             params.has_derivative = backward
         self.outputs = [
-            self._add("output", [x], x, Scope(), name=i, equation=x.equation)
-            for i, x in enumerate(self._run(program, self.inputs, Scope()))
+            self._add("output", [x], x, Enclosure(), name=i, equation=x.equation)
+            for i, x in enumerate(self._run(program, self.inputs, Enclosure()))
         ]
         needed = upstream([*self.outputs, *self.rules_of(upstream(self.outputs))])
         self.nodes = [x for x in self._made if x in needed]
@@ -177,7 +177,9 @@ class Graph:
             pending += new
         return found
 
-    def _add(self, op: str, operands: Sequence[Node], like: Any, scope: Scope, **own: Any) -> Node:
+    def _add(
+        self, op: str, operands: Sequence[Node], like: Any, scope: Enclosure, **own: Any
+    ) -> Node:
         """A node with the type of `like`, which is a node or a variable in `scope`."""
         is_node = isinstance(like, Node)
         shape = like.shape if is_node else scope.lengths + jaxprs.shape(like)
@@ -188,27 +190,29 @@ class Graph:
         self._made.append(node)
         return node
 
-    def _move(self, x: Node, axes: Sequence[int | None], shape: Any, scope: Scope) -> Node:
+    def _move(self, x: Node, axes: Sequence[int | None], shape: Any, scope: Enclosure) -> Node:
         return self._add("move", [x], x, scope, shape=tuple(shape), axes=[axes])
 
-    def _enter(self, x: Node, scope: Scope, depth: int) -> Node:
+    def _enter(self, x: Node, scope: Enclosure, depth: int) -> Node:
         """The same array in each iteration of the loops of `scope` beyond the first `depth`."""
         added = len(scope.lengths) - depth
         axes = [axis + added * (axis >= depth) for axis in range(len(x.shape))]
         return self._move(x, axes, scope.lengths + x.shape[depth:], scope) if added else x
 
-    def _constant(self, atom: Atom, value: Any, scope: Scope, place: Place | None) -> Node:
+    def _constant(self, atom: Atom, value: Any, scope: Enclosure, place: Place | None) -> Node:
         if checks.is_traced(value) or jaxprs.is_reference(atom):
             if (name := id(value)) not in self.captured:
-                self.captured[name] = self._add("input", [], atom, Scope(), name=name, value=value)
+                self.captured[name] = self._add(
+                    "input", [], atom, Enclosure(), name=name, value=value
+                )
             return self._enter(self.captured[name], scope, 0)
         own = {"value": value, "place": place, "is_range": bool(jaxprs.shape(atom))}
         return self._add("constant", [], atom, scope, is_constant=True, **own)
 
-    def _run(self, program: Program, inputs: Sequence[Node], outer: Scope) -> list[Node]:
+    def _run(self, program: Program, inputs: Sequence[Node], outer: Enclosure) -> list[Node]:
         nodes = dict(zip(program.inputs, inputs, strict=True))
 
-        def read(atom: Atom, scope: Scope, place: Place | None) -> Node:
+        def read(atom: Atom, scope: Enclosure, place: Place | None) -> Node:
             if jaxprs.is_literal(atom) or atom not in nodes:
                 value = atom.val if jaxprs.is_literal(atom) else program.constants[atom]
                 return self._constant(atom, value, scope, place)
@@ -223,18 +227,20 @@ class Graph:
             nodes.update(zip(equation.outvars, results, strict=True))
         return [read(atom, outer, None) for atom in program.outputs]
 
-    def _call(self, body: Program, inputs: Sequence[Node], scope: Scope, i: int = 0) -> list[Node]:
+    def _call(
+        self, body: Program, inputs: Sequence[Node], scope: Enclosure, i: int = 0
+    ) -> list[Node]:
         return self._run(body, inputs, scope._replace(path=(*scope.path, i)))
 
     def _results(
-        self, op: str, operands: Iterable[Sequence[Node]], equation: Equation, scope: Scope
+        self, op: str, operands: Iterable[Sequence[Node]], equation: Equation, scope: Enclosure
     ) -> list[Node]:
         return [
             self._add(op, own, atom, scope, equation=equation, place=Place(scope.path, i))
             for i, (own, atom) in enumerate(zip(operands, equation.outvars, strict=False))
         ]
 
-    def _step(self, equation: Equation, operands: list[Node], scope: Scope) -> list[Node]:
+    def _step(self, equation: Equation, operands: list[Node], scope: Enclosure) -> list[Node]:
         op = equation.primitive.name
         if op in ("optimization_barrier", "device_put"):
             return operands
@@ -269,7 +275,7 @@ class Graph:
             self._gradients |= dict.fromkeys(results, gradients)
         return results
 
-    def _primitive(self, equation: Equation, operands: list[Node], scope: Scope) -> list[Node]:
+    def _primitive(self, equation: Equation, operands: list[Node], scope: Enclosure) -> list[Node]:
         op = equation.primitive.name
         own: dict[str, Any] = {"is_constant": op == "iota", "is_range": op == "iota"}
         if op == "gather" or op.startswith("scatter"):
@@ -303,7 +309,7 @@ class Graph:
             for i, atom in enumerate(equation.outvars)
         ]
 
-    def _scan(self, equation: Equation, operands: list[Node], outer: Scope) -> list[Node]:
+    def _scan(self, equation: Equation, operands: list[Node], outer: Enclosure) -> list[Node]:
         (fixed, carried), body = jaxprs.scan_layout(equation), jaxprs.body(equation)
         length, depth = equation.params["length"], len(outer.lengths)
         starts = operands[fixed : fixed + carried]
@@ -338,7 +344,7 @@ class Graph:
             lasts.append(last if length else start)
         return lasts + ends[carried:]
 
-    def _while(self, equation: Equation, operands: list[Node], outer: Scope) -> list[Node]:
+    def _while(self, equation: Equation, operands: list[Node], outer: Enclosure) -> list[Node]:
         condition, first, body, second = jaxprs.while_layout(equation)
         scope, count = outer._replace(in_while=True), first + second
         carries = [self._add("carry", [x], x, scope) for x in operands[count:]]
@@ -350,7 +356,7 @@ class Graph:
             carry.operands += [end, proceed]
         return self._results("last", ([x] for x in carries), equation, outer)
 
-    def _shard_map(self, equation: Equation, operands: list[Node], outer: Scope) -> list[Node]:
+    def _shard_map(self, equation: Equation, operands: list[Node], outer: Enclosure) -> list[Node]:
         sizes, in_specs, out_specs = jaxprs.shard_map_layout(equation)
         body, depth = jaxprs.body(equation), len(outer.lengths)
         scope = outer._replace(
