@@ -24,6 +24,9 @@ _CURVATURES = (1.0, 0.3, 0.1, 0.0)
 # the kinks of ReLUs, add to the chaos but do not show in a derivative, so less is allowed there.
 _GROWTH, _GROWTH_IF_ROUGH = 4.0, 1.25
 _ROUGH = 0.01  # See `Trainer.roughness`.
+# The first update is a spike if its typical slope is so many times that of any later step, and its
+# scores have at least this norm relative to the later steps'.
+_SPIKE, _SPIKE_SHARE = 3.0, 0.4
 
 
 class TrainingRun(NamedTuple):
@@ -32,8 +35,8 @@ class TrainingRun(NamedTuple):
     Attributes:
         scores: An `(examples, queries)` array, with the sign and the units of `influence`.
         params: The trained parameters, or a trained copy of the NNX model.
-        is_exact: For each query, whether its scores are the run's derivative. If not, the run was
-            chaotic and the backward pass was damped: trust the scores' order more than their size.
+        is_exact: For each query, whether its scores are the run's derivative. If not, that blew up
+            and the backward pass was damped: trust the scores' order more than their size.
     """
 
     scores: np.ndarray
@@ -48,6 +51,30 @@ def _bytes_on_a_device(tree: PyTree) -> int:
     )
 
 
+class _Tally:
+    """One query's scores, with those of the run's first update kept apart.
+
+    Adam's first update is nearly the gradient's sign. The few entries of that gradient that are
+    almost 0 give it huge slopes, which hold only for changes far smaller than a dropped example.
+    """
+
+    def __init__(self, examples: int, unit: jax.Array) -> None:
+        self._unit, self._scores, self._peaks = unit, np.zeros((2, examples)), [0.0, 0.0]
+
+    def add(self, rows: np.ndarray, slopes: np.ndarray, *, is_first: bool) -> None:
+        which, median = 0 if is_first else 1, np.sort(np.abs(slopes))[len(slopes) // 2]
+        np.subtract.at(self._scores[which], rows, slopes)
+        self._peaks[which] = max(self._peaks[which], median)
+
+    def total(self) -> tuple[np.ndarray, bool]:
+        """The scores, and whether they are whole, which they are not if a spike is left out."""
+        first, later = self._scores * float(self._unit)
+        is_spike = self._peaks[0] > _SPIKE * self._peaks[1] > 0
+        if is_spike and np.linalg.norm(first) > _SPIKE_SHARE * np.linalg.norm(later):
+            return later, False
+        return first + later, True
+
+
 class _BackwardPasses(NamedTuple):
     trainer: Trainer
     replay: Replay
@@ -60,12 +87,12 @@ class _BackwardPasses(NamedTuple):
             return not self.is_rough()
         return growth < (_GROWTH if curvature else math.inf)
 
-    def _go_back(self, queries: dict[int, StepInputs], curvature: float) -> dict[int, np.ndarray]:
+    def _go_back(self, queries: dict[int, StepInputs], curvature: float) -> dict[int, _Tally]:
         """The scores of those queries whose cotangents do not grow too much in this pass."""
-        trainer, replay, cotangents, sizes = self.trainer, self.replay, {}, {}
+        trainer, replay, cotangents, tallies = self.trainer, self.replay, {}, {}
         for q, query in queries.items():
-            cotangents[q], sizes[q] = trainer.direction(replay.last, query)
-        scores = {q: np.zeros(replay.examples) for q in queries}
+            cotangents[q], unit = trainer.direction(replay.last, query)
+            tallies[q] = _Tally(replay.examples, unit)
         title = "Going back" if curvature == 1 else "Going back, damped"
         with progress_bar(self.progress, title, len(replay.rows)) as advance:
             for stretch in replay.backwards():
@@ -80,14 +107,15 @@ class _BackwardPasses(NamedTuple):
                     del step  # Its residuals go before the next step's come.
                     advance()
                 for (q, number), result in results.items():
-                    found = np.asarray(result, float)
-                    if not self._holds(found[-1], curvature):
+                    found, is_first = np.asarray(result, float), number <= replay.first_update
+                    # Before the first update, the parameters' cotangent reaches no weight.
+                    if number >= replay.first_update and not self._holds(found[-1], curvature):
                         cotangents.pop(q, None)
                     elif number not in replay.skipped:
-                        np.subtract.at(scores[q], replay.rows[number], found[:-1])
+                        tallies[q].add(replay.rows[number], found[:-1], is_first=is_first)
                 if not cotangents:
                     break
-        return {q: scores[q] * float(sizes[q]) for q in cotangents if np.isfinite(scores[q]).all()}
+        return {q: tallies[q] for q in cotangents}
 
     def run(self, queries: list[StepInputs], width: int) -> tuple[np.ndarray, np.ndarray]:
         """The scores and `is_exact`, from passes of `width` queries, damped until they hold."""
@@ -96,9 +124,11 @@ class _BackwardPasses(NamedTuple):
         for curvature in _CURVATURES:
             items = list(waiting.items())
             for start in range(0, len(items), width):
-                for q, column in self._go_back(dict(items[start:][:width]), curvature).items():
-                    scores[:, q], is_exact[q] = column, curvature == 1
-                    del waiting[q]
+                for q, tally in self._go_back(dict(items[start:][:width]), curvature).items():
+                    column, is_whole = tally.total()
+                    if np.isfinite(column).all():
+                        scores[:, q], is_exact[q] = column, is_whole and curvature == 1
+                        del waiting[q]
         warn_not_finite("queries", list(waiting), "Their scores are NaN.")
         return scores, is_exact
 
@@ -211,7 +241,8 @@ def through_training(
     del state, step_back
 
     # Half of the memory is for the checkpoints, and half for the queries' cotangents.
-    budget = hardware.storage_budget(jax.local_device_count()) // 2
+    with hardware.of(trainer.first):
+        budget = hardware.storage_budget(jax.local_device_count()) // 2
     state_bytes = _bytes_on_a_device(trainer.first)
     slots = budget // (state_bytes + _bytes_on_a_device(first_batch))
     with progress_bar(progress, "Training", len(batches)) as advance:

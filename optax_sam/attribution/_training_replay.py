@@ -43,6 +43,7 @@ class Replay:
         last: The state after the last step.
         rows: For each step, the rows of the scores that its examples have.
         examples: How many rows there are.
+        first_update: The first step that changes the parameters, as under `MultiSteps` not all do.
         skipped: The steps whose loss was not finite, and which the optimizer has survived.
     """
 
@@ -59,7 +60,7 @@ class Replay:
         self._checkpoints: list[tuple[range, RunState]] = []
         self._losses: list[np.ndarray] = []  # Every replay is checked against them.
         self.rows: list[np.ndarray] = []
-        self.last, uses = trainer.first, 0
+        self.last, self.first_update, uses = trainer.first, 0, 0
         for stretch in self._cut(range(len(batches))):
             self._checkpoints.append((stretch, self.last))
             pending = []  # Fetching each step's losses at once would stall an accelerator.
@@ -67,6 +68,8 @@ class Replay:
                 self.last_inputs = trainer.inputs(batch := batches[number])
                 self.last, losses = trainer.train(self.last, self.last_inputs)
                 pending.append(losses)
+                if number == self.first_update and _are_equal(self.last[0], trainer.first[0]):
+                    self.first_update += 1
                 size, uses = len(losses), uses + len(losses)
                 own = (
                     np.arange(uses - size, uses) if ids is None else _ids(ids, number, batch, size)
@@ -124,6 +127,10 @@ class Replay:
         for number, of_step in zip(stretch, losses, strict=False):
             _require_same(number, self._losses[number], _for_each_example(of_step))
         return kept
+
+
+def _are_equal(tree: PyTree, other: PyTree) -> bool:
+    return all(map(np.array_equal, jax.tree.leaves(tree), jax.tree.leaves(other)))
 
 
 def _ids(ids: Callable[[PyTree], Any], number: int, batch: PyTree, size: int) -> np.ndarray:

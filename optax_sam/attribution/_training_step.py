@@ -24,6 +24,7 @@ from optax_sam._loss.batch import has_rows
 _ENTERS_LOSS = "optax_sam.enters_loss"
 _SPACING = 0.005  # Of `roughness`'s points, as a share of the way that the run has gone.
 _ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
+_SMOOTH = flow.mark("smooth")
 _STAIRS = frozenset({"sign", "round", "floor", "ceil"})
 _NO_REVERSE_MODE = frozenset({"while", "pure_callback", "io_callback", "pallas_call", "ffi_call"})
 _OPENED = jaxprs.INLINE_CALLS | jaxprs.CHECKPOINTS | {"cond", "scan"}
@@ -199,9 +200,17 @@ class Trainer:
 
     def _direction(self, state: RunState, query: StepInputs) -> tuple[RunState, jax.Array]:
         """The measure's gradient over its norm in the parameters, and that norm."""
-        grads = jax.grad(lambda x: self.measure(leaves.merge(x, state), query))(
-            leaves.trainable(state)
-        )
+
+        def measure(floats: RunState) -> jax.Array:
+            return self.measure(leaves.merge(floats, state), query)
+
+        program, _ = jaxprs.trace(measure, floats := leaves.trainable(state))
+        if not flow.follow(program, [_SMOOTH] * len(program.inputs), _mark_stairs)[0] >= _SMOOTH:
+            raise ValueError(
+                "The measure has no gradient in the parameters, so every score would be 0. In "
+                "place of an accuracy, give measure_fn a smooth one, such as the loss or a margin."
+            )
+        grads = jax.grad(measure)(floats)
         norm = trees.as_divisor(trees.norm(grads.params))
         return trees.cast_like(trees.divide(grads, norm), grads), norm
 
@@ -320,24 +329,23 @@ def _run_with_rules(
     return jaxprs.bind(equation, operands)
 
 
+def _mark_stairs(equation: jaxprs.Equation, operands: Sequence[flow.Marks]) -> flow.Marks | None:
+    """Ends a derivative's path at integers, and leaves the equation as the mark of a stair."""
+    if not any(map(jaxprs.is_floating, equation.outvars)):
+        return flow.UNMARKED
+    return flow.mark(equation) if equation.primitive.name in _STAIRS and any(operands) else None
+
+
 def _require_slopes(program: jaxprs.Program, floats: RunState) -> None:
     """Refuses a step in which the weights reach a parameter only through a sign or a rounding."""
-    smooth = flow.mark("smooth")
-
-    def rule(equation: jaxprs.Equation, operands: Sequence[flow.Marks]) -> flow.Marks | None:
-        if not any(map(jaxprs.is_floating, equation.outvars)):
-            return flow.UNMARKED
-        is_flat = equation.primitive.name in _STAIRS and any(operands)
-        return flow.mark(equation) if is_flat else None
-
     # The weights may take several steps to reach the parameters through the optimizer's state.
     marks, earlier = [flow.UNMARKED] * len(program.outputs), None
     while marks != earlier:
-        reached = flow.follow(program, [*marks, smooth], rule)
+        reached = flow.follow(program, [*marks, _SMOOTH], _mark_stairs)
         marks, earlier = [old | new for old, new in zip(marks, reached, strict=True)], marks
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(floats.params)]
     for path, found in zip(paths, marks, strict=False):
-        if found and not smooth <= found:
+        if found and not found >= _SMOOTH:
             flat: Any = min(found, key=jaxprs.line_of)
             raise ValueError(
                 f"optimizer moves params{path} only through {flat.primitive.name} at "

@@ -130,6 +130,24 @@ def test_scores_are_finite_differences_of_the_users_loop(name):
     check((QUICK_CHAINS | SLOW_CHAINS)[name])
 
 
+@slow
+@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 0.1)])
+def test_narrow_parameters_are_bitwise_those_of_the_users_loop(dtype, tolerance, plain_run):
+    def loss_fn(params, batch):
+        return jnp.mean(losses_fn(params, batch))
+
+    @jax.jit
+    def step(params, batch):
+        updates, _ = SGD.update(jax.grad(loss_fn)(params, batch), SGD.init(params))
+        return optax.apply_updates(params, updates)
+
+    with jax.enable_x64(False):
+        params = optax.tree.cast(jax.device_put(PARAMS), dtype)
+        run, expected = attribute(params=params), functools.reduce(step, BATCHES, params)
+    jax.tree.map(np.testing.assert_array_equal, run.params, expected)
+    assert_close(run.scores, plain_run.scores, tolerance)
+
+
 def test_without_ids_each_use_has_a_row_and_queries_may_be_a_list(plain_run):
     queries = [jax.tree.map(lambda x, q=q: x[q : q + 1], QUERIES) for q in (1, 0)]
     run, total = attribute(ids=None, queries=queries), np.zeros((16, 2))
@@ -299,6 +317,17 @@ def test_a_growing_cotangent_is_damped_for_its_query_alone(curvature):
     assert_close(run.scores, (0.1 / 2 * gradients * cotangents).reshape(80, 2))
 
 
+@pytest.mark.parametrize("steps", [1, pytest.param(2, marks=slow)])
+def test_a_spike_in_adams_first_update_is_left_out_and_reported(steps):
+    """The first gradient is 1e-8, so that update's slope is 1e7 times the others'."""
+    optimizer = ADAM if steps == 1 else accumulating(ADAM)
+    batches = [np.array([1.0, 2e-8 - 1])] * steps + [np.array([1.0, 2.0])] * 4
+    arguments = jnp.multiply, optimizer, np.zeros(()), batches, np.ones(1)
+    run = attribution.through_training(*arguments, progress=False)
+    assert not run.is_exact[0] and not run.scores[: 2 * steps].any()
+    assert 0 < np.abs(run.scores).max() < 0.02
+
+
 @slow
 def test_damping_reaches_the_passes_inside_sam():
     def losses(w, batch):
@@ -321,7 +350,7 @@ def test_mild_growth_is_damped_only_if_the_gradient_has_jumps(activation, is_exa
     def losses(w, batch):
         return 0.1 * activation(batch + w[0]) - w[0] ** 2 / 10 + w[0]
 
-    batches = [np.linspace(-8, 8, 1000)] * 40
+    batches = [np.linspace(-8, 8, 200)] * 40
     run = attribution.through_training(
         losses, SGD, np.zeros(1), batches, np.ones(1), progress=False
     )
@@ -373,6 +402,7 @@ def test_a_replay_of_other_batches_is_refused():
                 ({"optimizer": optax.lbfgs()}, "while at .*linesearch"),
                 ({"losses": lambda params, batch: batch["y"]}, "every score would be 0"),
                 ({"measure_fn": losses_fn}, "measure_fn must return a real floating scalar"),
+                ({"measure_fn": lambda *x: jnp.mean(losses_fn(*x) < 1)}, "measure has no gradient"),
                 ({"ids": lambda batch: batch["id"] - 9}, "integer from 0 up"),
                 ({"ids": lambda batch: batch["id"][1:]}, "each of the 8 examples"),
             ]
