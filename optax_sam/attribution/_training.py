@@ -24,7 +24,7 @@ _CURVATURES = (1.0, 0.3, 0.1, 0.0)
 # the kinks of ReLUs, add to the chaos but do not show in a derivative, so less is allowed there.
 _GROWTH, _GROWTH_IF_ROUGH = 4.0, 1.25
 _ROUGH = 0.01  # See `Trainer.roughness`.
-# The first update is a spike if its typical slope is so many times that of any later step, and its
+# The first update is a spike if its slopes are so many times those of any later step, and its
 # scores have at least this norm relative to the later steps'.
 _SPIKE, _SPIKE_SHARE = 3.0, 0.4
 
@@ -62,9 +62,10 @@ class _Tally:
         self._unit, self._scores, self._peaks = unit, np.zeros((2, examples)), [0.0, 0.0]
 
     def add(self, rows: np.ndarray, slopes: np.ndarray, *, is_first: bool) -> None:
-        which, median = 0 if is_first else 1, np.sort(np.abs(slopes))[len(slopes) // 2]
+        # It takes two examples to cancel. One large slope alone is an outlier's, and is kept.
+        which, second = 0 if is_first else 1, np.sort(np.abs(slopes))[-2:][0]
         np.subtract.at(self._scores[which], rows, slopes)
-        self._peaks[which] = max(self._peaks[which], median)
+        self._peaks[which] = max(self._peaks[which], second)
 
     def total(self) -> tuple[np.ndarray, bool]:
         """The scores, and whether they are whole, which they are not if a spike is left out."""
