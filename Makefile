@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV := .venv/$(shell $(PYTHON) -c 'import sys; print("py%d.%d" % sys.version_info[:2])')
 
-.PHONY: accelerator demo test test-slow test-optimised test-stacks lint docs bench bench-attribution bench-hessian bench-minsr bench-privacy study check-wheel
+.PHONY: accelerator gpu-counts bench-losses demo test test-slow test-optimised test-stacks lint docs bench bench-attribution bench-hessian bench-minsr bench-privacy study check-wheel
 .PRECIOUS: $(VENV)-%/ready
 
 demo: $(VENV)-examples/ready
@@ -37,6 +37,14 @@ bench: $(VENV)-bench/ready
 # Uses PYTHON as it is, since only its owner knows which build of JAX suits the device.
 accelerator:
 	PYTHONPATH=.:benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m accelerator $(ARGS)
+
+# Compiles for H100s without a card, on Linux with Python 3.12 or later.
+gpu-counts: $(VENV)-gpu-counts/ready
+	JAX_PLATFORMS=cpu PYTHONPATH=benchmarks $(<D)/bin/python -m accelerator.counts $(ARGS)
+
+# Cuts random loss programs, and counts how many are right, refused and wrong.
+bench-losses: $(VENV)-dev/ready
+	$(<D)/bin/python benchmarks/losses.py $(or $(ARGS),1000:3000)
 
 bench-hessian: $(VENV)-examples/ready
 	$(<D)/bin/python benchmarks/hessian.py products $(ARGS)
