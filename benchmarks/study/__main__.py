@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import itertools
 import os
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ from tqdm import tqdm
 from . import report
 from .files import DataError, Table
 from .methods import METHODS, NAMED
-from .protocol import BASES, POINTS, ROWS, Study
+from .protocol import Study
 from .task import Sources
 from .tasks import COMPARED, TASKS
 from .training import Trainer
@@ -32,9 +31,7 @@ def parse_arguments(argv):
     )
     add("--etth1", type=Path, help="the file ETTh1.csv")
     add("--trec", type=Path, help="the folder of trec_train.label and trec_test.label")
-    parts = {"tasks": TASKS, "bases": BASES, "rows": ROWS, "points": POINTS, "methods": NAMED}
-    for name, choices in parts.items():
-        add(f"--{name}", nargs="+", choices=choices, default=choices, help="by default, all")
+    add("--tasks", nargs="+", choices=TASKS, default=TASKS, help="by default, all")
     add("--report", action="store_true", help="train nothing, which needs no data")
     add("--forget", nargs="+", choices=TASKS | METHODS, help="first drop the runs of these")
     add("--runs", type=Path, default=RUNS, help="the table of runs (default: the repository's)")
@@ -43,7 +40,7 @@ def parse_arguments(argv):
 
 
 def _train(trainer, key):
-    return trainer.run(METHODS[key.method], key.value, key.learning_rate, key.seed)
+    return trainer.run(METHODS[key.method], key)
 
 
 def train(table, arguments):
@@ -52,12 +49,8 @@ def train(table, arguments):
     for name in arguments.tasks:
         trainer = Trainer(TASKS[name], TASKS[name].load(sources))
         study = Study(name, TASKS[name], table, functools.partial(_train, trainer))
-        if name in COMPARED:
-            work += [(study.cell, name, (base, "base", "last")) for base in arguments.bases]
-            work += [(study.compared, name, (method,)) for method in arguments.methods]
-        else:
-            cells = itertools.product(arguments.bases, arguments.rows, arguments.points)
-            work += [(study.cell, name, cell) for cell in cells]
+        work += [(study.cell, name, cell) for cell in report.cells_of(name)]
+        work += [(study.compared, name, (method,)) for method in NAMED if name in COMPARED]
     with tqdm(work, unit="cell") as progress:
         for fill, name, cell in progress:
             progress.set_description(", ".join((name, *cell)))

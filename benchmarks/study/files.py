@@ -16,6 +16,8 @@ class Key(NamedTuple):
     method: str
     value: float  # A radius, or the strength of a rule.
     learning_rate: float
+    decay: float  # Of the weights: the sum over the steps, at the full learning rate.
+    averaged: bool  # Whether the scores are those of the averaged weights.
     seed: int
 
 
@@ -39,14 +41,24 @@ class Table:
         lines = path.read_text().splitlines() if path.exists() else []
         for number, row in enumerate(csv.reader(lines[1:]), 2):
             try:
-                task, method, value, rate, seed, *scores = row
-                key = Key(task, method, float(value), float(rate), int(seed))
+                task, method, value, rate, decay, averaged, seed, *scores = row
+                key = Key(
+                    task,
+                    method,
+                    float(value),
+                    float(rate),
+                    float(decay),
+                    averaged == "True",
+                    int(seed),
+                )
                 self.runs[key] = Run(*map(float, scores))
             except (TypeError, ValueError):
                 raise DataError(f"Line {number} of {path} is damaged. Delete that line.") from None
 
-    def add(self, key, run):
-        self.runs[key] = Run(*(float(f"{x:.5g}") for x in run))
+    def add(self, runs):
+        """Takes in runs by their keys. Those that the table holds stay as they are."""
+        for key, run in runs.items():
+            self.runs.setdefault(key, Run(*(float(f"{x:.5g}") for x in run)))
         self._write()
 
     def forget(self, names):

@@ -13,7 +13,6 @@ class Method(NamedTuple):
     build: Callable | None  # None is the base optimizer alone.
     value: float = 0.0  # The default, and where a search starts.
     ascent_cost: float = 1.0  # In gradients of the batch, on a step that ascends.
-    steered: bool = False
 
 
 def _automatic(strength, *, validation=False, **options):
@@ -47,7 +46,7 @@ NAMED = {
 METHODS = NAMED | {
     "base": Method(None),
     "auto": Method(_automatic, 0.75),
-    "validation": Method(_steered, 1.0, steered=True),
-    # Every fourth step takes one more small pass, to measure the change of the gradient.
-    "stride": Method(partial(_steered, ascent_stride=STRIDE), 1.0, 1.25 / STRIDE, steered=True),
+    "validation": Method(_steered, 1.0),
+    # Every fourth step takes one more small pass, to measure the angle.
+    "stride": Method(partial(_steered, ascent_stride=STRIDE), 1.0, 1.25 / STRIDE),
 }

@@ -52,16 +52,15 @@ class Block(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    """Learned positions, two blocks and a last normalisation."""
+    """Learned positions, two causal blocks and a last normalisation."""
 
-    def __init__(self, length, width, *, causal, rngs):
-        self.causal = causal
+    def __init__(self, length, width, rngs):
         self.positions = nnx.Param(0.1 * jax.random.normal(rngs.params(), (1, length, width)))
         self.blocks = nnx.List(Block(width, rngs) for _ in range(2))
         self.norm = nnx.LayerNorm(width, rngs=rngs)
 
     def __call__(self, x):
-        mask = jnp.tri(x.shape[1], dtype=bool)[None, None] if self.causal else None
+        mask = jnp.tri(x.shape[1], dtype=bool)[None, None]
         x += self.positions[...]
         for block in self.blocks:
             x = block(x, mask)

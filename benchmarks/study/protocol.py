@@ -8,9 +8,12 @@ from .files import Key
 from .methods import METHODS
 
 SEEDS = (0, 1, 2, 3, 4)
-BASES = ("first", "tuned")
-ROWS = ("base", "sam", "sweep", "auto", "validation", "stride")
-POINTS = ("last", "best")
+ROWS = ("sam", "sweep", "auto", "validation", "stride")
+# A cell is a base and a row: what is done without SAM, and the form of SAM that is added.
+FIRST_TRY = [("first", row) for row in ("base", *ROWS)]
+RIVALS = [(base, "base") for base in ("stopped", "averaged", "decayed", "all")]
+ON_TOP = "all", "validation"
+TUNED_RATE = [("tuned", "base"), ("tuned", "auto")]
 MOST_TRIALS, FINALISTS = 7, 2
 
 
@@ -22,6 +25,8 @@ class Setting(NamedTuple):
     method: str
     value: float
     learning_rate: float
+    decay: float = 0.0
+    averaged: bool = False
 
 
 class Result(NamedTuple):
@@ -51,7 +56,7 @@ def search(score, values, most=MOST_TRIALS):
 
 
 class Study:
-    """The cells of one task. `train` makes a run from its key; without it, the table must do."""
+    """The cells of one task. `train` maps a key to new runs; without it, the table must do."""
 
     def __init__(self, name, task, table, train=None):
         self.name, self.task, self.table, self.train = name, task, table, train
@@ -62,7 +67,7 @@ class Study:
             if key not in self.table.runs:
                 if self.train is None:
                     raise NotRun(key)
-                self.table.add(key, self.train(key))
+                self.table.add(self.train(key))
         return Result(setting, [self.table.runs[key] for key in keys], point, tuning_runs)
 
     def tuned(self, setting, field, factors, point, finalists=FINALISTS):
@@ -82,11 +87,16 @@ class Study:
         best = max(ranked[:finalists], key=lambda value: score(value, SEEDS))
         return setting._replace(**{field: best}), len(ranked) + finalists * (len(SEEDS) - 1)
 
-    def cell(self, base, row, point):
+    def cell(self, base, row):
         """One row on one base. Whatever is tuned is tuned for the point at which it is judged."""
-        setting, runs = Setting("base", 0.0, self.task.learning_rate), 0
+        point, runs = "best" if base in ("stopped", "all") else "last", 0
+        setting = Setting(
+            "base", 0.0, self.task.learning_rate, averaged=base in ("averaged", "all")
+        )
         if base == "tuned":
             setting, runs = self.tuned(setting, "learning_rate", (1, 0.5, 2), point)
+        if base in ("decayed", "all"):
+            setting, runs = self.tuned(setting._replace(decay=4.0), "decay", (1, 0.5, 2), point)
         method = "sam" if row == "sweep" else row
         setting = setting._replace(method=method, value=METHODS[method].value)
         if row == "sweep":

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from .methods import NAMED, STRIDE
-from .protocol import BASES, POINTS, ROWS, NotRun, Study
-from .tasks import COMPARED, DESIGN, HELD_OUT, TASKS
+from .protocol import FIRST_TRY, ON_TOP, RIVALS, TUNED_RATE, NotRun, Study
+from .tasks import COMPARED, DESIGN, HELD_OUT, RIVALLED, TASKS, TUNED
 
 TITLES = {
     "sam": "`rho=0.05`",
@@ -19,8 +19,12 @@ TITLES = {
     "validation": '`"validation"`',
     "stride": f"With stride {STRIDE}",
 }
-BASE_TITLES = {"first": "First try", "tuned": "Tuned"}
-POINT_TITLES = {"last": "last epoch", "best": "best validation point"}
+RIVAL_TITLES = {
+    "stopped": "Stopped early",
+    "averaged": "Averaged weights",
+    "decayed": "Tuned decay",
+    "all": "All three",
+}
 MISSING = "–"
 
 
@@ -44,26 +48,32 @@ def paired(name, result, base):
     return Difference(differences.mean(), margin, TASKS[name].objective.sign)
 
 
+def cells_of(name):
+    if name in COMPARED:
+        return [("first", "base"), ("tuned", "base")]
+    return FIRST_TRY + [*RIVALS, ON_TOP] * (name in RIVALLED) + TUNED_RATE * (name in TUNED)
+
+
 def finished(table, name):
-    """A task's results, by base, row and point."""
+    """A task's results, by base and row."""
     study, cells = Study(name, TASKS[name], table), {}
-    for cell in itertools.product(BASES, ROWS, POINTS):
+    for cell in cells_of(name):
         with contextlib.suppress(NotRun):
             cells[cell] = study.cell(*cell)
     return cells
 
 
-def against_base(name, cells, base, row, point):
-    """None if either is not finished."""
-    pair = [cells.get((base, key, point)) for key in (row, "base")]
+def against(name, cells, cell, base="first"):
+    """A cell less a base without SAM, or None if either is not finished."""
+    pair = cells.get(cell), cells.get((base, "base"))
     return paired(name, *pair) if all(pair) else None
 
 
 def shares_of_sweep(results, row):
-    """On the first try's last epoch, for each task where a sweep clearly gains."""
+    """On the first try, for each task where a sweep clearly gains."""
     shares = []
     for name, cells in results.items():
-        own, sweep = (against_base(name, cells, "first", key, "last") for key in (row, "sweep"))
+        own, sweep = (against(name, cells, ("first", key)) for key in (row, "sweep"))
         if own and sweep and sweep.verdict == 1:
             shares.append(own.mean / sweep.mean)
     return shares
@@ -92,59 +102,57 @@ def _difference(name, difference):
     return f"{mark}{difference.mean:+z.{decimals}f}±{difference.margin:.{decimals}f}{mark}"
 
 
-def scores_table(results, base, point):
+def first_try_table(results):
     lines = [
         [
             _title(name),
-            _score(name, cells[base, "base", point]),
-            *(_difference(name, against_base(name, cells, base, row, point)) for row in TITLES),
+            _score(name, cells.get(("first", "base"))),
+            *(_difference(name, against(name, cells, ("first", row))) for row in TITLES),
         ]
         for name, cells in results.items()
-        if (base, "base", point) in cells
     ]
     return _markdown(["Task", "Base", *TITLES.values()], lines)
 
 
-def one_run_table(results):
-    """One steered run on the first try, against the base with its learning rate tuned."""
-    lines = []
-    for name, cells in results.items():
-        line = [_title(name)]
-        for point in POINTS:
-            tuned, own = (
-                cells.get(("tuned", "base", point)),
-                cells.get(("first", "validation", point)),
-            )
-            line += [
-                f"{_score(name, tuned)} ({tuned.tuning_runs})" if tuned else MISSING,
-                _difference(name, paired(name, own, tuned) if own and tuned else None),
-            ]
-        if set(line[1:]) != {MISSING}:
-            lines.append(line)
-    header = ["Tuned base (runs)", "One run", "Both stopped early: tuned (runs)", "One run"]
-    return _markdown(["Task", *header], lines)
+def rivals_table(results):
+    """Each remedy less the first try, with its runs if it is tuned. Then SAM less all three."""
+
+    def line(name, cells):
+        yield _title(name)
+        for cell in [("first", "validation"), *RIVALS]:
+            runs = cells[cell].tuning_runs if cell in cells else 0
+            yield _difference(name, against(name, cells, cell)) + f" ({runs})" * (runs > 0)
+        yield _difference(name, against(name, cells, ON_TOP, "all"))
+
+    header = ["Task", TITLES["validation"], *RIVAL_TITLES.values(), "SAM on top"]
+    return _markdown(header, itertools.starmap(line, results.items()))
+
+
+def tuned_rate_table(results):
+    def line(name, cells):
+        pairs = zip(TUNED_RATE, ("first", "tuned"), strict=True)
+        return [_title(name), *(_difference(name, against(name, cells, *pair)) for pair in pairs)]
+
+    header = ["Task", "Tuned rate", f"{TITLES['auto']} on top"]
+    return _markdown(header, itertools.starmap(line, results.items()))
 
 
 def summary_table(results):
     def line(row):
-        differences = [
-            against_base(name, cells, "first", row, "last") for name, cells in results.items()
-        ]
+        differences = [against(name, cells, ("first", row)) for name, cells in results.items()]
         verdicts = [difference.verdict for difference in differences if difference]
-        shares = shares_of_sweep(results, row)
+        shares = np.minimum(shares_of_sweep(results, row), 1)
         costs = [
-            cells["first", row, "last"].gradients_per_step
-            for cells in results.values()
-            if ("first", row, "last") in cells
+            x["first", row].gradients_per_step for x in results.values() if ("first", row) in x
         ]
         return [
             TITLES[row],
             *(str(verdicts.count(verdict)) for verdict in (1, 0, -1)),
-            f"{np.minimum(shares, 1).mean():.0%} (of {len(shares)})" if shares else MISSING,
+            *(f"{f(shares):.0%}" if len(shares) else MISSING for f in (np.mean, np.min)),
             f"{max(costs):.2f}" if costs else MISSING,
         ]
 
-    header = ["", "Ahead", "Level", "Behind", "Share of the sweep's gain", "Most gradients a step"]
+    header = ["", "Ahead", "Level", "Behind", "Mean share", "Least share", "Most gradients a step"]
     return _markdown(header, map(line, TITLES))
 
 
@@ -154,10 +162,10 @@ def methods_table(table):
     for name in COMPARED:
         study, column = Study(name, TASKS[name], table), {}
         with contextlib.suppress(NotRun):
-            base = study.cell("first", "base", "last")
+            base = study.cell("first", "base")
             column["Adam"] = _score(name, base)
             column["Adam, tuned"] = _difference(
-                name, paired(name, study.cell("tuned", "base", "last"), base)
+                name, paired(name, study.cell("tuned", "base"), base)
             )
         for method in NAMED if column else ():
             with contextlib.suppress(NotRun):
@@ -176,21 +184,19 @@ def _results(table, names):
 def text(table):
     held_out, design = _results(table, HELD_OUT), _results(table, DESIGN)
     sections = {
-        "Held-out tasks: first try, last epoch": summary_table(held_out),
-        "Design tasks (†): first try, last epoch": summary_table(design),
-        "One run against tuning": one_run_table(held_out | design),
+        "The first try": first_try_table(held_out | design),
+        "The held-out tasks, against a sweep": summary_table(held_out),
+        "The other remedies": rivals_table(_results(table, RIVALLED)),
+        "A tuned learning rate": tuned_rate_table(_results(table, TUNED)),
+        "The named methods": methods_table(table),
     }
-    for base, point in itertools.product(BASES, POINTS):
-        title = f"{BASE_TITLES[base]}, {POINT_TITLES[point]}"
-        sections[title] = scores_table(held_out | design, base, point)
-    sections["The named methods"] = methods_table(table)
     return "\n".join(f"## {title}\n\n{body}\n" for title, body in sections.items())
 
 
 def plot(table):
     """A panel for each held-out task, with a dot for each seed. Further right is always better."""
     results = _results(table, HELD_OUT)
-    rows = {("first", "base"): "First try", ("tuned", "base"): "Tuned, no SAM"}
+    rows = {("first", "base"): "First try", ("all", "base"): "All three, no SAM"}
     rows |= {("first", row): title.replace("`", "") for row, title in TITLES.items()}
     columns = 3
     lines = max(1, -(-len(results) // columns))
@@ -198,14 +204,14 @@ def plot(table):
     axes = figure.subplots(lines, columns, sharey=True, squeeze=False).ravel()
     for ax, (name, cells) in zip(axes, results.items(), strict=False):
         for height, (base, row) in enumerate(rows):
-            if result := cells.get((base, row, "last")):
+            if result := cells.get((base, row)):
                 scores, color = result.scores(), "C0" if row in ("validation", "stride") else "0.4"
                 ax.plot(scores, [height] * len(scores), ".", color=color, alpha=0.5)
                 ax.plot(scores.mean(), height, "|", color=color, markersize=12, markeredgewidth=2)
         ax.xaxis.set_inverted(TASKS[name].objective.sign < 0)
         ax.locator_params("x", nbins=5)
         ax.set_title(TASKS[name].title, size="medium")
-        ax.set_xlabel(f"Test {TASKS[name].objective.name}, last epoch")
+        ax.set_xlabel(f"Test {TASKS[name].objective.name}")
     axes[0].set_yticks(range(len(rows)), rows.values())
     axes[0].invert_yaxis()
     for ax in axes[max(1, len(results)) :]:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,7 +31,6 @@ class Data(NamedTuple):
     train: Examples
     validation: Examples
     test: Examples
-    pretrained: Any = None  # Arrays for the model to start from.
 
 
 class Objective(NamedTuple):
@@ -72,7 +71,7 @@ class Task:
 
     title: str
     load: Callable[[Sources], Data]
-    model: Callable[[Any, nnx.Rngs], nnx.Module]  # From `Data.pretrained`.
+    model: Callable[[nnx.Rngs], nnx.Module]
     epochs: int  # Enough to converge at the first try.
     batch_size: int
     objective: Objective = ACCURACY
@@ -80,7 +79,7 @@ class Task:
     learning_rate: float = 1e-3  # What a user would try first.
     schedule: Callable = warm_cosine  # The rate's factor, from the step and the number of steps.
     penalty: float = 0.0  # On the squared parameters, in the training loss alone.
-    trained: nnx.filterlib.Filter = nnx.Param
+    augment: Callable = lambda key, inputs: inputs
     validations: int = 20  # In a run, evenly spaced.
     loops_in_xla: bool = False  # Faster for an MLP, and three times slower for a convolution.
 

@@ -16,10 +16,12 @@ import optax_sam
 from .files import Run
 
 SCORED_AT_ONCE = 500
+AVERAGED_SHARE = 0.1  # Of the steps: the span of the weights' moving average.
 
 
 class _Carry(NamedTuple):
     params: Any
+    average: Any  # Of the parameters.
     statistics: Any
     base: Any  # The state of the base optimizer...
     sam: Any  # ...and of the method.
@@ -29,21 +31,17 @@ class _Carry(NamedTuple):
 
 
 class Trainer:
-    """Compiles a step once for each method: the learning rate and the method's value are traced."""
+    """Compiles a step once for each method: the rates and the method's value are traced."""
 
     def __init__(self, task, data):
         self.task, self.data = task, data
         self._compiled = {}
-        self._graph, *self.shapes = jax.eval_shape(self._new_model, 0)
+        self._graph = jax.eval_shape(self._new_model, 0)[0]
+        self._start = jax.jit(self._new_model)
 
     def _new_model(self, seed):
-        model = self.task.model(self.data.pretrained, nnx.Rngs(jax.random.key(seed)))
-        return nnx.split(model, self.task.trained, nnx.BatchStat, ...)
-
-    @functools.cached_property
-    def _start(self):
-        # Under jit, pretrained arrays would be compiled in as constants.
-        return jax.jit(self._new_model) if self.data.pretrained is None else self._new_model
+        model = self.task.model(nnx.Rngs(jax.random.key(seed)))
+        return nnx.split(model, nnx.Param, nnx.BatchStat, ...)
 
     def _loss(self, params, batch, statistics, frozen, key):
         model = nnx.merge(self._graph, params, statistics, frozen, copy=True)
@@ -52,22 +50,27 @@ class Trainer:
             loss += self.task.penalty * optax.tree.norm(params, squared=True)
         return loss, nnx.state(model, nnx.BatchStat)
 
-    def _gradient(self, method, value, state, arguments, news):
+    def _gradient(self, method, value, state, arguments, latest):
         """The gradient, the batch statistics, the method's state and the radius that it used."""
         if method.build is None:
             return *jax.grad(self._loss, has_aux=True)(*arguments), state, jnp.zeros(())
         grad_fn = optax_sam.stateful_value_and_grad(self._loss, method.build(value), has_aux=True)
-        (_, statistics), grads, state = grad_fn(state, *arguments, **news)
+        (_, statistics), grads, state = grad_fn(state, *arguments, validation_loss=latest)
         return grads, statistics, state, optax_sam.get_info(state).rho
 
-    def _step(self, method, carry, frozen, train, rows, learning_rate, value, news):
+    def _step(self, method, carry, frozen, train, rows, rates, value, latest):
+        learning_rate, decay, averaging = rates
         key, step_key = jax.random.split(carry.key)
         batch = jax.tree.map(lambda x: x[rows], train)
+        batch = batch._replace(inputs=self.task.augment(step_key, batch.inputs))
         arguments = carry.params, batch, carry.statistics, frozen, step_key
-        grads, statistics, sam, rho = self._gradient(method, value, carry.sam, arguments, news)
+        grads, statistics, sam, rho = self._gradient(method, value, carry.sam, arguments, latest)
         updates, base = self.task.optimizer(learning_rate).update(grads, carry.base, carry.params)
-        params = optax.apply_updates(carry.params, updates)
-        return _Carry(params, statistics, base, sam, rho, carry.ascents + (rho > 0), key)
+        params = optax.apply_updates(
+            carry.params, optax.tree.add_scale(updates, -decay, carry.params)
+        )
+        average = optax.incremental_update(params, carry.average, averaging)
+        return _Carry(params, average, statistics, base, sam, rho, carry.ascents + (rho > 0), key)
 
     def _steps(self, method, structure):
         """A function that takes the steps from `start` to `stop`, on a flat list of arrays.
@@ -110,35 +113,47 @@ class Trainer:
         order = np.concatenate([rng.permutation(count)[:used] for _ in range(self.task.epochs)])
         return order.astype(np.int32).reshape(-1, self.task.batch_size)
 
-    def run(self, method, value, learning_rate, seed):
-        """A seed fixes the first parameters, the batches and the dropout, whatever the method."""
+    def run(self, method, key):
+        """The run's scores by key: with averaged weights too, if `key` asks or there is no SAM.
+
+        A seed fixes the first parameters, the batches and the dropout, whatever the method.
+        """
         task, data = self.task, self.data
-        _, params, statistics, frozen = self._start(seed)
+        _, params, statistics, frozen = self._start(key.seed)
         base = task.optimizer(0.0).init(params)
-        sam = method.build(value).init(params) if method.build else ()
-        counters = jnp.zeros(()), jnp.zeros((), int), jax.random.key(seed)
-        carry = _Carry(params, statistics, base, sam, *counters)
+        sam = method.build(key.value).init(params) if method.build else ()
+        counters = jnp.zeros(()), jnp.zeros((), int), jax.random.key(key.seed)
+        carry = _Carry(params, params, statistics, base, sam, *counters)
         arrays, structure = jax.tree.flatten(jax.tree.map(jnp.copy, (carry, frozen)))
         if method not in self._compiled:
             self._compiled[method] = self._steps(method, structure)
-        batches = self.batches(len(data.train.targets), seed)
+        batches = self.batches(len(data.train.targets), key.seed)
         steps = len(batches)
-        rates = (learning_rate * task.schedule(np.arange(steps), steps)).astype(np.float32)
-        inputs = jax.device_put((data.train, batches, rates, value))
+        factors = task.schedule(np.arange(steps), steps)
+        averaging = 1 / np.minimum(np.arange(steps) + 1, max(1, AVERAGED_SHARE * steps))
+        rates = np.float32([key.learning_rate * factors, key.decay / steps * factors, averaging]).T
+        inputs = jax.device_put((data.train, batches, rates, key.value))
 
-        began, loss, radii, best = time.process_time(), np.nan, [], None
+        scored = {False, key.averaged or method.build is None}
+        began, loss, radii, best, last = time.process_time(), np.nan, [], {}, {}
         ends = [steps * i // task.validations for i in range(task.validations + 1)]
         for start, stop in itertools.pairwise(ends):
-            news = {"validation_loss": jnp.float32(loss)} if method.steered else {}
-            arrays = self._compiled[method](start, stop, arrays, *inputs, news)
+            arrays = self._compiled[method](start, stop, arrays, *inputs, jnp.float32(loss))
             carry, frozen = structure.unflatten(arrays)
-            variables = carry.params, carry.statistics
-            loss, score = self._loss_and_score((*variables, frozen), data.validation)
             radii.append(float(carry.rho))
-            if is_best := best is None or task.objective.sign * (score - best[0]) >= 0:
-                best = score, jax.tree.map(np.array, variables)
+            # The weights that are trained come last, since their loss steers the radius.
+            for averaged in sorted(scored, reverse=True):
+                variables = carry.average if averaged else carry.params, carry.statistics, frozen
+                loss, score = self._loss_and_score(variables, data.validation)
+                last[averaged] = score, jax.tree.map(np.array, variables)
+                if task.objective.sign * (score - best.get(averaged, [score])[0]) >= 0 or not start:
+                    best[averaged] = last[averaged]
 
-        test = self._loss_and_score((*variables, frozen), data.test)[1]
-        best_test = test if is_best else self._loss_and_score((*best[1], frozen), data.test)[1]
-        seconds = time.process_time() - began
-        return Run(score, test, best[0], best_test, int(carry.ascents) / steps, max(radii), seconds)
+        def scores(point):
+            return point[0], self._loss_and_score(point[1], data.test)[1]
+
+        costs = int(carry.ascents) / steps, max(radii), time.process_time() - began
+        return {
+            key._replace(averaged=x): Run(*scores(last[x]), *scores(best[x]), *costs)
+            for x in scored
+        }

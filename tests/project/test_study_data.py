@@ -101,6 +101,6 @@ def test_forecasts_stay_within_their_part(monkeypatch):
     monkeypatch.setattr(ett, "read", lambda *_: hours[:, None])
     spans = [
         part.targets[[0, -1], 0, [0, -1]] * hours[:8640].std() + hours[:8640].mean()
-        for part in forecasts.load(task.Sources())[:3]
+        for part in forecasts.load(task.Sources(), every=1)[:3]
     ]
-    np.testing.assert_allclose(spans, [[512, 8639], [8640, 11519], [11520, 14399]])
+    np.testing.assert_allclose(spans, [[96, 8639], [8640, 11519], [11520, 14399]])

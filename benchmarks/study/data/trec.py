@@ -1,16 +1,11 @@
-"""The TREC questions, labelled for Li and Roth (2002), and MiniLM's encoding of them."""
+"""The TREC questions, labelled for Li and Roth (2002)."""
 
 import numpy as np
 
-from examples import _minilm
-
 from ..files import DataError
-from ..task import Data, Examples, split
+from ..task import Examples
 
 CLASSES = ("ABBR", "DESC", "ENTY", "HUM", "LOC", "NUM")
-TRAIN_SIZE, VALIDATION_SIZE, EXTRA_TEST_SIZE = 384, 300, 500
-# The first words tell a question's class, and the cost of a step is that of its tokens.
-LENGTH, LAYERS = 10, 2
 _FIX = "Give --trec a folder with trec_train.label and trec_test.label: see docs/study.md."
 
 
@@ -44,25 +39,3 @@ def read(folder, part):
 def read_text(folder):
     """The training questions, one to a line."""
     return "\n".join(read(folder, "train").inputs)
-
-
-def load_for_minilm(sources, noise=0.0):
-    """Tokens, and the encoder's first layers with only the embeddings of those tokens."""
-    train, validation, rest = split(read(sources.trec, "train"), TRAIN_SIZE, VALIDATION_SIZE, noise)
-    # The official 500 are too few to tell methods apart.
-    pairs = zip(read(sources.trec, "test"), rest, strict=True)
-    test = Examples(
-        *(np.concatenate([official, more[:EXTRA_TEST_SIZE]]) for official, more in pairs)
-    )
-
-    config, tensors, tokenizer = _minilm.load()
-    parts = [
-        Examples(_minilm.tokenize(tokenizer, questions.tolist(), LENGTH), labels)
-        for questions, labels in (train, validation, test)
-    ]
-    used = np.union1d(np.concatenate([part.inputs for part in parts]), [_minilm.PADDING])
-    for table, rows in {"word": used, "position": np.arange(LENGTH)}.items():
-        name = f"embeddings.{table}_embeddings.weight"
-        tensors[name] = tensors[name][rows]
-    parts = [part._replace(inputs=np.searchsorted(used, part.inputs)) for part in parts]
-    return Data(*parts, pretrained=({**config, "num_hidden_layers": LAYERS}, tensors))

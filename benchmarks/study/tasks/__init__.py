@@ -1,34 +1,23 @@
-"""The tasks. The rules for the radius are designed on the first half, and judged on the second."""
+"""The tasks. Those that are held out had no say in the steered radius's constants."""
 
 from . import forecasts, images, language, questions, tables
 
-DESIGN = (
-    "digits_noisy",
-    "digits_few",
-    "diabetes",
-    "mlp",
-    "next_character",
-    "next_character_once",
-    "cnn_noisy_sgd",
-    "characters",
-    "minilm_noisy",
-    "full_cnn",
-)
+DESIGN = ("digits_noisy", "diabetes")
 HELD_OUT = (
     "mlp_noisy_sgd",
     "mlp_regularised",
     "words_noisy",
     "ett_mlp",
     "characters_once",
+    "long_tail",
+    "balanced",
+    "augmented",
     "cnn",
-    "vit",
-    "samformer",
-    "minilm_lora",
-    "full_cnn_noisy",
-    "distilgpt2",
 )
+# Those on which the other remedies for overfitting are tried, and those whose rate is tuned.
+RIVALLED = tuple(name for name in HELD_OUT if name not in ("characters_once", "cnn"))
+TUNED = HELD_OUT[:5]
 # Those on which the named methods are compared.
 COMPARED = ("small_mlp", "small_mlp_noisy")
 
-_ALL = forecasts.TASKS | images.TASKS | language.TASKS | questions.TASKS | tables.TASKS
-TASKS = {name: _ALL[name] for name in DESIGN + HELD_OUT + COMPARED}
+TASKS = forecasts.TASKS | images.TASKS | language.TASKS | questions.TASKS | tables.TASKS

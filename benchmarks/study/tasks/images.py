@@ -1,79 +1,86 @@
-"""MLPs, convolutional networks and a vision transformer on Fashion-MNIST."""
+"""MLPs and a convolutional network on Fashion-MNIST."""
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
-from flax import nnx
+import numpy as np
 
 from ..data import fashion
-from ..models import CNN, MLP, Transformer
-from ..task import MLPTask, Task, momentum_sgd
+from ..models import CNN, MLP
+from ..task import Data, Examples, MLPTask, Task, momentum_sgd
 
 
-class ViT(nnx.Module):
-    """A transformer on 16 patches of 7 by 7 pixels."""
-
-    def __init__(self, _, rngs, width=32):
-        self.embed = nnx.Linear(7 * 7, width, rngs=rngs)
-        self.transformer = Transformer(16, width, causal=False, rngs=rngs)
-        self.head = nnx.Linear(width, 10, rngs=rngs)
-
-    def __call__(self, images, rngs=None):
-        patches = images.reshape(-1, 4, 7, 4, 7).swapaxes(2, 3).reshape(-1, 16, 7 * 7)
-        return self.head(self.transformer(self.embed(patches)).mean(axis=1))
-
-
-class LeNet(nnx.Module):
-    """Two strided convolutions and an MLP. On a CPU, a product with patches beats `nnx.Conv`."""
-
-    def __init__(self, _, rngs):
-        self.first = nnx.Linear(7 * 7, 16, rngs=rngs)
-        self.second = nnx.Linear(2 * 2 * 16, 64, rngs=rngs)
-        self.mlp = MLP((4 * 4 * 64, 256, 10), rngs)
-
-    def __call__(self, images, rngs=None):
-        starts = range(0, 22, 3)
-        rows = jnp.stack([images[:, i : i + 7] for i in starts], axis=1)
-        patches = jnp.stack([rows[..., i : i + 7] for i in starts], axis=2)
-        x = nnx.relu(self.first(patches.reshape(-1, 7 * 7)))
-        patches = x.reshape(-1, 4, 2, 4, 2, 16).swapaxes(2, 3)
-        x = nnx.relu(self.second(patches.reshape(-1, 2 * 2 * 16)))
-        return self.mlp(x.reshape(len(images), -1))
+def shifted_and_flipped(key, images):
+    """Each image moves by up to a pixel each way, and half of them are mirrored."""
+    size, (offsets, flips) = images.shape[1:], jax.random.split(key)
+    padded = jnp.pad(images, ((0, 0), (1, 1), (1, 1)), mode="edge")
+    corners = jax.random.randint(offsets, (len(images), 2), 0, 3)
+    images = jax.vmap(lambda image, corner: jax.lax.dynamic_slice(image, corner, size))(
+        padded, corners
+    )
+    return jnp.where(
+        jax.random.bernoulli(flips, shape=(len(images), 1, 1)), images[..., ::-1], images
+    )
 
 
-def mlp(_, rngs):
+def load_long_tail(sources):
+    """Classes of 1,000 down to 20 training images. The validation and test sets are balanced."""
+    train, *others = fashion.load(sources, 15_000, 1000, stride=2)[:3]
+    sizes = enumerate(np.geomspace(1000, 20, 10).astype(int))
+    kept = np.concatenate([np.flatnonzero(train.targets == label)[:n] for label, n in sizes])
+    return Data(Examples(*(x[kept] for x in train)), *others)
+
+
+def in_three_stages(step, steps):
+    return 0.1 ** np.searchsorted([steps / 2, 3 * steps / 4], step)
+
+
+def mlp(rngs):
     return MLP((784, 128, 128, 10), rngs)
 
 
-def small_mlp(_, rngs):
+def small_mlp(rngs):
     return MLP((196, 128, 128, 10), rngs)
 
 
-def cnn(_, rngs):
-    return CNN(rngs)
-
-
 noisy = partial(fashion.load, noise=0.4)
-whole = partial(fashion.load, train_size=55_000, validation_size=5000)
 small = partial(fashion.load, stride=2)
 SGD = {"optimizer": momentum_sgd, "learning_rate": 0.01}
 
 TASKS = {
-    "mlp": MLPTask("Fashion, MLP", fashion.load, mlp, 40, 64),
     "mlp_noisy_sgd": MLPTask("Fashion, MLP, SGD, noisy", noisy, mlp, 40, 64, **SGD),
     "mlp_regularised": MLPTask(
         "Fashion, dropout and penalty, noisy",
         partial(fashion.load, train_size=1024, stride=2, noise=0.3, noisy_validation=True),
-        lambda _, rngs: MLP((196, 128, 128, 10), rngs, dropout=0.1),
+        lambda rngs: MLP((196, 128, 128, 10), rngs, dropout=0.1),
         epochs=80,
         batch_size=64,
         penalty=5e-4,
     ),
     "small_mlp": MLPTask("Clean labels", small, small_mlp, 40, 64),
     "small_mlp_noisy": MLPTask("Noisy labels", partial(small, noise=0.4), small_mlp, 40, 64),
-    "cnn": Task("Fashion, CNN", fashion.load, cnn, 20, 64),
-    "cnn_noisy_sgd": Task("Fashion, CNN, SGD, noisy", noisy, cnn, 20, 64, **SGD),
-    "vit": Task("Fashion, ViT", fashion.load, ViT, 60, 64),
-    "full_cnn": Task("All of Fashion, CNN", whole, LeNet, 12, 128),
-    "full_cnn_noisy": Task("All of Fashion, CNN, noisy", partial(whole, noise=0.4), LeNet, 20, 128),
+    "cnn": Task("Fashion, CNN", fashion.load, CNN, 20, 64),
+    "long_tail": MLPTask(
+        "Fashion, long tail",
+        load_long_tail,
+        lambda rngs: MLP((196, 192, 96, 10), rngs),
+        epochs=40,
+        batch_size=64,
+        optimizer=momentum_sgd,
+        learning_rate=0.05,
+        schedule=in_three_stages,
+        validations=40,
+    ),
+    "balanced": MLPTask(
+        "Fashion, balanced", small, small_mlp, 30, 64, optimizer=momentum_sgd, learning_rate=0.05
+    ),
+    "augmented": MLPTask(
+        "Fashion, augmented",
+        partial(small, train_size=1024),
+        small_mlp,
+        80,
+        64,
+        augment=shifted_and_flipped,
+    ),
 }

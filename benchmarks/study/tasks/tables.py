@@ -21,7 +21,7 @@ def load_diabetes(_):
     return Data(*split(Examples(*(x.astype(np.float32) for x in standardised)), 224, 100))
 
 
-def digits_mlp(_, rngs):
+def digits_mlp(rngs):
     return MLP((64, 128, 128, 10), rngs)
 
 
@@ -29,11 +29,10 @@ TASKS = {
     "digits_noisy": MLPTask(
         "Digits, noisy", partial(load_digits, train_size=896, noise=0.4), digits_mlp, 160, 64
     ),
-    "digits_few": MLPTask("Digits, few", partial(load_digits, train_size=192), digits_mlp, 160, 32),
     "diabetes": MLPTask(
         "Diabetes",
         load_diabetes,
-        lambda _, rngs: MLP((10, 64, 64, 1), rngs),
+        lambda rngs: MLP((10, 64, 64, 1), rngs),
         150,
         32,
         SQUARED_ERROR,
