@@ -21,8 +21,11 @@ from optax_sam._step.options import value_at
 # labels is learning its rare examples, which an ascent would cost it.
 _SHARES_LEFT = 0.04, 0.08, 0.22, 0.33, 0.55, 0.75
 _DEGREES = 28, 3, 3, 40, 40, 28
+# The widest angle, by the unpaid fall of the training loss. Where a narrow ascent holds that loss
+# back already, as it does beside strong weight decay, a wide one would underfit.
+_UNPAID_FALLS, _WIDEST_DEGREES = (0.2, 0.35), (26, 40)
 _LEAST_ANGLE, _FULL_ANGLE, _LARGEST_ANGLE = np.radians([1, 40, 60]).tolist()
-_LEAST_EXCESS, _FULL_EXCESS = 0.01, 0.03  # The unshared falls between which the angle opens.
+_LEAST_EXCESS, _FULL_EXCESS = 0.01, 0.03  # The unpaid falls between which the angle opens.
 _INDIRECT = 1.25  # Along a sample or the momentum, the same effect takes a wider angle.
 _LONGEST = 0.15  # Of an ascent through the full angle, as a share of the parameters' norm.
 _CREDIT = 2.0  # The validation loss keeps up while it falls half as fast as the training loss.
@@ -136,6 +139,10 @@ def with_step(losses: Losses, loss: jax.Array, latest: Any) -> Losses:
     return Losses(training, validation, *_if_finite(is_news, news, (previous, weight, gap)))
 
 
+def _interpolate(x: jax.Array, points: tuple[float, ...], values: tuple[float, ...]) -> jax.Array:
+    return jnp.interp(x, jnp.array(points, x.dtype), jnp.array(values, x.dtype))
+
+
 def angle_for(losses: Losses, was_ascending: Any) -> jax.Array:
     """The angle at strength 1, in radians. It is 0 unless the run overfits."""
     training = losses.sam_training
@@ -149,7 +156,10 @@ def angle_for(losses: Losses, was_ascending: Any) -> jax.Array:
     excess = _fall(training, reference, loss) - _LEAST_EXCESS - noise
 
     left = jnp.where(least_scale > 0, 1, jnp.sqrt(abs(loss / first) * abs(reference / first)))
-    degrees = jnp.interp(left, *(jnp.array(x, left.dtype) for x in (_SHARES_LEFT, _DEGREES)))
+    degrees = jnp.minimum(
+        _interpolate(left, _SHARES_LEFT, _DEGREES),
+        _interpolate(excess, _UNPAID_FALLS, _WIDEST_DEGREES),
+    )
     angle = jnp.radians(degrees) * jnp.minimum(excess / (_FULL_EXCESS - _LEAST_EXCESS), 1)
     return jnp.where((started >= 0) & (angle > _LEAST_ANGLE), angle, 0)
 

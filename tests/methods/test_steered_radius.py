@@ -121,7 +121,7 @@ def driven(method, loss_fn, w, steps=200):
 
     def step(state, time):
         def value_fn(w, batch):
-            return loss_fn(w, batch) + 1000 - 200 * time
+            return loss_fn(w, batch) + 1000 - 180 * time
 
         extras = {"value_fn": value_fn, "batch": FEW, "validation_loss": 2 - time / 1000}
         state = method.update(None, state, w, **extras)[1]
@@ -149,10 +149,10 @@ def degrees_turned(rho, groups):
 @pytest.mark.parametrize(
     ("strength", "options", "groups", "expected"),
     [
-        (0.5, {}, [slice(None)], 14),
-        (0.25, {"ascent_stride": 2}, [slice(None, None, 2)], 1.25 * 7),
-        pytest.param(0.25, {"m": 16}, [slice(16), slice(16, 32)], 7, marks=pytest.mark.slow),
-        pytest.param(0.5, {"microbatch_size": 8}, [slice(None)], 14, marks=pytest.mark.slow),
+        (0.5, {}, [slice(None)], 13),
+        (0.25, {"ascent_stride": 2}, [slice(None, None, 2)], 1.25 * 6.5),
+        pytest.param(0.25, {"m": 16}, [slice(16), slice(16, 32)], 6.5, marks=pytest.mark.slow),
+        pytest.param(0.5, {"microbatch_size": 8}, [slice(None)], 13, marks=pytest.mark.slow),
     ],
 )
 def test_the_ascent_turns_the_gradient_through_the_target(strength, options, groups, expected):
@@ -160,7 +160,7 @@ def test_the_ascent_turns_the_gradient_through_the_target(strength, options, gro
     rho, states = driven(method, far_from_zero, START + 10)
     assert degrees_turned(float(rho[-1]), groups) == pytest.approx(expected, rel=0.01)
     _, target, change = optax_sam.get_steering(states)
-    np.testing.assert_allclose(np.degrees([target[-1], change[-1]]), 28 * strength, rtol=0.01)
+    np.testing.assert_allclose(np.degrees([target[-1], change[-1]]), 26 * strength, rtol=0.01)
 
 
 @jax.jit
@@ -173,10 +173,10 @@ def on_a_slope(strength, size):
 @pytest.mark.parametrize("size", [1e-4, 1.0, 1e4])
 def test_where_no_radius_turns_the_gradient_the_ascent_is_short_at_any_scale(size):
     rho, _ = on_a_slope(1.0, size)
-    assert rho[-1] / size == pytest.approx(0.15 * 28 / 40 * np.exp(-4.8), rel=0.01)
+    assert rho[-1] / size == pytest.approx(0.15 * 26 / 40 * np.exp(-4.8), rel=0.01)
 
 
-@pytest.mark.parametrize(("strength", "expected"), [(0.0, 0), (2.0, 56), (9.0, 60)])
+@pytest.mark.parametrize(("strength", "expected"), [(0.0, 0), (2.0, 52), (9.0, 60)])
 def test_the_strength_scales_the_target_up_to_a_limit(strength, expected):
     rho, target = on_a_slope(strength, 1.0)
     assert np.degrees(target[-1]) == pytest.approx(expected)

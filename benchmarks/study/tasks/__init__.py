@@ -2,10 +2,10 @@
 
 from . import forecasts, images, language, questions, tables
 
-DESIGN = ("digits_noisy", "diabetes")
+DESIGN = ("digits_noisy", "diabetes", "mlp_regularised")
 HELD_OUT = (
     "mlp_noisy_sgd",
-    "mlp_regularised",
+    "mlp_all_noisy",
     "words_noisy",
     "ett_mlp",
     "characters_once",
@@ -15,8 +15,8 @@ HELD_OUT = (
     "cnn",
 )
 # Those on which the other remedies for overfitting are tried, and those whose rate is tuned.
-RIVALLED = tuple(name for name in HELD_OUT if name not in ("characters_once", "cnn"))
-TUNED = HELD_OUT[:5]
+RIVALLED = (*HELD_OUT[:4], "long_tail", "balanced", "augmented", "mlp_regularised")
+TUNED = ("mlp_noisy_sgd", "words_noisy", "ett_mlp", "characters_once", "mlp_regularised")
 # Those on which the named methods are compared.
 COMPARED = ("small_mlp", "small_mlp_noisy")
 

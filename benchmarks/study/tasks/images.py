@@ -58,6 +58,13 @@ TASKS = {
         batch_size=64,
         penalty=5e-4,
     ),
+    "mlp_all_noisy": MLPTask(
+        "Fashion, Adam, all noisy",
+        partial(small, train_size=1536, noise=0.25, noisy_validation=True),
+        lambda rngs: MLP((196, 160, 80, 10), rngs),
+        epochs=50,
+        batch_size=64,
+    ),
     "small_mlp": MLPTask("Clean labels", small, small_mlp, 40, 64),
     "small_mlp_noisy": MLPTask("Noisy labels", partial(small, noise=0.4), small_mlp, 40, 64),
     "cnn": Task("Fashion, CNN", fashion.load, CNN, 20, 64),
