@@ -72,7 +72,7 @@ def test_every_figure(options, oracle):
         [report.shares.get("['a']", 0), sum(report.shares.values())], [share[1], 1], 1e-5
     )
     target = by_hand(report.auto_radius, **oracle)[1]
-    assert_allclose(target, optax_sam.auto_rho().strength, rtol=0.01)
+    assert_allclose(target, optax_sam.auto_rho().value, rtol=0.01)
 
 
 def bowl(w):

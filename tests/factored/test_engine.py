@@ -222,7 +222,7 @@ def test_a_small_residual_of_large_shared_arrays_keeps_its_digits():
     w, target = normal(16, 16), normal(16, 16) + 1e-3 * normal(17, 16)[1:]
 
     def loss_fn(w, t):
-        return jnp.sum((t[0] * w - target) ** 2) / 2
+        return jnp.sum((t[:, None, None] * w - target) ** 2) / (2 * len(t))
 
     exact = np.linalg.norm(np.asarray(w, float) - np.asarray(target, float))
     results = jax.jit(lambda *args: everything(loss_fn, *args))(w, jnp.ones(3))
