@@ -130,6 +130,7 @@ def test_scores_are_the_changes_after_refitting(name):
     )
 
 
+@pytest.mark.slow
 def test_every_function_uses_the_hessian_unless_damping_is_given():
     p = PROBLEMS["targets with unlike noise"]()
     problem = p.loss_fn, p.w, p.batches

@@ -28,6 +28,7 @@ def path(built, tmp_path):
     return shutil.copytree(built[0], tmp_path / "copy")
 
 
+@pytest.mark.slow
 def test_it_answers_without_the_data_and_its_files_are_plain(built):
     path, fisher, _ = built
     expected = attribution.influence(squares, PARAMS, BATCHES, QUERIES, fisher=fisher)

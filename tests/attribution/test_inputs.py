@@ -30,6 +30,7 @@ def fisher():
     return attribution.fisher(squares, PARAMS, [TRAIN])
 
 
+@pytest.mark.slow
 def test_queries_in_uneven_batches_that_take_several_passes(fisher, monkeypatch):
     monkeypatch.setattr(_influence, "_QUERY_BYTES", 3 * 5 * 4)
     queries = [rows(QUERIES, part) for part in np.s_[:1, 1:1, 1:5, 5:]]

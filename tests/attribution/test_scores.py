@@ -189,6 +189,7 @@ def plain():
     return params, train, queries, fisher, scores
 
 
+@pytest.mark.slow
 def test_padding_and_what_is_not_finite_spoil_no_other_score(plain):
     params, train, queries, _, expected = plain
     dirty = {name: np.insert(x, [3, 3, 20], 1, axis=0) for name, x in train.items()}
@@ -243,6 +244,7 @@ def test_packed_documents_through_a_custom_derivative(plain):
     assert_close(shares, expected.reshape(10, 4, 3))
 
 
+@pytest.mark.slow
 def test_under_a_token_mean_an_example_weighs_by_its_tokens():
     rng = np.random.default_rng(0)
     mask = np.arange(4) < rng.integers(0, 5, (61, 1))

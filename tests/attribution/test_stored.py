@@ -20,6 +20,7 @@ def assert_as_saved(scores, name):
     np.testing.assert_allclose(scores, SAVED[name], atol=1e-4 * np.abs(SAVED[name]).max())
 
 
+@pytest.mark.slow
 def test_a_pickled_fisher():
     fisher = pickle.loads((FORMAT_3 / "fisher.pickle").read_bytes())
     assert (fisher.examples, fisher.damping, fisher.max_side) == (40, 0.1, 6)
@@ -37,6 +38,7 @@ def test_an_index_opens_or_resumes(tmp_path, name, batches):
     assert_as_saved(index.influence(QUERIES), "index")
 
 
+@pytest.mark.slow
 def test_an_index_of_an_nnx_model(tmp_path):
     path = shutil.copytree(FORMAT_3 / "nnx_index", tmp_path / "index")
     index = attribution.index(stored.probe, stored.linear_model(PARAMS), BATCHES, path=path)

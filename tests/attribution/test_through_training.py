@@ -148,6 +148,7 @@ def test_narrow_parameters_are_bitwise_those_of_the_users_loop(dtype, tolerance,
     assert_close(run.scores, plain_run.scores, tolerance)
 
 
+@slow
 def test_without_ids_each_use_has_a_row_and_queries_may_be_a_list(plain_run):
     queries = [jax.tree.map(lambda x, q=q: x[q : q + 1], QUERIES) for q in (1, 0)]
     run, total = attribute(ids=None, queries=queries), np.zeros((16, 2))
@@ -156,6 +157,7 @@ def test_without_ids_each_use_has_a_row_and_queries_may_be_a_list(plain_run):
     assert_close(total[:, ::-1], plain_run.scores, 1e-12)
 
 
+@slow
 def test_keys_numbers_short_batches_rows_of_losses_and_stop_gradient():
     def losses(params, batch):
         hidden = jnp.tanh(batch["x"] @ params["w"])
@@ -212,9 +214,8 @@ class Network(nnx.Module):
         return (self.last(hidden)[:, 0] - batch["y"]) ** 2
 
 
-@pytest.mark.parametrize(
-    "wrt", [None, pytest.param(nnx.PathContains("first"), marks=slow)], ids=str
-)
+@slow
+@pytest.mark.parametrize("wrt", [None, nnx.PathContains("first")], ids=str)
 def test_an_nnx_model_trains_with_its_statistics_and_streams(wrt):
     model, trained = Network(), nnx.Param if wrt is None else wrt
 
@@ -275,6 +276,7 @@ class Reads:
         return BATCHES[number % 6] | {"step": number}
 
 
+@slow
 def test_memory_grows_with_the_root_or_the_logarithm_of_the_steps(monkeypatch, caplog):
     params = {"w": np.resize(PARAMS["w"], (4, 7)), "v": np.full(7, 0.1)}
     gc.collect()

@@ -203,6 +203,7 @@ def test_the_clipped_sum_does_not_add_up_by_the_models_lossy_algorithm(dtype, is
     assert any("accumulation_type = bf16" in line for line in lines)
 
 
+@pytest.mark.slow
 def test_a_default_float16_algorithm_costs_no_more_accuracy_than_in_a_loop():
     loss_fn, params, batch = two_layers(scale=1e-3)
     try:

@@ -62,6 +62,7 @@ def test_nan_in_an_example_with_weight_is_not_hidden():
     assert np.isnan(loss) and np.isnan(grads["w"]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("m", [None, 2])
 def test_second_order_over_pieces_is_the_derivative_of_the_perturbed_loss(m):
     options = {"m": m} if m else {"microbatch_size": 2}
@@ -71,6 +72,7 @@ def test_second_order_over_pieces_is_the_derivative_of_the_perturbed_loss(m):
     )
 
 
+@pytest.mark.slow
 def test_padding_stays_out_of_a_second_order_ascent_of_several_steps():
     def gradient(batch, **options):
         method = optax_sam.multi_step_sam(RHO, steps=2, second_order=True, **options)
@@ -104,6 +106,7 @@ def with_metrics(params, batch):
     return loss_fn(params, batch), aux
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"microbatch_size": 3}, {"m": 1, "microbatch_size": 3}, {"m": 5, "microbatch_size": 3}],
@@ -140,6 +143,7 @@ def test_a_loss_may_insist_on_its_batch_size():
     assert aux.shape == (3,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "size"),
     [({"m": 5}, 5), ({"m": 1, "microbatch_size": 3}, 1), ({"microbatch_size": 5}, 5)],
@@ -212,6 +216,7 @@ def test_a_negative_weight_under_jit_gives_nan():
     assert np.isnan(run(loss_fn, batch, m=5, example_weights=weights_of)[1]["w"]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
     [

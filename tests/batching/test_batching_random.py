@@ -4,6 +4,7 @@ import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from helpers import loop_oracle as oracle
 from helpers.compare import assert_leaves_close
 from hypothesis import strategies as st
@@ -58,6 +59,7 @@ def problems(draw):
     return params, jax.tree.map(np.float32, batch), options
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=10)
 @hypothesis.given(problems(), SIZES)
 def test_sam_equals_a_loop(problem, m):
@@ -66,6 +68,7 @@ def test_sam_equals_a_loop(problem, m):
     assert_leaves_close(fn(params, batch), oracle.sam(params, batch, m, example=example), 1e-4)
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=12)
 @hypothesis.given(problems(), st.sampled_from(list(oracle.PER_EXAMPLE)))
 def test_per_example_functions_equal_a_loop(problem, name):

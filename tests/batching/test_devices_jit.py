@@ -45,6 +45,7 @@ def test_the_engine_factors_this_network():
     assert [leaf.factored for leaf in report.leaves] == [False, True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name", "options"),
     [
@@ -69,6 +70,7 @@ def test_each_device_computes_a_quarter_of_a_sharded_batch(kind, name, options):
     assert max(sizes, default=HIDDEN * options.get("m", 1)) == HIDDEN * at_once // 4
 
 
+@pytest.mark.slow
 def test_per_device_groups_need_one_all_reduce():
     compiled, actual = compile_and_run(make("sam_grad", m=8), make_mesh(), PARAMS, BATCH)
     assert_leaves_close(actual, expected("sam_grad", BATCH, m=8))
@@ -82,6 +84,7 @@ def sharded_loss(params, batch):
     return jnp.mean(jnp.sum((outputs - batch["y"]) ** 2, axis=1)) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name", "options"),
     [
@@ -101,6 +104,7 @@ def test_sharded_parameters_are_not_gathered(kind, name, options):
     assert actual["w"].addressable_shards[0].data.shape == (48, HIDDEN // 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [
@@ -153,6 +157,7 @@ def convolution():
     return kernels, images, (stacked, matrix @ matrix.T, oracle.average(seconds, np.ones(8)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [AUTO, EXPLICIT, "in_shardings"], ids=str)
 def test_convolutions_on_every_kind_of_mesh(layout, convolution):
     """XLA partitions a plain `vmap(grad)` of this loss wrongly, and without an error."""
@@ -178,6 +183,7 @@ def test_explicit_axes_work_without_a_mesh_in_force_and_without_jit():
     assert norms.sharding.spec == P("data")
 
 
+@pytest.mark.slow
 def test_a_loss_that_names_explicit_axes_is_exact():
     def naming(params, batch):
         hidden = jnp.tanh(batch["x"] @ params["w"] + params["b"])
@@ -191,6 +197,7 @@ def test_a_loss_that_names_explicit_axes_is_exact():
         assert_leaves_close(actual, expected(name, BATCH, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [AUTO, EXPLICIT, "shard_map"], ids=str)
 def test_sharded_steps_lower_for_cuda_and_tpu(layout):
     named = {"axis_name": "data"} if layout == "shard_map" else {}

@@ -47,6 +47,7 @@ def test_value_gradient_and_aux_equal_one_device(layout, options):
     np.testing.assert_array_equal(joined(rows), BATCH["y"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
@@ -80,6 +81,7 @@ def test_a_loss_that_averages_itself_over_the_devices(layout):
     )
 
 
+@pytest.mark.slow
 def test_a_second_order_ascent_of_several_steps_uses_every_devices_hessian():
     def make(**options):
         method = optax_sam.multi_step_sam(RHO, steps=2, second_order=True, **options)
@@ -89,6 +91,7 @@ def test_a_second_order_ascent_of_several_steps_uses_every_devices_hessian():
     assert_leaves_close(common(actual), jax.jit(make())(PARAMS, BATCH))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [
@@ -210,6 +213,7 @@ def test_all_reduces_of_the_gradient(m, rounds):
     assert_leaves_close(compiled(*WIDE), oracle.sam(*WIDE, m)[1])
 
 
+@pytest.mark.slow
 def test_per_example_functions_equal_one_device():
     layout, problem = "two_axes", (WIDE[0], oracle.reweigh(WIDE[1], TOKENS["weight"], [7]))
     options = {"microbatch_size": 2, "example_weights": weights_of}
@@ -228,6 +232,7 @@ def test_per_example_functions_equal_one_device():
     assert_leaves_close(actual, oracle.per_example(*problem, CLIP))
 
 
+@pytest.mark.slow
 def test_the_gram_matrix_uses_the_key_of_the_device_that_holds_the_example():
     def noisy(params, batch, key):
         return loss_fn(params, {**batch, "x": batch["x"] * jax.random.normal(key, (1, 3))})
@@ -242,12 +247,13 @@ def test_the_gram_matrix_uses_the_key_of_the_device_that_holds_the_example():
     assert_leaves_close(gram, matrix @ matrix.T)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
         ("shard_map", {"ascent_stride": 2}),
-        pytest.param("shard_map", {"m": 3, "ascent_stride": 3}, marks=pytest.mark.slow),
-        pytest.param("pmap", {}, marks=pytest.mark.slow),
+        ("shard_map", {"m": 3, "ascent_stride": 3}),
+        ("pmap", {}),
     ],
     ids=str,
 )

@@ -238,6 +238,7 @@ def test_a_batch_of_padding_leaves_the_statistics_alone(m):
     assert model.stream.count[...] == 1
 
 
+@pytest.mark.slow
 def test_per_example_functions_equal_a_loop():
     @nnx.jit
     def all_of_them(model):

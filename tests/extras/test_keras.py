@@ -166,7 +166,7 @@ def test_the_automatic_radius_follows_the_chains_and_resumes(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "rho",
-    ["validation", pytest.param(optax_sam.auto_rho(0.5, validation=True), marks=pytest.mark.slow)],
+    ["validation", optax_sam.auto_rho(0.5, validation=True)],
     ids=["name", "strength"],
 )
 def test_the_validation_loss_steers_as_in_a_chain_and_resumes(rho, tmp_path):

@@ -273,6 +273,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 @pytest.mark.parametrize(("name", "way"), CASES)
 def test_at_a_radius_of_zero_it_is_a_plain_fit(name, way):

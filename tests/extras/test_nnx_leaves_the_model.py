@@ -141,7 +141,7 @@ def test_the_gradient_is_sams_and_the_model_has_had_one_plain_pass(way, effect):
 @pytest.mark.parametrize(
     ("way", "effect", "options"),
     [
-        pytest.param(way, effect, options, marks=() if (way, effect) == (function, sows) else slow)
+        (way, effect, options)
         for way in WAYS
         for effect in (rewrites_kernels, edits_attributes, sows)
         for options in ({"microbatch_size": 4}, {"ascent_stride": 2}, {"m": 2})

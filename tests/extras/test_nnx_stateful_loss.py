@@ -117,6 +117,7 @@ WEIGHTED = {"example_weights": lambda batch: batch[1]}
 SLOW = {"marks": pytest.mark.slow}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss_fn", "options", "expected"),
     [
@@ -136,6 +137,7 @@ def test_uneven_and_empty_batches_count_as_one_batch(loss_fn, options, expected)
     np.testing.assert_allclose(validation_loss_seen(loss_fn, evaluate, **options), expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_an_evaluation_whose_state_is_thrown_away_is_refused():
     def dropped(loss, model):
         jax.jit(loss)(model, (ROWS, MASK))

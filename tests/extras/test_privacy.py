@@ -120,6 +120,7 @@ def test_keyword_arguments_are_per_example_and_an_empty_batch_gives_zeros():
     chex.assert_trees_all_equal(empty, optax.tree.zeros_like(PARAMS))
 
 
+@pytest.mark.slow
 def test_entries_that_are_not_finite_count_as_zero():
     x = X.copy()
     x[[1, 2, 5], 0], x[3], x[4], x[6, 1] = 0, np.nan, np.nan, np.inf

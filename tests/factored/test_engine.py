@@ -9,7 +9,7 @@ import optax
 import pytest
 from helpers.architectures import ARCHITECTURES, BATCH, WIDTH, normal, score
 from helpers.compare import assert_close, flat
-from helpers.quick import quick_only
+from helpers.long_tail import quick_only
 from jax.flatten_util import ravel_pytree
 
 import optax_sam
@@ -230,6 +230,7 @@ def test_a_small_residual_of_large_shared_arrays_keeps_its_digits():
     np.testing.assert_allclose(results["gram"], exact**2, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [1, 2])
 def test_extreme_factors(tokens):
     def loss_fn(w, x, size):
@@ -249,6 +250,7 @@ def test_extreme_factors(tokens):
     np.testing.assert_array_equal(flat(results(0.0)), 0)
 
 
+@pytest.mark.slow
 def test_a_saturated_layer_stays_zero_when_the_gradient_is_tiny():
     def loss_fn(params, x):
         return 1e-30 * jnp.sum(jnp.sin(jnp.tanh(x @ params[0]) @ params[1]))
@@ -296,6 +298,7 @@ def test_no_example_gets_a_copy_of_the_weights(make):
     assert temporary_bytes(make(loss_fn, microbatch_size=32), params, batch) < 6 * copy
 
 
+@pytest.mark.slow
 def test_what_cannot_be_factored_runs_in_bounded_memory():
     loss_fn, params, batch = mlp(width=512, batch=256)
     assert temporary_bytes(optax_sam.sam_grad(loss_fn, m=1, p=3), params, batch) < 40 * 2**20
@@ -363,6 +366,7 @@ def test_large_dense_leaves_of_any_size_side_by_side(sizes):
     np.testing.assert_allclose(clipped, np.minimum(sizes, 1.5).sum() * x[0], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("large", [False, True])
 def test_examples_whose_tokens_cancel_are_clipped_like_the_others(large, monkeypatch):
     if large:  # Large leaves wait for each other.

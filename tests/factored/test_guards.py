@@ -70,6 +70,7 @@ def test_these_gradients_are_factored():
     assert [leaf.reason for leaf in report.leaves] == [f"rank {TOKENS}"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
 def test_norms_and_the_clipped_sum_on_a_sharded_batch(device):
     batch, rows, norms = problem()
@@ -91,6 +92,7 @@ def test_norms_and_the_clipped_sum_on_a_sharded_batch(device):
     assert not np.isfinite(found[-1])
 
 
+@pytest.mark.slow
 def test_m_of_1_with_padding_under_shard_map():
     batch, rows, norms = problem()
     # The weights even the examples out, but for the huge one and the last, which are padding.

@@ -32,14 +32,8 @@ def covariances(grads):
     return [g @ g.mT for g in matrices] + [g.mT @ g for g in matrices]
 
 
-@pytest.mark.parametrize(
-    ("fn", "tokens"),
-    [
-        (uses, 20),
-        pytest.param(uses, 80, marks=pytest.mark.slow),
-        pytest.param(covariances, 6, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("fn", "tokens"), [(uses, 20), (uses, 80), (covariances, 6)])
 def test_products_of_stacked_and_tied_gradients_equal_a_loop(fn, tokens):
     loss_fn, params, batch = llama.build(SMALL, 3, tokens)
     report = optax_sam.explain(loss_fn, params, batch, fn=fn, reduce="sum")
@@ -55,7 +49,7 @@ def test_products_of_stacked_and_tied_gradients_equal_a_loop(fn, tokens):
 
 def test_explain_plans_experts_that_are_not_loaded():
     config = llama.Config(layers=2, experts=8)
-    report = optax_sam.explain(*real_models.as_shapes(llama.build, config, 4, 16))
+    report = optax_sam.explain(*real_models.as_shapes(llama.build, config, 4, 16), reduction="mean")
     reasons = {leaf.path: leaf.reason for leaf in report.leaves}
     assert reasons["['layers']['q']"] == "rank 16"
     assert all("`ragged_dot`" in reasons[f"['layers']['{x}']"] for x in ("gate", "up", "down"))

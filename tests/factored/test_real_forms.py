@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers.compare import assert_leaves_close
-from helpers.quick import quick_only
 
 import optax_sam
 
@@ -24,7 +23,8 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", quick_only(FORMS, next(iter(FORMS))))
+@pytest.mark.slow
+@pytest.mark.parametrize("form", FORMS)
 def test_it_is_factored_and_exact(form):
     def loss_fn(params, x):
         return jnp.mean(jnp.sum(jnp.sin(FORMS[form](params, x)), -1))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers.compare import assert_close
-from helpers.quick import quick_only
+from helpers.long_tail import quick_only
 
 import optax_sam
 

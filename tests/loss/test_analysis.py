@@ -21,6 +21,7 @@ def whole(loss):
     return jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH)
 
 
+@pytest.mark.slow
 def test_example_weights_leave_a_statistic_of_the_data_the_whole_batch_s():
     loss, ones = awkward.POOLED["normalised advantages"], lambda b: jnp.ones(len(b["x"]))
     assert_leaves_close(cut(loss, microbatch_size=4, example_weights=ones), whole(loss))
@@ -84,6 +85,7 @@ def inside_shard_map(body, out_spec):
     return lambda w, b: mapped(w, b).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "out_spec"),
     [(losses, P("x")), (lambda w, b: jax.lax.psum(losses(w, b).sum(), "x"), P())],
@@ -183,6 +185,7 @@ def positions_in_numpy(w, b):
     return (awkward.logits(w, b["x"]) * w["b"][positions]).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [discriminator, positions_in_numpy])
 def test_arrays_that_are_made_for_each_example_in_the_loss(loss):
     assert_leaves_close(cut(loss, microbatch_size=4), whole(loss))

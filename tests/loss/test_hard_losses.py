@@ -763,6 +763,7 @@ def test_a_batch_in_the_closure_on_devices(case):
         assert_same_step(on_devices(step)(W, batch), oracle(loss, W, batch))
 
 
+@pytest.mark.slow
 def test_a_routers_balance_loss_in_scanned_layers_on_devices():
     def loss(w, batch):
         def layer(h, _):
@@ -904,6 +905,7 @@ def test_a_key_in_the_closure_gives_each_example_its_own_noise_or_an_error(case)
         assert len(np.unique(rows.round(9), axis=0)) == 16
 
 
+@pytest.mark.slow
 def test_noise_without_an_example_axis_is_shared_by_all_parts():
     key = jax.random.key(0)
 

@@ -12,7 +12,7 @@ import optax_sam
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(25), pytest.param(range(25, 125), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(8), pytest.param(range(8, 125), marks=pytest.mark.slow)], ids=str
 )
 def test_no_program_is_wrong_and_few_independent_ones_are_refused(seeds):
     programs = map(random_losses.generate, seeds)

@@ -79,6 +79,7 @@ def test_a_node_whose_shape_is_one_example_s_is_split():
     assert_leaves_close(norms(lambda w, e: loss_fn(w, e.batch), Examples(BATCH, (3, 1))), NORMS)
 
 
+@pytest.mark.slow
 def test_a_data_set_weighs_sparse_batches_by_their_rows():
     x = np.float32([[1, 0], [0, 0], [2, 3]])
     batches = [sparse.BCOO.fromdense(x[:2], nse=2), sparse.BCOO.fromdense(x[2:], nse=2)]
@@ -131,6 +132,7 @@ def test_the_batch_follows_keys_and_scalars():
     assert_leaves_close(norms(loss, jax.random.key(0), 2.0, BATCH), 2 * NORMS)
 
 
+@pytest.mark.slow
 def test_scalars_in_the_batch_are_shared_and_its_key_is_folded():
     def loss(params, batch):
         value = batch["factor"] * batch["count"] * loss_fn(params, batch)

@@ -78,6 +78,7 @@ def test_dtypes_and_state_never_change(name, dtype, x64, strict):
     assert jax.eval_shape(update, state) == (jax.eval_shape(lambda: params), state)
 
 
+@pytest.mark.slow
 @every_trainer
 def test_one_trace_and_distinct_field_names(name):
     _, state = trained(name, 4)

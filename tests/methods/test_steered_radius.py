@@ -82,6 +82,7 @@ def test_it_ascends_on_a_run_that_overfits_and_does_a_linear_model_no_harm():
     assert loss_fn(w, VALIDATION) < 1.005 * loss_fn(plain_descent(FEW), VALIDATION)
 
 
+@pytest.mark.slow
 def test_without_overfitting_it_is_the_base_at_one_gradient_a_step():
     passes = []
 
@@ -183,6 +184,7 @@ def test_the_strength_scales_the_target_up_to_a_limit(strength, expected):
     assert rho.any() == (strength > 0)
 
 
+@pytest.mark.slow
 def test_it_backs_off_from_where_the_loss_is_not_finite():
     def loss_fn(w, _):
         return w.sum() + jnp.sqrt(0.01 - jnp.sum((w - 1000) ** 2)) * 1e-6

@@ -10,7 +10,7 @@ import optax
 import pytest
 from helpers.compare import assert_close
 from helpers.device_layouts import make_mesh, pmap
-from helpers.quick import quick_only
+from helpers.long_tail import quick_only
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -243,6 +243,7 @@ def test_a_real_wave_function_has_no_phase():
     np.testing.assert_array_equal(flatten(phase), np.zeros(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [7, 20], ids=["wide", "tall"])
 def test_gauss_newton_on_a_tree_of_real_and_complex_residuals(count, x64):
     rng = np.random.default_rng(1)
@@ -277,6 +278,7 @@ def bilinear_problem(samples):
     return params, jacobian
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factored", [True, False])
 def test_float32_keeps_small_differences_between_large_rows(factored):
     rng = np.random.default_rng(2)
@@ -289,6 +291,7 @@ def test_float32_keeps_small_differences_between_large_rows(factored):
     assert_vector_close(direction, expected, 2e-4)
 
 
+@pytest.mark.slow
 def test_float32_is_not_swamped_by_an_outlier_that_comes_first():
     rng = np.random.default_rng(3)
     samples, energies = rng.normal(size=(32, 2, 8)).astype(np.float32), rng.normal(size=32)
@@ -299,6 +302,7 @@ def test_float32_is_not_swamped_by_an_outlier_that_comes_first():
     assert_vector_close(direction, dense_step(jacobian, energies, None, 1e-3, center=True), 1e-3)
 
 
+@pytest.mark.slow
 def test_duplicates_with_tiny_damping_give_the_least_squares_step_and_a_flag():
     rng = np.random.default_rng(4)
     tx = optax_sam.minsr(bilinear, 1e-12)
@@ -317,6 +321,7 @@ def test_duplicates_with_tiny_damping_give_the_least_squares_step_and_a_flag():
         assert info.used_pseudo_inverse and not info.failed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offset", [0, 300])
 def test_float32_with_few_parameters_and_fewer_distinct_samples(offset):
     rng = np.random.default_rng(5)
@@ -345,6 +350,7 @@ def test_many_examples_of_a_small_model_need_no_kernel():
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 40 * 2**20  # Not 37 GiB.
 
 
+@pytest.mark.slow
 def test_the_jacobian_is_not_stored(x64):
     shapes = [(64, 512), (512,), (512, 512), (512,), (512, 2)]
     params = [jax.ShapeDtypeStruct(shape, float) for shape in shapes]

@@ -141,6 +141,7 @@ def check(problem, forms, *, factored=True):
     return leaf.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "forms",
     [NORMS, INNER_PRODUCTS, PROJECTIONS, COVARIANCES, SCALINGS],
@@ -154,6 +155,7 @@ def test_squares_of_one_token_stay_factored():
     check(products(1), SQUARES)
 
 
+@pytest.mark.slow
 def test_stacked_layers_stay_factored():
     check(products(2, layers=(LAYERS,)), BY_LAYER + COVARIANCES[1:3])
 

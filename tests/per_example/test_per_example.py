@@ -58,6 +58,7 @@ def test_the_clip_norm_of_these_tests_clips_some_examples_only():
     assert norms.min() < CLIP < norms.max()
 
 
+@pytest.mark.slow
 def test_a_loss_of_one_example_works_with_keep_batch_dim_and_with_vmap():
     def of_one(params, example):
         return loss_fn(params, jax.tree.map(lambda x: x[None], example))
@@ -69,6 +70,7 @@ def test_a_loss_of_one_example_works_with_keep_batch_dim_and_with_vmap():
     assert_leaves_close(jax.jit(fn)(PARAMS, BATCH), expected)
 
 
+@pytest.mark.slow
 def test_per_example_sam_grad_takes_sams_options():
     fn = jax.jit(make("per_example_sam_grad", second_order=True))
     mean = jax.tree.map(lambda x: np.mean(x, axis=0), jax.device_get(fn(PARAMS, BATCH)))
@@ -94,6 +96,7 @@ def test_tied_embeddings_a_layer_applied_twice_and_positions(name):
     assert_leaves_close(jax.jit(make(name, language_model))(params, batch), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("microbatch_size", [None, 2])
 def test_identical_examples_get_their_own_dropout_masks(microbatch_size):
     def dropped(w, x, key):
@@ -157,6 +160,7 @@ def test_huge_and_zero_gradients_are_clipped_to_the_norm():
     assert_leaves_close(jax.jit(fn)(np.ones(2, np.float32), x), np.array([1.2, 1.6]))
 
 
+@pytest.mark.slow
 def test_an_equinox_model_is_a_tree_of_parameters():
     first = eqx.nn.Linear(3, 5, key=jax.random.key(0))
     last = eqx.nn.Linear(5, 2, use_bias=False, key=jax.random.key(0))

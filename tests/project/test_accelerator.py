@@ -36,8 +36,9 @@ def assert_passes(check, kind):
     assert check.error(jax.tree.map(lambda x: 1.2 * x, result)) > check.tolerances["default"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("title", QUICK)
-@pytest.mark.parametrize("kind", ["tpu", pytest.param("tf32", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["tpu", "tf32"])
 def test_the_engine_is_right_with_rounded_products(all_checks, title, kind):
     assert_passes(all_checks[title], kind)
 
@@ -82,6 +83,7 @@ def test_the_report_is_saved_after_each_row_and_counts_failures(tmp_path):
     assert saved["peers"][0]["Reason"] == "MemoryError: too large"
 
 
+@pytest.mark.slow
 def test_checks_that_the_time_limit_cut_off_do_not_pass(tmp_path):
     arguments = f"ARGS=--minutes 0.002 --output {tmp_path}"
     command = ["make", "accelerator", f"PYTHON={sys.executable}", arguments]

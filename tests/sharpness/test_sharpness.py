@@ -111,6 +111,7 @@ def test_noisy_products_do_not_pass_for_converged():
     assert not top_of(HESSIANS["separated"], noisy=True).converged
 
 
+@pytest.mark.slow
 def test_half_the_products_of_power_iteration():
     hessian = with_spectrum(1.0, rest=(0, 0.95), size=17)
     vector, power_products = np.random.default_rng(1).normal(size=17), 1
@@ -142,6 +143,7 @@ def test_logistic_regression_against_its_dense_hessian(x64):
     assert abs(trace.mean - np.trace(hessian)) < 3 * trace.stderr
 
 
+@pytest.mark.slow
 def test_density_has_the_moments_of_the_spectrum(x64):
     # Random signs weigh the eigenvalues of a diagonal matrix equally, so sampling is exact.
     values = np.random.default_rng(0).uniform(-1, 2, SIZE)
@@ -279,6 +281,7 @@ def test_surface_along_given_directions():
         assert_allclose(surface.losses, losses, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("filter_axis", "others"), [(None, (0, 1)), (0, (1, 2))])
 def test_random_directions_have_the_norms_of_the_filters(filter_axis, others):
     kernel = np.random.default_rng(0).normal(size=(2, 3, 4)) * [0, 1e-3, 1, 50]

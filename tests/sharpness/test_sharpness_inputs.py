@@ -61,6 +61,7 @@ def test_uneven_batches_equal_one_jitted_batch(name, capsys):
     assert name in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example_weights", "wrap"),
     [(lambda batch: batch["tokens"], lambda fn: fn), (None, lambda fn: fn), (None, jax.jit)],
@@ -137,6 +138,7 @@ def test_mixed_tree():
     assert_allclose(top.vectors["z"][0] ** 2, [1j], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_complex_parameter_moves_within_a_disc():
     def tilted(z):
         return jnp.sum(3 * z.real + 4 * z.imag)
@@ -162,6 +164,7 @@ def test_a_nan_loss_with_a_finite_hessian_is_not_hidden():
     assert np.isnan(trace.mean)
 
 
+@pytest.mark.slow
 def test_equinox_model():
     model = eqx.nn.Sequential([eqx.nn.Linear(3, 1, key=KEY), eqx.nn.Lambda(jnp.square)])
     trace = sharpness.hessian_trace(

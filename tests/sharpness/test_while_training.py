@@ -34,6 +34,7 @@ def largest(matrix, k=1):
     return np.sort(np.linalg.eigvals(matrix).real)[::-1][:k]
 
 
+@pytest.mark.slow
 def test_a_preconditioner_divides_the_hessian():
     found = top(loss_fn, PARAMS, (X, Z), k=2, preconditioner=DIAGONAL)
     diagonal = np.r_[DIAGONAL["a"], DIAGONAL["b"]]
@@ -108,6 +109,7 @@ def test_a_start_that_has_been_overtaken_or_is_useless_does_not_mislead(rest, en
     assert_allclose(found.values, [2.1], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_repeated_call_of_a_jitted_loss_compiles_nothing(caplog):
     batches = [(X[rows], Z[rows]) for rows in np.s_[:7, 7:]]
     measure = functools.partial(
@@ -121,6 +123,7 @@ def test_a_repeated_call_of_a_jitted_loss_compiles_nothing(caplog):
         assert [record for record in caplog.records if "ompil" in record.message]
 
 
+@pytest.mark.slow
 def test_a_repeated_call_sees_what_a_closure_or_a_fixed_leaf_holds_now():
     def scaled(params, batch):
         return scale * loss_fn(params, batch)

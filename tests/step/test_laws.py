@@ -78,6 +78,7 @@ def test_at_rho_zero_every_method_is_the_plain_gradient(name, options):
     assert_close(stepped(make(named_methods.make(name, rho=0.0, **options)), loss), expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_sam_adds_its_term_to_what_it_is_given():
     grads, tx = plain(awkward.token_mean)[1], optax_sam.sam(RHO)
     halved = optax.tree.scale(0.5, grads)
@@ -96,6 +97,7 @@ def test_a_stride_cheapens_only_the_ascent(name):
     assert_leaves_close(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"microbatch_size": 3}, {"second_order": True}], ids=str)
 def test_a_sample_without_labels_gives_a_step_without_ascent(options):
     batch = {**BATCH, "mask": BATCH["mask"] * np.float32(np.arange(8) % 4 > 0)[:, None]}
@@ -125,6 +127,7 @@ def test_devices_give_the_whole_batch_s_step(name):
     assert_leaves_close(found, by_hand(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("m", [1, 3])
 @pytest.mark.parametrize("name", cases(ADDS_UP, 1))
 def test_groups_add_up_to_the_whole_batch_s_gradient(name, m):
@@ -132,6 +135,7 @@ def test_groups_add_up_to_the_whole_batch_s_gradient(name, m):
     assert_leaves_close(jax.jit(fn)(PARAMS, BATCH), plain(ALL[name]))
 
 
+@pytest.mark.slow
 def test_each_group_ascends_its_own_token_mean():
     def loss(w, b):
         return awkward.token_mean(w, b) + awkward.penalty(w)
@@ -159,6 +163,7 @@ def test_the_examples_of_a_token_mean_count_by_their_tokens():
     assert np.isfinite(norms).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hostile", [np.inf, np.nan, 3e38])
 def test_one_example_s_mask_cannot_move_the_clipped_sum_further(hostile):
     fn, mask = jax.jit(optax_sam.clipped_grad_sum(awkward.token_mean, 0.1)), BATCH["mask"].copy()
@@ -169,6 +174,7 @@ def test_one_example_s_mask_cannot_move_the_clipped_sum_further(hostile):
     assert optax.tree.norm(moved) <= 0.1001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["BatchNorm", "BatchNorm by name"])
 def test_batch_norm_sees_each_part_alone(name):
     def in_halves(w, b):
@@ -346,6 +352,7 @@ def test_aux_is_that_of_the_plain_call(options):
         assert jax.tree.map(jnp.result_type, value) == jax.tree.map(jnp.result_type, expected)
 
 
+@pytest.mark.slow
 def test_aux_is_put_together_over_devices():
     def loss(w, b):
         value, aux = with_metrics(w, {**b, "seen": 5})
