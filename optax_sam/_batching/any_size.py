@@ -2,7 +2,7 @@
 
 A loss that calls `shard_map`, or places its examples on Explicit axes, cannot be traced on one
 example. So it is traced on the fewest examples that it takes, and on two and three times as many.
-The three programs may differ only in numbers that follow the count of examples, and are replayed
+The three programs may differ only in numbers that depend on the count of examples, and are replayed
 with those numbers set for the part. Explicit shardings become constraints on Auto axes.
 """
 
@@ -38,7 +38,7 @@ def _refusal(equation: Equation | None, what: str) -> ValueError:
 
 
 def _wiring(program: Program) -> list[Any]:
-    """Each step's primitive and where its operands come from, and then where the results do."""
+    """Each equation's primitive and its operands' origins, followed by the outputs' origins."""
     made = (atom for equation in program.equations for atom in equation.outvars)
     places = {atom: i for i, atom in enumerate([*program.constants, *program.inputs, *made])}
     steps = [*((e.primitive, e.invars) for e in program.equations), (None, program.outputs)]
@@ -50,7 +50,7 @@ def _plain(aval: Any, shape: Sequence[int]) -> jax.ShapeDtypeStruct:
 
 
 def _on_auto_axes(x: Any) -> Any:
-    """An array that lies on Explicit axes, as one of the mesh in force."""
+    """Replicates an array that lies on Explicit axes onto the current mesh."""
     if not (isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes):
         return x
     return jax.sharding.reshard(x, NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec()))
@@ -59,18 +59,18 @@ def _on_auto_axes(x: Any) -> Any:
 class _Replay(NamedTuple):
     """Replays, for `size` examples, the programs for 1, 2 and 3 times `base` examples.
 
-    If `size` is `base`, one program will do.
+    If `size` is `base`, only the first program is needed.
     """
 
     size: int
     base: int
-    mesh: Any  # The one with Explicit axes on which the programs were traced, if any.
+    mesh: Any  # The mesh with Explicit axes on which the programs were traced, if any.
 
     def typed(self) -> contextlib.AbstractContextManager[Any]:
         return jax.sharding.use_abstract_mesh(self.mesh) if self.mesh else contextlib.nullcontext()
 
     def number(self, values: Sequence[Any], equation: Equation | None) -> Any:
-        """A constant, a linear function of the count of examples, or the reciprocal of one."""
+        """Extrapolates a number to `size` examples. It or its reciprocal must be linear in size."""
         if all(x is values[0] or np.array_equal(x, values[0]) for x in values):
             return values[0]
         if any(map(np.ndim, values)):
@@ -113,7 +113,7 @@ class _Replay(NamedTuple):
     def run(self, programs: Sequence[Program], operands: Sequence[Any]) -> Arrays:
         first = programs[0]
         if any(_wiring(program) != _wiring(first) for program in programs[1:]):
-            raise _refusal(None, "it takes other steps for another count of examples")
+            raise _refusal(None, "it runs other operations for another count of examples")
         constants = zip(*(program.constants.values() for program in programs), strict=True)
         values = dict(zip(first.inputs, operands, strict=True))
         for atom, alike in zip(first.constants, constants, strict=True):
@@ -214,7 +214,7 @@ class _Replay(NamedTuple):
         return reverse(operands)
 
     def shard_map(self, alike: Sequence[Equation], operands: Arrays) -> Arrays:
-        """The user's own call, on `base` examples at a time."""
+        """Runs the user's `shard_map` as it was traced, on `base` examples at a time."""
         equation = alike[0]
 
         def as_written(arrays: Arrays) -> Arrays:
@@ -265,7 +265,7 @@ class _Replay(NamedTuple):
 
 
 def _by_row(x: jax.Array, axis: Any, count: int) -> jax.Array:
-    """`x`, with the `count` examples that lie along an axis on a new leading one."""
+    """Splits `axis`, which holds `count` examples, and moves the examples to a new leading axis."""
     return jnp.moveaxis(x.reshape(*x.shape[:axis], count, -1, *x.shape[axis + 1 :]), axis, 0)
 
 
@@ -275,9 +275,9 @@ def _joined(x: jax.Array, axis: Any) -> jax.Array:
 
 
 def _row_by_row(fn: Callable[[Arrays, Arrays], Arrays], rows: Arrays, others: Arrays) -> Arrays:
-    """`fn(rows, others)`, which treats each leading row alone. `vmap` only gives it more rows.
+    """`fn(rows, others)`, for an `fn` that treats each row alone. `vmap` folds into the rows.
 
-    So the examples of a `vmap` fill a `shard_map`'s devices, where each would else be repeated.
+    The examples of a `vmap` then fill a `shard_map`'s devices, instead of each being padded.
     """
 
     def mapped(count: int, is_mapped: Any, rows: Arrays, others: Arrays) -> tuple[Arrays, Any]:
@@ -293,11 +293,12 @@ def _row_by_row(fn: Callable[[Arrays, Arrays], Arrays], rows: Arrays, others: Ar
 
     def forward(*primals: Any) -> tuple[Arrays, Any]:
         rows, others = jax.tree.map(lambda x: x.value, primals)
-        is_shared = () if any(x.perturbed for x in primals[1]) else None  # A residual is a tree.
-        return call(rows, others), (rows, others, is_shared)
+        # Whether `others` is differentiated, as () or None, since a boolean would be traced.
+        others_vary = () if any(x.perturbed for x in primals[1]) else None
+        return call(rows, others), (rows, others, others_vary)
 
     def backward(residuals: Any, cotangents: Arrays) -> tuple[Any, Any]:
-        rows, others, is_shared = residuals
+        rows, others, others_vary = residuals
         cotangents = [
             jnp.zeros(x.shape, x.dtype) if isinstance(x, jax.custom_derivatives.SymbolicZero) else x
             for x in cotangents
@@ -313,7 +314,7 @@ def _row_by_row(fn: Callable[[Arrays, Arrays], Arrays], rows: Arrays, others: Ar
             found, _ = pull_back(both[: len(rows)], others, both[len(rows) :])
             return [x for x in found if x.dtype != jax.dtypes.float0]
 
-        if is_shared is not None:  # Each example of a `vmap` has its own cotangent for `others`.
+        if others_vary is not None:  # Each example of a `vmap` has its own cotangent for `others`.
             return pull_back(rows, others, cotangents)
         found = iter(_row_by_row(of_rows, rows + cotangents, others))
         return [next(found) if trees.is_floating(x) else None for x in rows], [None] * len(others)
@@ -328,7 +329,7 @@ def _row_by_row(fn: Callable[[Arrays, Arrays], Arrays], rows: Arrays, others: Ar
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _OfAnySize:
-    """A call's function, which takes any number of the call's examples, on Auto axes."""
+    """Wraps a call's function to take any number of the call's examples, on Auto axes."""
 
     fn: Callable[..., Any]
     types: tuple[Any, ...] = dataclasses.field(metadata={"static": True})  # Of the call's arrays.
@@ -340,7 +341,7 @@ class _OfAnySize:
 
     def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten(Call(self.fn, params, args, kwargs))
-        if len(leaves) != len(self.types):  # It is not the loss, but a function of its gradient.
+        if len(leaves) != len(self.types):  # Other arguments than the loss's: no replay.
             return self.fn(params, *args, **kwargs)
         places = [i for i, aval in enumerate(self.types) if aval is not None]
         arrays, avals = [jnp.asarray(leaves[i]) for i in places], [self.types[i] for i in places]
@@ -365,7 +366,7 @@ class _OfAnySize:
                 return jaxprs.trace(call, list(map(_like, avals, arrays, shapes)))
 
         for base in (size, *(n for n in range(2, whole) if whole % n == 0 and n != size)):
-            with contextlib.suppress(ValueError, TypeError):  # With `whole`, a mistake is raised.
+            with contextlib.suppress(ValueError, TypeError):  # A real error recurs at `whole`.
                 first, result = trace(base)
                 break
         else:
@@ -383,6 +384,6 @@ def _like(aval: Any, x: jax.Array, shape: tuple[int, ...]) -> Any:
 
 
 def adapt(call: Call, mesh: Any) -> Call:
-    """The same call, whose function takes any part of its batch. `mesh` has its Explicit axes."""
+    """The same call, made to take any part of its batch. `mesh` is the Explicit mesh, or None."""
     types = tuple(jax.typeof(x) if checks.is_array(x) else None for x in jax.tree.leaves(call))
     return call._replace(fn=_OfAnySize(call.fn, types, mesh))

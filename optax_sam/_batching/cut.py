@@ -17,16 +17,16 @@ from optax_sam._loss.formula import Formula, flip
 from optax_sam._loss.settings import AUX_FIX, AUX_MODES
 from optax_sam._loss.twins import UNCHANGED
 
-# A part's aux is a list of arrays for each of these.
+# A part's aux is a dict with these keys, each holding the arrays that are reduced in that mode.
 MODES = {mode: mode for mode in (*AUX_MODES, "max")}
 _AVERAGE = (
-    "Return sums or means, and compute it from those. To average it over the parts all the same, "
-    "give it aux_reduce='mean'."
+    "Return sums or means, and compute this value from them outside the loss. To average it over "
+    "the parts all the same, give it aux_reduce='mean'."
 )
 
 
 def _at_least_one_token(counts: jax.Array, m: int) -> jax.Array:
-    """A group without tokens divides by 1, as a guarded count does, and not by next to nothing."""
+    """Scales up the counts of a group without tokens, so that it divides by 1 and not by ~0."""
     groups = jnp.arange(len(counts)) // m
     least = jnp.minimum(1, counts.max())
     sums = jax.ops.segment_sum(counts, groups, len(counts))[groups]
@@ -42,13 +42,14 @@ _with_slope.defjvp(lambda xs, dxs: (xs[0], trees.scale(xs[1], dxs[0]).astype(xs[
 
 
 class Cut:
-    """Parts are put together by the loss's proved formula, or as the user has said.
+    """Evaluates the loss on parts, to be combined by its proved formula or by `reduction=`.
 
     Args:
         loss: The user's loss.
         analysis: Its analysis, if the batch is cut and has examples.
         sizes: The numbers of examples in a part, the least first.
-        m: The examples in a group. Weighed by its tokens, a group's loss is its own token mean.
+        m: The examples in a group. For a token mean, groups are weighted by their tokens, so that
+            each group's loss is its own token mean.
 
     Attributes:
         reduction: "mean" or "sum", or None for a loss that is neither.
@@ -65,7 +66,7 @@ class Cut:
         if analysis and loss.settings.reduction is None:
             self._prove(analysis)
         self._modes: list[Any] = []
-        self._totals: list[Any] = []  # Those of aux.
+        self._totals: list[Any] = []  # The estimated totals that aux needs.
         if analysis:
             types = [atom.aval for atom in analysis.graph.program.outputs[1:]]
             self._choose_modes(jax.tree.unflatten(analysis.whole.aux_structure, types))
@@ -133,7 +134,8 @@ class Cut:
             )
         if given == "concat" and analysis and doubled and x.shape[0] != analysis.size:
             raise ValueError(
-                f"{found}, whose leading axis is not the examples'. Leave its mode out."
+                f"{found}, whose leading axis is not the examples'. Do not give it "
+                "aux_reduce='concat'."
             )
         if given in ("sum", "concat") or analysis is None:
             return given or "state"
@@ -194,7 +196,7 @@ class Cut:
         return self._weight / weight
 
     def estimates(self, params: PyTree, part: Batch) -> list[Any]:
-        """The loss's totals as a part suggests them."""
+        """A part's estimates of the whole batch's totals."""
         assert self.formula is not None
         return self.formula.estimates(params, part, self._scale(part))
 
@@ -233,7 +235,7 @@ class Cut:
         for total, x in zip(self._totals, added, strict=True):
             mode, is_flipped = self._mode_of_total(total)
             filed[mode].append(flip(x) if is_flipped else x)
-        # A leaf with a mode of its own is the part's own, even if the loss shares a total with it.
+        # A leaf in one of `AUX_MODES` is computed unedited, even if the loss shares its totals.
         own = [i for i in self._outputs(*AUX_MODES) if formula.is_edited(i)]
         for i, x in zip(own, own and formula.unedited(params, part, own), strict=True):
             outputs[i] = x
@@ -245,7 +247,7 @@ class Cut:
         return "max" if kind != "sum" else "mean" if total.is_floating else "sum", kind == "min"
 
     def finish(self, filed: dict[str, list[Any]]) -> PyTree:
-        """The whole batch's aux, from the parts' put together."""
+        """The whole batch's aux, from the arrays that were reduced over the parts."""
         loss, fresh = self._loss, {mode: iter(values) for mode, values in filed.items()}
         if self.formula and (outputs := self._outputs("formula")):
             totals = {}
@@ -253,7 +255,7 @@ class Cut:
                 mode, is_flipped = self._mode_of_total(total)
                 totals[total] = flip(next(fresh[mode])) if is_flipped else next(fresh[mode])
             made = self.formula.at(outputs, totals)
-            if loss.devices.local_axes:  # They are equal on all devices, but not yet typed so.
+            if loss.devices.local_axes:  # The results agree on all devices, but their types vary.
                 sorted_ = aux_data.sort(made, "state")
                 made = aux_data.unsort(
                     sweep.over_devices(lambda _: sorted_, loss.batch, loss.devices)

@@ -42,8 +42,7 @@ def _is_inputs_and_targets(value: Any) -> bool:
 
 
 class DataSet:
-    """The user's `batches`. Iterating gives each one that is not empty, with a weight for each of
-    its examples: that of `example_weights`, or 1."""
+    """The user's `batches`. Iterating yields each non-empty batch and its examples' weights."""
 
     def __init__(
         self,

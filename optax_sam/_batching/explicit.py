@@ -1,4 +1,4 @@
-"""Meshes with Explicit axes, under which `vmap` and loops over a sharded batch do not type."""
+"""Meshes with Explicit axes, where `vmap` and loops over a sharded batch fail type checks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -45,8 +45,8 @@ def with_auto_axes(
 ) -> PyTree:
     """`fn(*operands)`, which cuts a batch, planned for the devices that hold the operands.
 
-    Under Explicit axes, the compiler lays out what lies between the operands and the results, whose
-    partition specs `out_specs` gives as a tree prefix. Among the operands, each `Call` whose
+    Explicit axes become Auto inside `fn`, so that the compiler chooses the shardings. `out_specs`
+    gives the results' partition specs, as a tree prefix. Among the operands, each `Call` whose
     function names mesh axes is adapted to take any part of its batch.
     """
     mesh = mesh_of(operands)
@@ -70,7 +70,7 @@ def with_auto_axes(
     with hardware.of(operands):
         try:
             return run(operands)
-        except (ValueError, TypeError) as error:  # A mistake of the caller's is raised again below.
+        except (ValueError, TypeError) as error:  # A user's own error recurs in the retry below.
             if mesh is None and "shard_map applied to" not in str(error):
                 raise
         return run(tuple(any_size.adapt(x, mesh) if isinstance(x, Call) else x for x in operands))

@@ -28,11 +28,11 @@ class Objective:
     batch: Batch
     devices: Devices = dataclasses.field(default_factory=Devices)
     microbatch_size: int | None = None
-    cut: Cut | None = None  # Without one, the loss is called as it is.
-    run: int = 1  # The examples that belong together, such as a pair.
-    is_group: bool = False  # Whether the loop over the groups applies its weight.
+    cut: Cut | None = None  # If None, the loss is called as it is.
+    run: int = 1  # How many consecutive examples belong together: 2 for pairs.
+    is_group: bool = False  # If so, the loop over the groups applies this batch's weights.
     last_alone: int = 0  # How many examples at the end make a part of their own.
-    totals: Any = None  # The whole batch's, for a group of a loss that is not linear in them.
+    totals: Any = None  # For a group: the whole batch's totals, if the loss is not linear in them.
 
     @property
     def _is_in_parts(self) -> bool:
@@ -71,7 +71,7 @@ class Objective:
         return cut and self.average(lambda part: cut.estimates(params, part))
 
     def evaluate(self, params: PyTree, *, aux: bool = False, grads: bool = True) -> Pass:
-        """The loss, and what is asked for. `finish` turns its aux into the user's."""
+        """The loss, with aux and the gradient if asked. `finish` gives aux the user's form."""
         if self.cut is None and grads and not self._is_in_parts:
             result = self.loss.differentiate(params, self.batch)
             return result if aux else result._replace(aux=None)
@@ -95,7 +95,7 @@ class Objective:
     def gradient(self, params: PyTree) -> PyTree:
         """The gradient, for a caller who will pull a cotangent back through it.
 
-        Left to JAX, that would keep every microbatch's activations, let padding's NaN back in,
+        JAX's own rule would keep every microbatch's activations, let padding's NaN back in,
         and without `check_vma` give each device the Hessian of its own examples.
         """
 
@@ -169,7 +169,7 @@ class Objective:
 
 
 def of_batch(loss: Loss, m: int | None = None, stride: int | None = None) -> Objective:
-    """The objective of the whole batch, unless cutting it as asked might change the loss."""
+    """The objective of the whole batch. Raises if cutting it as asked might change the loss."""
     devices, microbatch_size = loss.devices, loss.settings.microbatch_size
     is_declared, analysis = loss.settings.reduction is not None, None
     if m or microbatch_size or stride:

@@ -25,7 +25,7 @@ class Outputs(NamedTuple):
     mean: PyTree = None  # Weighted mean.
     total: PyTree = None  # Unweighted sum.
     moments: PyTree = None  # Becomes the weighted `(mean, variance)`.
-    clipped: PyTree = None  # `(tree, limit)`. Becomes the wide sum of trees cut to that norm.
+    clipped: PyTree = None  # `(tree, limit)`. Becomes the sum of the trees, clipped to `limit`.
     count: PyTree = None  # Unweighted sum of integers.
     largest: PyTree = None  # Entrywise maximum.
     rows: PyTree = None  # Concatenation along the example axis.
@@ -41,13 +41,13 @@ class Window(NamedTuple):
     """The results of groups that were computed side by side, with a leading group axis."""
 
     results: Outputs
-    shares: jax.Array  # Each group's, of the whole batch's weight.
+    shares: jax.Array  # Each group's share of the whole batch's weight.
     keep: jax.Array | None = None  # The groups that add to the sums. None is all.
-    doubtful: jax.Array | None = None  # The groups that are left out, to be done again.
+    doubtful: jax.Array | None = None  # The groups whose factored norm is unsure, for `_redo`.
 
 
 def reduce(window: Window, onto: PyTree = None) -> tuple[Outputs, jax.Array | None]:
-    """A window's partial results and its doubtful groups. A clipped sum goes `onto` another."""
+    """A window's partial results and its doubtful groups. The clipped sum is added to `onto`."""
     results, shares, keep, doubtful = window
     counted = jnp.ones(len(shares), bool) if keep is None else keep
     spread = clipped = None
@@ -92,7 +92,7 @@ def neutral(types: Outputs) -> Outputs:
 
 
 def _merge_spreads(first: _Spread, second: _Spread) -> _Spread:
-    """The pooled moments of two sets, from their means' difference, which does not cancel."""
+    """The pooled moments of two sets. Using the means' difference avoids cancellation."""
     share = first.share + second.share
     part = second.share / jnp.where(share == 0, 1, share)
     step = trees.add(second.mean, first.mean, -1.0)

@@ -38,11 +38,11 @@ class Vectors(NamedTuple):
     """The planned function of one example, and this device's examples."""
 
     plan: engine.Plan
-    # Their data is `(data, keys, reference)`. Whatever is per example travels so, to be sliced and
-    # gathered alike. That goes for keys too, since another device may have been given other ones.
+    # `examples.data` is `(data, keys, reference index)`, so that all three are sliced and gathered
+    # together. Keys are included because each device may have been given different keys.
     examples: Batch
     devices: Devices
-    references: list[Any] | None = None  # Each example's vector is less the one that it names.
+    references: list[Any] | None = None  # Vectors to subtract, chosen by the reference index.
 
     @property
     def types(self) -> list[Any]:
@@ -74,7 +74,7 @@ class Vectors(NamedTuple):
         return _in_order(vectors), aux
 
     def less(self, data: PyTree, keys: list[jax.Array], chosen: jax.Array) -> "Vectors":
-        """These vectors, each less that of the example in `data` that `chosen` names for it."""
+        """These vectors, each minus the vector of the example in `data` that `chosen` indexes."""
         chosen = self.devices.local(chosen)
         examples = self.examples._replace(data=(*self.examples.data[:2], chosen))
         return self._replace(examples=examples, references=self.run(data, keys)[0])
@@ -102,7 +102,7 @@ def plan(
     partners: int,
     dense: Collection[int] = (),
 ) -> Vectors:
-    """Traces `fn`, for products with so many `partners`. The leaves in `dense` are not factored."""
+    """Traces `fn`, for products with `partners` other vectors. Leaves in `dense` stay dense."""
 
     def of_example(example: tuple[PyTree, list[jax.Array]]) -> tuple[Any, Any]:
         vector, aux = fn(Batch(example[0], None, example[1]))
@@ -129,11 +129,11 @@ def plan(
 class References(NamedTuple):
     """Examples whose vectors are subtracted from the others' before any product is taken.
 
-    A large part that all vectors share then cancels in the factors, not in the matrix.
+    A large component that all vectors share then cancels in the factors, not in the matrix.
     """
 
     data: PyTree  # The same on every device.
-    chosen: jax.Array  # For each of this device's examples, the one to subtract.
+    chosen: jax.Array  # For each of this device's examples, the index of its reference.
 
 
 def block_size(source: Vectors, count: int, most_at_once: int | None) -> int:
@@ -151,7 +151,7 @@ def _most_stored(source: Vectors, width: int, most_at_once: int | None) -> int:
 
 
 def _zeros(types: PyTree, count: int) -> PyTree:
-    """Room for `count` examples' results, given the types of some."""
+    """Zeros to hold `count` examples' results, given the types of a few examples' results."""
 
     def room(x: jax.Array, axis: int | None) -> jax.Array:
         if axis is None:
@@ -163,7 +163,7 @@ def _zeros(types: PyTree, count: int) -> PyTree:
 
 
 def _store(block: PyTree, results: PyTree, start: jax.Array) -> PyTree:
-    """Writes examples' results from row `start` on, but for those that fall outside the block."""
+    """Writes examples' results from row `start` on, dropping rows that fall outside the block."""
 
     def write(old: jax.Array, new: jax.Array, axis: int | None) -> jax.Array:
         if axis is None:
@@ -177,13 +177,16 @@ def _store(block: PyTree, results: PyTree, start: jax.Array) -> PyTree:
 
 
 def _reader(source: Vectors, width: int) -> tuple[Callable[[Any], PyTree], PyTree]:
-    """The function from a place to the results of `width` examples, and their types."""
+    """A function from a start index to the results of `width` examples, and their types."""
     read = jax.jit(lambda start: source.of(windows.take(source.examples, start, width)))
     return read, jax.eval_shape(read, jnp.zeros((), jnp.int32))
 
 
 def _symmetric(source: Vectors, most_at_once: int | None) -> tuple[jax.Array, PyTree]:
-    """The examples from a block's first on stream past it, and fill it as they go."""
+    """The Gram matrix of one device's examples, and aux. Only the lower triangle is computed.
+
+    For each block, the examples from its first onwards stream past, and fill the block as they go.
+    """
     count = source.examples.size
     width = block_size(source, count, most_at_once)
     schedule.record(schedule.Loop(source.plan, count, width, fills_gram=True))

@@ -35,8 +35,8 @@ def budget(plan: engine.Plan) -> int:
     parameters = trees.size_in_bytes(list(plan.program.constants.values()))
     if not plan.is_factored:
         return hardware.batch_budget(16 * MIB, parameters)
-    # A CPU is fastest on what fits its cache. But each step reads the weights and passes over the
-    # sums, which a large matrix must spread over enough tokens. Tables need only two examples.
+    # A CPU is fastest on what fits its cache. But each step reads all the weights and running sums,
+    # so a large matrix needs enough tokens a step to repay that. Embeddings need only two examples.
     forms = [x for x in next(iter(plan.gradients or ()), ()) if x and x.rank]
     matrices = sum(x.if_dense for x in forms)
     _, rank = max(((x.if_dense, x.rank or 1) for x in forms), default=(0, 1))
@@ -68,8 +68,8 @@ def choose(
     width = best_width(count // shards, most)
     if plan.acts_on_the_outside:  # No group may be repeated.
         width = max(w for w in range(1, width + 1) if count // shards % w == 0)
-    # A batch that is one group has no copies of the parameters to save.
-    # Nor can an example that acts on the outside be done again.
+    # Factoring saves nothing for a single group. A group with side effects takes the plain plan
+    # too, since the factored plan may have to compute a group again.
     if count == 1 or plan.acts_on_the_outside or not (plan.is_factored or shards * width > 1):
         plan = plain
     return Schedule(plan._replace(runs_in_loop=shards * width < count), shards, width)
@@ -85,7 +85,7 @@ class Loop(NamedTuple):
 class JacobianTransformation(optax.GradientTransformationExtraArgs):
     """An Optax transformation that works on the Jacobian of a function of one sample."""
 
-    trial_step: Callable[[Callable[..., Any], PyTree, PyTree], Any]  # Of it, params and samples.
+    trial_step: Callable[[Callable[..., Any], PyTree, PyTree], Any]  # Takes (fn, params, samples).
 
 
 _loops: contextvars.ContextVar[list[Loop]] = contextvars.ContextVar("recorded")
@@ -97,7 +97,7 @@ def record(loop: Loop) -> None:
 
 @contextlib.contextmanager
 def recorded() -> Iterator[list[Loop]]:
-    """Collects the recorded, each after those inside it."""
+    """Collects the loops that are traced in this context, inner loops before outer loops."""
     token = _loops.set([])
     try:
         yield _loops.get()

@@ -1,4 +1,4 @@
-"""Every n-th example of the global batch, whatever the devices hold of it."""
+"""Every n-th example of the global batch, however the batch is split over the devices."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ from optax_sam._batching.objective import Objective
 
 
 def sample(objective: Objective, stride: int) -> Objective:
-    """The objective on those examples. A pair or another run that the loss joins counts as one."""
+    """The objective on every `stride`-th example. A run, such as a pair, counts as one example."""
     batch, devices, run = objective.batch, objective.devices, objective.run
     places = np.arange(devices.count * batch.size).reshape(devices.count, batch.size)
     flags = places // run % stride == 0
@@ -22,7 +22,7 @@ def sample(objective: Objective, stride: int) -> Objective:
     if (flags == flags[0]).all():
         chosen = batch.map_examples(lambda x: x[order[0]])
         return dataclasses.replace(objective, batch=chosen)
-    # Some devices hold one fewer. There a stand-in, which is a part of its own, has no weight.
+    # Some devices hold one sampled run fewer. They pad with a run of weight 0, in a separate part.
     weights = jnp.ones(batch.size) if batch.weights is None else batch.weights
     batch = batch._replace(weights=jnp.where(jnp.asarray(flags)[devices.index], weights, 0))
     chosen = batch.map_examples(lambda x: x[jnp.asarray(order)[devices.index]])

@@ -37,7 +37,7 @@ def over_devices(fn: Callable[[Batch], Outputs], batch: Batch, devices: Devices)
 
 
 def _without_padding(window: Window) -> Window:
-    """Groups of weight 0 add nothing and have rows of zeros, whatever they gave."""
+    """Drops groups of weight 0 from the sums and zeroes their rows, even if they gave NaN."""
     keep = window.shares != 0
     rows = engine.drop_examples(window.results.rows, keep)
     return window._replace(results=window.results._replace(rows=rows), keep=keep)
@@ -93,9 +93,8 @@ def _equal_groups(
         places = jnp.tile(jnp.arange(width, dtype=jnp.int32), shards) + start
         indices = jnp.repeat(jnp.arange(shards, dtype=jnp.int32) * depth, width) + places
         window = run(plan, read(start), indices)
-        if (
-            depth % width
-        ):  # The last window is moved back to fit, and must not count what it repeats.
+        # The last window is moved back to fit, and must not count the groups that it repeats.
+        if depth % width:
             window = _leaving_out(window, places < done)
         if window.doubtful is None:
             return window
@@ -126,13 +125,13 @@ def _redo(
     """
     equations = (e for inner in jaxprs.walk(program) for e in inner.equations)
     manual = jax.sharding.get_abstract_mesh().manual_axes
-    talking = tuple({x for e in equations for x in jaxprs.named_axes(e) if x in manual})
+    shared_axes = tuple({x for e in equations for x in jaxprs.named_axes(e) if x in manual})
 
     def when(flag: jax.Array, update: Callable[[Outputs], Outputs], so_far: Outputs) -> Outputs:
-        """Devices that talk in the loss take the same branch, as do the lanes of a `vmap`."""
+        """A `cond` on which `vmap` lanes agree, as do devices that the loss's collectives join."""
         flag = (
-            jax.lax.pmax(varying.over(talking, flag.astype(jnp.int32)), talking) > 0
-            if talking
+            jax.lax.pmax(varying.over(shared_axes, flag.astype(jnp.int32)), shared_axes) > 0
+            if shared_axes
             else flag
         )
         return jax.lax.cond(trees.for_all(~flag), lambda x: x, update, so_far)
@@ -222,7 +221,7 @@ def in_groups(
         devices: The devices over which the results are put together.
         most_at_once: A limit on the groups computed side by side; by default, memory decides.
         factored: Whether the factored engine may be used.
-        indices: The indices of the first group and of the short one; by default, groups are
+        indices: The indices of the first group and the short group; by default, groups are
             numbered through the devices in order.
         last_alone: How many examples at the end make a group of their own.
     """
@@ -254,7 +253,7 @@ def in_groups(
 def over_groups(
     fn: Callable[[Batch], Outputs], batch: Batch, m: int, devices: Devices, **options: Any
 ) -> Outputs:
-    """As `in_groups`, for runs of the global batch. Where they straddle devices, it is redealt."""
+    """As `in_groups`, on the global batch, which is dealt out anew if groups straddle devices."""
     if devices.count == 1 or batch.size % m == 0:
         return in_groups(fn, batch, m, devices, **options)
 
@@ -264,7 +263,7 @@ def over_groups(
     full, left_over = divmod(whole.size, m)
     each = -(-full // devices.count)
 
-    # Every device takes as many groups, and the short one; a repeated group gets weight 0.
+    # Every device takes equally many full groups, and the short group. Repeats get weight 0.
     firsts = np.minimum(np.arange(devices.count) * each, full - each)
     tail = np.broadcast_to(full * m + np.arange(left_over), (devices.count, left_over))
     dealt = np.concatenate([firsts[:, None] * m + np.arange(each * m), tail], axis=1)

@@ -25,7 +25,7 @@ def take(batch: Batch, start: Any, size: int) -> Batch:
     """`size` examples in a row."""
 
     def cut(x: jax.Array) -> jax.Array:
-        if isinstance(start, int):  # The compiler gathers the operand of a dynamic slice.
+        if isinstance(start, int):  # A dynamic slice would all-gather a sharded batch.
             return jax.lax.slice_in_dim(x, start, start + size)
         return jax.lax.dynamic_slice_in_dim(x, start, size)
 
@@ -48,7 +48,7 @@ def _by_device(x: jax.Array, shards: int, parts: int, size: int) -> jax.Array:
         # them. An entrywise choice between two arrays makes the compiler shard them alike.
         places = jnp.arange(len(x))
         stays = (deal(places) == places).reshape(-1, *[1] * (x.ndim - 1))
-        # A transposition is cheaper than indexing, but if it is uneven its own sharding wins.
+        # Transposing is cheaper than indexing, but an uneven transpose imposes its own sharding.
         x = jnp.where(stays, x, x[deal(places)] if depth % parts else deal(x))
     return x.reshape(shards, parts, depth, size // parts, *x.shape[1:])
 
@@ -56,7 +56,7 @@ def _by_device(x: jax.Array, shards: int, parts: int, size: int) -> jax.Array:
 def reader(
     batch: Batch, size: int, shards: int, width: int, devices: int
 ) -> Callable[[Any], Batch]:
-    """The function from a place in the shards to the next `width` groups of each.
+    """Returns a function from `start` to the `width` groups that follow it in each shard.
 
     A shard is a run of groups that a sharded batch keeps on one device. Where there are fewer
     shards than `devices`, each group is spread over the devices left. Windows have the shape

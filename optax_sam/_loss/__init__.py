@@ -1,1 +1,1 @@
-"""The user's loss and its arguments: the one rule for what a batch, its weights and keys are."""
+"""The user's loss and its arguments: finds the batch, and proves that it can be cut."""

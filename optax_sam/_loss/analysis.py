@@ -1,8 +1,8 @@
-"""Reads a loss as a formula of totals over independent examples, or finds why it is none.
+"""Reads a loss as a formula of totals over independent examples, or finds why it is not one.
 
-The loss is traced on its batch and on one twice as large. Comparing the two shows which sums run
-over the examples, and which constants hold their number. `Ownership` shows that nothing else joins
-them. Each total is then one of three kinds:
+The loss is traced on its batch and on a batch twice as large. Comparing the traces shows which
+constants hold the number of examples, and which sums run over the examples: the *totals*.
+`Ownership` shows that nothing else joins the examples. Each total is of one of three kinds:
 
 - *fixed*: it needs the data alone, as a count of tokens does, and is taken from the whole batch;
 - *estimated*: it needs the model, and each part of the batch adds to it;
@@ -28,7 +28,7 @@ from optax_sam._loss.graph import REARRANGES, Graph, Node, is_zero, upstream
 from optax_sam._loss.ownership import Mixing, Ownership, Total
 from optax_sam._loss.twins import UNCHANGED, Growth, Twins, as_number
 
-# The ways in which a loss says that shapes do not fit.
+# The errors that a loss may raise when it is traced on a batch size that it does not take.
 _MISFITS = (TypeError, ValueError, IndexError, AssertionError, RuntimeError)
 _ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
 
@@ -42,7 +42,7 @@ class Traced(NamedTuple):
 
 
 def trace(loss: Loss, params: PyTree, batch: Batch, size: int | None, *, backward: bool) -> Traced:
-    """The loss on arrays of these types, with `size` examples if that is given."""
+    """Traces the loss on arrays of these types, resized to `size` examples if that is given."""
 
     def whole(params: PyTree, data: list[Any], keys: list[Any]) -> tuple[Any, PyTree]:
         if loss.settings.keep_batch_dim:
@@ -101,7 +101,7 @@ class Analysis:
         return self._needs[output]
 
     def behind(self, nodes: Iterable[Node]) -> set[Node]:
-        """What values without rows are made from, back to and with the nearest totals."""
+        """The nodes and their ancestors, back to and including the nearest totals or rows."""
         return upstream(nodes, lambda x: not (x in self.totals or x in self.found.rows))
 
     @functools.cached_property
@@ -121,7 +121,7 @@ class Analysis:
 
     @functools.cached_property
     def statistics(self) -> dict[Node, set[Node]]:
-        """The nodes at which totals act on rows or enter another total, with the way there."""
+        """Maps each node where a total meets rows or enters a total to the nodes on the way."""
         rows, totals = self.found.rows, self.found.totals
         pooled = self.graph.downstream(totals, lambda x: x not in rows and x.op != "cotangent")
         return {
@@ -133,7 +133,7 @@ class Analysis:
 
     @functools.cached_property
     def layers(self) -> dict[Node, set[Node]]:
-        """The statistics that normalise each feature of activations, before more weights."""
+        """The `statistics` that act as BatchNorm: they normalise features, before more weights."""
         rows, totals = self.found.rows, self.found.totals
         weights = self.learned - self.graph.downstream([*rows, *totals])
         weights = {x for x in weights if x.size > 1 and x.source.size > 1}
@@ -152,7 +152,7 @@ class Analysis:
         before_scalings = upstream(scalings)
 
         def is_centring(node: Node) -> bool:
-            """A mean is taken off for a standard deviation, or straight before weights."""
+            """Whether `node` subtracts a mean, ahead of a scaling or directly ahead of weights."""
             goes_on = node in before_scalings or not weighed.isdisjoint(self.graph.users[node])
             return node.op == "sub" and goes_on
 
@@ -164,27 +164,27 @@ class Analysis:
 
     @functools.cached_property
     def of_layers(self) -> set[Node]:
-        """The nodes of those statistics. They are left as each part computes them."""
+        """The nodes that compute the `layers`' statistics. Each part computes these unedited."""
         return set().union(*self.layers.values())
 
     @functools.cached_property
     def beside_layers(self) -> set[Node]:
-        """What a layer's own totals and sizes reach without passing through the layer."""
+        """The nodes that use a layer's totals or sizes other than through the layer's output."""
         sized = {*self.found.totals, *(self.twins.changed if self.twins else ())}
         return self.graph.downstream(sized & self.of_layers, lambda x: x not in self.layers)
 
     @functools.cached_property
     def sealed(self) -> dict[Node, set[Node]]:
-        """The results of sealed calls that depend on the batch's size, with their insides."""
+        """Maps each sealed call's result that depends on the batch's size to the call's nodes."""
         causes = {*self.found.totals, *(self.twins.changed if self.twins else ())} - self.of_layers
         calls = (x for x in self.graph.nodes if x.op == "result" and not x.scope.is_sealed)
         return {x: inside for x in calls if not causes.isdisjoint(inside := _insides_of(x))}
 
     @functools.cached_property
     def totals(self) -> dict[Node, Total]:
-        """The totals that can be reached. The result of a sealed call stands for those in it."""
+        """The totals that can be edited. A sealed call's result stands for the totals inside."""
         found = {x: total for x, total in self.found.totals.items() if not x.scope.is_sealed}
-        for node in found:  # What a sum of integers starts from cannot be averaged over parts.
+        for node in found:  # Every part would add an integer sum's starting value again.
             if node.terms and not node.is_floating and not is_zero(node.operands[0]):
                 found[node] = found[node]._replace(kind=None)
         return found | {x: Total(self._kind_of_sealed(x), frozenset()) for x in self.sealed}
@@ -204,7 +204,8 @@ class Analysis:
     def fixed(self) -> set[Node]:
         """The totals of the data alone, which are computed once from the whole batch.
 
-        One behind a matrix product is estimated, to save that pass, unless rows read it.
+        A total that needs a matrix product is estimated instead, to save a pass over the whole
+        batch, unless it is one of the `statistics`.
         """
         rows = self.found.rows
         products = (x for x in self.graph.nodes if x.op in flow.LAYERS and x in rows)
@@ -252,7 +253,7 @@ class Analysis:
 
     @property
     def run(self) -> int:
-        """The examples that belong together, such as a pair, if they are fewer than all."""
+        """How many consecutive examples belong together: 2 for pairs, and 1 if none or all do."""
         mixing = self.mixing()
         return mixing[0].run if mixing and mixing[0].run < self.size else 1
 
@@ -277,7 +278,10 @@ class Analysis:
 
     @functools.cached_property
     def reduction(self) -> str | None:
-        """Is "mean" if the loss does not grow with the batch, "sum" if it grows in proportion."""
+        """Returns "mean" if the loss keeps its size as the batch doubles, "sum" if it doubles.
+
+        A sum plus a penalty is a "sum". Any other growth gives None.
+        """
         growth = self.growth(0)
         if growth is None or not growth <= {1, 2}:
             return None
@@ -307,12 +311,12 @@ class Analysis:
         return found and found & self.graph.downstream(self.whole.data) - self.of_layers
 
     def unlike(self, twins: Twins, size: int) -> set[Node]:
-        """Where the trace on `size` examples treats an example in another way than this one."""
+        """The nodes that the trace on `size` examples computes differently from this trace."""
         doubled, ratio = self.twins or twins, Fraction(size, self.size)
         insides = set().union(*self.sealed.values())
 
         def differs(node: Node) -> bool:
-            if node in twins.changed:  # The whole batch's constant must fit into the other trace.
+            if node in twins.changed:  # The part's trace must be able to take this constant.
                 twin = twins.of[node]
                 has_value = (
                     np.shape(node.value) == np.shape(twin.value) or as_number(node) is not None
@@ -350,7 +354,7 @@ def _insides_of(result: Node) -> set[Node]:
 
 
 def analyse(loss: Loss, size: int, *, backward: bool = False) -> Analysis | Exception | None:
-    """The analysis, or what the loss raised at twice `size`, or None if it fails at `size`."""
+    """Returns the analysis; None if the loss fails at `size`; its error if it fails at double."""
     whole = trace_at(loss, size, backward=backward)
     if isinstance(whole, Exception):
         return None
@@ -359,14 +363,14 @@ def analyse(loss: Loss, size: int, *, backward: bool = False) -> Analysis | Exce
 
 
 def captured_arrays(graph: Graph, names: frozenset[Any]) -> list[Node]:
-    """The traced arrays in a loss's closure, less those whose type rules out these mesh axes."""
+    """The traced arrays in a loss's closure. Given mesh axes, only those that vary over one."""
     arrays = [x for x in graph.captured.values() if x.shape]
     arrays = [x for x in arrays if not (checks.is_key(x.value) or is_raw_key(x.value))]
     return [x for x in arrays if not names or names & varying.axes_of(x.value)]
 
 
 def analyse_one_size(loss: Loss, size: int | None) -> Analysis:
-    """For a loss that takes no other size, or whose examples are in its closure."""
+    """Analyses one trace, for a loss that takes one size only or closes over its examples."""
     whole = trace(
         loss, leaves.trainable(loss.params), loss.batch, size, backward=loss.settings.keep_batch_dim
     )

@@ -19,7 +19,7 @@ from optax_sam._loss.graph import REARRANGES, Node
 
 
 class Take(NamedTuple):
-    """Along these `axes` the result has these `entries` of the operand's axis. -1 is padding."""
+    """An operand axis that is indexed: along `axes` the result has its `entries`. -1 is padding."""
 
     axes: tuple[int, ...]
     entries: np.ndarray
@@ -31,7 +31,7 @@ _SUMS = frozenset({"reduce_sum", "dot_general", "accumulate", "scatter-add"})
 _REDUCTIONS = {"reduce_max": "max", "reduce_or": "max", "reduce_min": "min", "reduce_and": "min"}
 _LINEAR = REARRANGES | {"add", "add_any", "sub", "neg", "real", "imag", "conj", "stop_gradient"}
 _LINEAR |= {"cumsum", "last", "result", "output", "dynamic_slice", "dynamic_update_slice", "gather"}
-# Entrywise operations that are known not to be linear, unlike a kernel, which may be.
+# Operations that are known to be non-linear. A kernel is not listed, since it may be linear.
 NONLINEAR = frozenset(
     {"abs", "clamp", "div", "exp", "ge", "gt", "integer_pow", "is_finite", "le", "log", "lt", "max"}
     | {"min", "mul", "ne", "pow", "reduce_max", "round", "rsqrt", "sign", "sqrt", "square", "tanh"}
@@ -121,7 +121,7 @@ def targets(node: Node, position: int, wanted: Collection[int] = ()) -> Sequence
 
 
 def _own_targets(node: Node, position: int, wanted: Collection[int]) -> Sequence[Target]:
-    """As `targets`, with axes counted from the end of the loops' axes."""
+    """As `targets`, but without the leading axes that loops and meshes add."""
     op, params = node.op, node.params
     old, new = _own_shape(node, position), node.shape[len(node.scope.lengths) :]
     result = node.place.position if node.place else 0
@@ -198,7 +198,7 @@ def _own_targets(node: Node, position: int, wanted: Collection[int]) -> Sequence
     if op == "reduce" or "axes" in params:
         reduced = params["dimensions" if op == "reduce" else "axes"]
         return without([axis for axis in reduced if not isinstance(axis, str)])
-    # Entrywise operations, and kernels, keep their axes. `sort` and `cumsum` name the one they mix.
+    # Entrywise operations, and kernels, keep their axes. `sort` and `cumsum` mix a named axis.
     return kept_but([params[key] for key in ("axis", "dimension") if key in params])
 
 
@@ -280,7 +280,7 @@ def _lookup(node: Node, position: int, wanted: Collection[int]) -> Sequence[Targ
 
 
 def scattered_by_row(node: Node) -> dict[int, int]:
-    """Maps axes of the index to the operand's that they run along: `x.at[arange(n), y]`."""
+    """Maps each index axis that counts up an operand axis to that axis: `x.at[arange(n), y]`."""
     numbers, old = node.params["dimension_numbers"], _own_shape(node, 0)
     found = dict(
         zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)
@@ -314,7 +314,7 @@ def _scatter(node: Node, position: int) -> Sequence[Target]:
 
 
 def compact(x: np.ndarray) -> np.ndarray:
-    """The same array for broadcasting, with length 1 along the axes on which it is constant."""
+    """Shrinks each axis along which `x` is constant to length 1. The result broadcasts to `x`."""
     for axis in range(x.ndim):
         if x.shape[axis] > 1 and (x == (first := x.take([0], axis))).all():
             x = first
@@ -322,7 +322,7 @@ def compact(x: np.ndarray) -> np.ndarray:
 
 
 def blocks(old: Sequence[int], new: Sequence[int]) -> list[tuple[slice, slice]]:
-    """The runs of axes that a reshape turns into each other."""
+    """Pairs each run of `old` axes with the run of `new` axes that a reshape makes of it."""
     ends = [{math.prod(x[:i]): i for i in range(len(x) + 1)} for x in (old, new)]
     cuts = [(0, 0), *((ends[0][n], ends[1][n]) for n in sorted(ends[0].keys() & ends[1].keys()))]
     return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in itertools.pairwise(cuts)]
@@ -338,7 +338,7 @@ def reshaped(x: np.ndarray, old: Sequence[int], new: Sequence[int]) -> np.ndarra
 
 
 def placed(x: np.ndarray, where: Sequence[Target], rank: int) -> np.ndarray:
-    """A compact array moved to its targets, of which none that matters is `None`."""
+    """Moves a compact array's axes to their targets. A target of `None` takes the first entry."""
     if x.ndim == rank and all(n == 1 or where[axis] is axis for axis, n in enumerate(x.shape)):
         return x
     indices: list[Any] = []

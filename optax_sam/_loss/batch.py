@@ -21,7 +21,7 @@ ABSENT: Any = _Absent()
 
 
 class Unsplit(NamedTuple):
-    """Marks an argument, such as a model's state, that is no part of the batch by any shape."""
+    """Marks an argument, such as a model's state, as outside the batch, whatever its shape."""
 
     value: PyTree
 
@@ -73,7 +73,7 @@ def _own_shape(node: Any) -> tuple[int, ...] | None:
 
 
 def _is_opaque(node: Any) -> bool:
-    """Whether `node` has a leading axis of its own, which its leaves' does not decide."""
+    """Whether `node`'s leading axis is not that of its leaves, as in a sparse matrix."""
     shape = _own_shape(node)
     if shape is None:
         return False
@@ -98,7 +98,7 @@ def _is_scalar_list(node: Any) -> bool:
 
 
 class Part(NamedTuple):
-    """Something in an argument that has a leading axis."""
+    """An array or array-like in an argument, with its name for messages and its leading size."""
 
     name: str
     value: Any
@@ -112,7 +112,7 @@ class Part(NamedTuple):
 
 
 def parts(name: str, tree: PyTree) -> list[Part]:
-    """The arrays in `tree` that are not scalars, and what acts as one."""
+    """The arrays in `tree` that have an axis, and the array-likes such as sparse matrices."""
     nodes = jax.tree.leaves_with_path(tree, lambda x: isinstance(x, Unsplit) or _is_opaque(x))
     return [
         Part(name + jax.tree_util.keystr(path), x, x.shape[0])
@@ -147,7 +147,7 @@ def count_examples(arguments: dict[str, PyTree]) -> int:
 
 
 def require_splittable(arguments: dict[str, PyTree], size: int) -> None:
-    """Refuses what holds examples, but not in the rows of its leaves."""
+    """Refuses sparse matrices and lists of scalars, whose examples are not rows of arrays."""
     for name, tree in arguments.items():
         for part in parts(name, tree):
             if not checks.is_array(part.value):

@@ -31,7 +31,7 @@ class Pass(NamedTuple):
     loss: Any = None
     aux: PyTree = None
     grads: PyTree = None  # Conjugated, as in Optax, so that they point uphill.
-    scales: PyTree = None  # The next values of the float8 scales that were held apart.
+    scales: PyTree = None  # The next values of the float8 scales, which are kept out of `grads`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Loss:
     call: Call
     settings: Settings
     devices: Devices
-    slots: Sequence[Slot]  # Where the batch is; empty if nothing needs to know.
+    slots: Sequence[Slot]  # The arguments that hold the batch. Empty if no option needs the batch.
     weights: jax.Array | None = None
 
     @property
@@ -91,15 +91,15 @@ class Loss:
         output = checks.without_aux(output) if has_aux is None else output
         loss, aux = checks.loss_and_aux(name, output, bool(has_aux))
         _reject_hidden_axes(name, loss, trainable)
-        # If the loss has averaged itself over the devices, this undoes that in the gradient.
+        # If the loss took its own `pmean`, `local` still gives each device its own gradient.
         return self.devices.local(jnp.asarray(loss)), aux
 
     def with_scales(self, trainable: PyTree) -> PyTree:
-        """Every trainable leaf, with the float8 scales if they were left out, on this device."""
+        """`trainable`, with any float8 scales put back, typed as local to this device."""
         return self.devices.local(leaves.merge(trainable, leaves.trainable(self.params)))
 
     def differentiate(self, trainable: PyTree, part: Batch, fn: Any = None) -> Pass:
-        """This device's value and gradient on a part: of the loss, or of `fn` in its place."""
+        """This device's value and gradient on a part, of `fn` if given and else of the loss."""
         scale = self.settings.loss_scale
 
         def scaled(params: PyTree) -> tuple[jax.Array, Any]:
@@ -157,7 +157,7 @@ def _reject_hidden_axes(name: str, loss: Any, trainable: PyTree) -> None:
 
 
 def _warn_if_constant(loss: Any) -> None:
-    """Warns if the differentiation in progress has not reached `loss`."""
+    """Warns if `loss` does not depend on the parameters that are being differentiated."""
     reached = []
 
     def tangent_rule(primals: Any, tangents: Any) -> tuple[Any, Any]:

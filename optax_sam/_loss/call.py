@@ -16,7 +16,7 @@ Slot = int | str
 
 
 class Call(NamedTuple):
-    """`fn(params, *args, **kwargs)`. It is a pytree, and so may `fn` be."""
+    """`fn(params, *args, **kwargs)` as a pytree. `fn` may itself be a pytree."""
 
     fn: Callable[..., Any]
     params: PyTree
@@ -46,7 +46,7 @@ class Call(NamedTuple):
         return [part for name, tree in others.items() for part in batches.parts(name, tree)]
 
     def positions(self) -> dict[Slot, int]:
-        """Each argument's number for `batch_argnums`, in order. The signature numbers keywords."""
+        """Each argument's number for `batch_argnums`. Keywords follow the signature's order."""
         try:
             names = list(inspect.signature(self.fn).parameters) if self.kwargs else []
         except ValueError:  # Some built-in functions have none.

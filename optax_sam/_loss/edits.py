@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from optax_sam._base import jaxprs, varying
 from optax_sam._base.jaxprs import Equation, Program
 
-# An equation's number. For one inside it, the inner program's number and then its own follow.
+# Where an equation is. (3,) is equation 3, and (3, 0, 5) is equation 5 of its inner program 0.
 Path = tuple[int, ...]
 
 
@@ -44,7 +44,7 @@ def replay(
 
 
 def become(value: Any, _: Any) -> Any:
-    """The edit that does not read the old value, which therefore need not be computed."""
+    """The edit that replaces a value outright, so that the old value need not be computed."""
     return value
 
 
@@ -62,7 +62,7 @@ class _Editor(NamedTuple):
     def live(
         self, program: Program, outer: Path, edits: Edits, outputs: Collection[int]
     ) -> dict[int, list[int]]:
-        """The numbers of the equations that are needed, each with those of its needed results."""
+        """Maps the number of each needed equation to the positions of its needed results."""
         needed, found = set(jaxprs.variables([program.outputs[i] for i in outputs])), {}
         recorded = {x.path[: len(outer) + 1] for x in self.recorded}
         replaced = {place for place, edit in edits.items() if edit.func is become}
@@ -140,7 +140,7 @@ class _Editor(NamedTuple):
         if name == "cond":
             branches = [lambda x, body=body: body(edits, x)[0] for body in bodies]
             results = jax.lax.switch(operands[0], branches, operands[1:])
-            # Records come from every branch, since another pass may take another one.
+            # Records come from every branch, since another pass may take another branch.
             has_records = any(_is_inside(x, path) for x in self.recorded)
             found = [body(edits, operands[1:], ())[1] for body in bodies if has_records]
             return results, {place: x for records in found for place, x in records.items()}

@@ -50,7 +50,7 @@ def _holds_examples(loss: Loss, result: Analysis | Exception | None) -> bool:
 
 
 def _analyse(loss: Loss, times: int, backward: bool = False) -> Analysis | Exception | None:
-    """Every device's examples together, unless the loss puts the devices together itself."""
+    """Analyses `times` devices' examples together, or one device's if the loss joins devices."""
     size = loss.batch.size * times
     result = analyse(loss, max(size, 2), backward=backward) if size else None
     if times == 1 or (isinstance(result, Analysis) and not result.exchanges(0)):
@@ -61,7 +61,10 @@ def _analyse(loss: Loss, times: int, backward: bool = False) -> Analysis | Excep
 def likely_batch(
     loss: Loss, times: int = 1, *, choose: bool = True
 ) -> tuple[Loss, Analysis | None]:
-    """The first arguments that the loss treats as examples, or else as any rows at all."""
+    """The loss bound to its likely batch, and the analysis, which is None if no batch is found.
+
+    It prefers the first arguments that the loss treats as examples, then the first that it reads.
+    """
     found: tuple[Loss, Analysis | None] = loss, None
     for slots in readings(loss.call) if choose else [loss.slots]:
         result = _analyse(
@@ -85,7 +88,7 @@ def _advice(loss: Loss, slots: Sequence[Slot]) -> str:
 def _require_clear_batch(
     loss: Loss, result: Analysis | Exception | None, beside: list[batches.Part], each: bool
 ) -> None:
-    """By default the batch is the first argument with an axis. That may be wrong, or not all."""
+    """Raises if the default batch, the first argument with an axis, may be wrong or incomplete."""
     call, first = loss.call, loss.slots[0]
     holds = _holds_examples(loss, result)
     others = [x for x in readings(call) if x != loss.slots and (first in x or not holds or each)]
@@ -98,14 +101,14 @@ def _require_clear_batch(
             f"axis as examples, as it does for {' and '.join(map(name_of, fitting[0]))}. "
             f"{_advice(loss, fitting[0]).capitalize()}."
         )
-    # Parts add up whichever of two batches is cut, but results for each example do not.
+    # With two candidate batches, a sum is right whichever is cut, but per-example results differ.
     for slots in fitting if each and not wider else ():
         if len(batches.rows(call.named(slots))) >= len(loss.batch.data):
             raise ValueError(
                 f"Both {name_of(first)} and {' and '.join(map(name_of, slots))} could hold the "
                 f"examples. Either {_advice(loss, slots)}, or {_advice(loss, loss.slots)}."
             )
-    # A model's state is a tree of arrays. An argument that is one array is always suspect.
+    # A tree may be a model's state, but a lone array of the batch's size may well be per example.
     arrays = [slot for slot, x in call.arguments.items() if any(x is y.value for y in beside)]
     if arrays or wider:
         alone = "bind it with functools.partial"
@@ -118,7 +121,7 @@ def _require_clear_batch(
 
 
 def examine(loss: Loss, times: int = 1, *, each: bool = False) -> Analysis | None:
-    """The analysis of `times` the batch, unless the batch may be other than the user means.
+    """Analyses `times` the batch. Raises if the batch is ambiguous, or its size cannot change.
 
     `each` says that there will be a result for each example.
     """

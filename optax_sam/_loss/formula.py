@@ -2,9 +2,9 @@
 
 The part's own trace is run with three edits. Constants and fixed totals become the whole batch's.
 Each other sum over the examples is divided by the part's share of the batch, so that it estimates
-the whole one. Averaged by their shares, the parts then give the whole batch's value and gradient,
-whatever means, sums and penalties the loss adds up. If it is not linear in its totals, those are
-measured first, and a part uses the whole totals' values with its own estimates' gradients.
+the whole sum. Averaged by their shares, the parts then give the whole batch's value and gradient,
+whatever means, sums and penalties the loss adds up. If the loss is not linear in its totals, they
+are measured first, and a part uses the whole totals' values with its own estimates' gradients.
 """
 
 import functools
@@ -45,7 +45,7 @@ def _lend_gradient(kind: str | None, average: jax.Array, own: jax.Array) -> jax.
 
 
 def _then(edits: dict[Place, Edit], place: Any, edit: Callable[..., Any], *bound: Any) -> None:
-    """Adds an edit after the one that `place` may have."""
+    """Adds an edit at `place`, to run after any edit that is already there."""
     first = edits.get(place, lambda x: x)
     edits[place] = Edit(lambda *args: edit(*args[:-1], first(args[-1])), *bound)
 
@@ -57,7 +57,7 @@ def _places(nodes: Iterable[Node]) -> list[Place]:
 def _values_at(
     twins: Twins, inputs: Sequence[Any], edits: dict[Place, Edit], places: Sequence[Place]
 ) -> list[Any]:
-    """Some values of a part's trace, without what they do not need."""
+    """The values at `places` in a part's trace, computing only what they need."""
     records = replay(twins.other.program, inputs, edits, places, outputs=())[1]
     return [records[place] for place in places]
 
@@ -71,7 +71,7 @@ class Formula:
         self._needed = upstream(analysis.outputs[i] for i in self._outputs) - analysis.of_layers
         self._twins: dict[Any, Twins] = {}
         self.totals, self.is_linear = analysis.estimated(0), analysis.is_linear
-        # Outside the loop over the parts, where this runs once.
+        # The fixed totals are measured here, once, and not inside the loop over the parts.
         self._fixed = self._measure([x for x in analysis.graph.nodes if self._is_fixed(x)])
 
     def _is_fixed(self, node: Node) -> bool:
@@ -81,7 +81,7 @@ class Formula:
         return jax.tree.leaves(self._loss.devices.local((params, part.data, part.keys)))
 
     def _traced_on(self, params: PyTree, part: Batch) -> Twins:
-        """The part's trace beside the whole batch's, if they do the same to each example."""
+        """Pairs the part's trace with the whole batch's. Raises if they treat examples unalike."""
         types = tuple(map(jax.typeof, self._inputs(params, part)))
         if types not in self._twins:
             graph = analyses.trace(self._loss, params, part, None, backward=False).graph
@@ -111,7 +111,7 @@ class Formula:
         return edits
 
     def _is_estimate(self, total: Node) -> bool:
-        """Integers and extremes are not scaled, but added up or compared afterwards."""
+        """Whether parts scale this total. Integers and extremes are combined later, unscaled."""
         return total.is_floating and self._analysis.totals[total].kind == "sum"
 
     def _measure(self, totals: Sequence[Node]) -> dict[Node, Any]:
@@ -145,7 +145,7 @@ class Formula:
         return edits
 
     def estimates(self, params: PyTree, part: Batch, scale: Any) -> list[Any]:
-        """The loss's totals as a part suggests them, where `scale` is one over its share."""
+        """A part's estimates of the loss's totals. `scale` is one over its share of the batch."""
         twins = self._traced_on(params, part)
         edits = self._part_edits(twins, part.size, scale)
         wanted = _places(twins.of[x] for x in self.totals)
@@ -154,7 +154,7 @@ class Formula:
         def estimate(total: Node, x: jax.Array) -> jax.Array:
             if self._is_estimate(total):
                 return trees.widen(x)
-            # `any` and `all` are told by how many parts found a true, or a false.
+            # `any` is decided by counting the parts that found a True, and `all` a False.
             return trees.scale(scale, ~x if self._analysis.totals[total].kind == "min" else x)
 
         return list(map(estimate, self.totals, found))
@@ -167,7 +167,7 @@ class Formula:
         `measured` has the whole batch's `totals`, if the loss is not linear in them.
         """
         twins, inputs = self._traced_on(params, part), self._inputs(params, part)
-        if self._is_own_estimate(twins, part):  # The compiler can merge it with the caller's pass.
+        if self._is_own_estimate(twins, part):  # Unedited, it can merge with the caller's pass.
             return jaxprs.evaluate(twins.other.program, inputs), []
         edits = self._part_edits(twins, part.size, scale)
         for total, value in zip(self.totals, measured or (), strict=False):
@@ -178,7 +178,7 @@ class Formula:
         return outputs, [records[place] for place in places]
 
     def _is_own_estimate(self, twins: Twins, part: Batch) -> bool:
-        """Whether the edits cancel, as they do for a mean."""
+        """Whether the edits cancel, as for a mean, so that the part's trace can run unedited."""
         if len(self._outputs) > 1 or self._fixed or not self.is_linear or part.weights is not None:
             return False
         return twins.growth(self._analysis.outputs[0], self._needed, exact=True) == UNCHANGED
@@ -210,7 +210,7 @@ class Formula:
     def token_counts(self, least: float) -> jax.Array | None:
         """This device's examples' weights, if the loss is a token mean.
 
-        One without tokens may still have a loss, so it keeps `least` of the average weight.
+        An example without tokens may still have a loss, so it gets `least` times the mean weight.
         """
         analysis, batch = self._analysis, self._loss.batch
         for count in filter(self._divides_all, self._fixed):
@@ -245,7 +245,7 @@ class Formula:
 
 
 def _of_token_mean(loss: Loss, analysis: Analysis) -> Formula | None:
-    """The formula of this device's batch, if it is proved and has a count that may divide it."""
+    """The formula of this device's batch, or None unless it can be cut and has a fixed total."""
     is_proved = analysis.fixed and refusals.obstacle(analysis, [1]) is None
     is_whole = analysis.size == loss.batch.size
     return Formula(loss, analysis) if is_proved and is_whole else None

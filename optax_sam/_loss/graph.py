@@ -17,7 +17,7 @@ from optax_sam._base import checks, jaxprs
 from optax_sam._base.jaxprs import Atom, Equation, Program
 from optax_sam._loss.edits import Path, Place
 
-# Operations that only rearrange entries. They come and go with the number of examples.
+# Operations that only rearrange entries. Traces of different batch sizes may differ in these.
 _LAYOUTS = frozenset(
     {"broadcast_in_dim", "reshape", "squeeze", "transpose", "move", "convert_element_type"}
     | {"copy", "name", "pvary", "sharding_constraint", "reshard", "mesh_cast"}
@@ -28,10 +28,10 @@ REARRANGES = _LAYOUTS | _SELECTIONS | JOINS
 
 
 class Enclosure(NamedTuple):
-    """What encloses a node."""
+    """The calls, loops and `shard_map`s around a node."""
 
     path: Path = ()
-    lengths: tuple[int, ...] = ()  # Of the leading axes that loops and meshes add.
+    lengths: tuple[int, ...] = ()  # The lengths of the leading axes that loops and meshes add.
     axis_names: tuple[Any, ...] = ()  # For each of those axes, its mesh axis or None.
     call: Equation | None = None
     in_while: bool = False
@@ -50,15 +50,15 @@ class Node:
     equation: Equation | None = None
     place: Place | None = None
     value: Any = None  # Of a constant.
-    # For an operation of our own: the result axis to which each axis of each operand goes.
+    # For an operation that `Graph` adds: the result axis to which each axis of each operand goes.
     axes: Sequence[Sequence[int | None]] = ()
-    terms: Sequence[Place] = ()  # Of a sum that starts from its first operand: the other terms.
+    terms: Sequence[Place] = ()  # For a sum onto its first operand, the places of the added terms.
     indices: Sequence["Node"] = ()  # The last operands, if they are the columns of an index.
     has_data: bool = False
-    has_derivative: bool = False  # In the parameters. It is set only if backward rules are read.
+    has_derivative: bool = False  # In the parameters. Set only if `Graph` has `backward=True`.
     is_constant: bool = False
     is_range: bool = False  # A constant that is made from `arange` or from an array.
-    name: int = 0  # Equal for nodes that the same arithmetic makes, on any number of examples.
+    name: int = 0  # A hash of the arithmetic that makes the node. It ignores the batch's size.
     source: Any = None  # The nearest node upstream that is more than a rearrangement.
 
     @property
@@ -83,7 +83,7 @@ class Node:
 
     @property
     def computed_operands(self) -> list["Node"]:
-        """All but index columns such as `arange(len(x))`, which only say where the rows are."""
+        """The operands, without index columns such as `arange(len(x))` that only locate rows."""
         return [x for x in self.operands if not (x.is_range and x in self.indices)]
 
     def describe(self) -> None:
@@ -109,7 +109,7 @@ class Node:
 def upstream(
     nodes: Iterable[Node], through: Callable[[Node], bool] = lambda _: True, *, ranges: bool = True
 ) -> set[Node]:
-    """The nodes and what they are made from, looking behind only those that `through` allows."""
+    """The nodes and their ancestors. The search stops at a node for which `through` is false."""
     found = set(nodes)
     pending = list(found)
     while pending:
@@ -168,7 +168,7 @@ class Graph:
     def downstream(
         self, nodes: Iterable[Node], into: Callable[[Node], bool] = lambda _: True
     ) -> set[Node]:
-        """The nodes and what is made from them, entering only those that `into` allows."""
+        """The nodes and their descendants. The search skips a node for which `into` is false."""
         found = set(nodes)
         pending = list(found)
         while pending:
@@ -194,7 +194,7 @@ class Graph:
         return self._add("move", [x], x, scope, shape=tuple(shape), axes=[axes])
 
     def _enter(self, x: Node, scope: Enclosure, depth: int) -> Node:
-        """The same array in each iteration of the loops of `scope` beyond the first `depth`."""
+        """Broadcasts `x`, which is `depth` loops deep, over the further loops of `scope`."""
         added = len(scope.lengths) - depth
         axes = [axis + added * (axis >= depth) for axis in range(len(x.shape))]
         return self._move(x, axes, scope.lengths + x.shape[depth:], scope) if added else x
@@ -253,7 +253,7 @@ class Graph:
         if op in ("scan", "while"):
             return (self._scan if op == "scan" else self._while)(equation, operands, scope)
         sealed = scope._replace(is_sealed=True)
-        # A custom derivative has its own copy of the constants in its closure, out of edits' reach.
+        # A custom rule keeps its own copy of closed-over constants, which no edit can change.
         for i in range(equation.params.get("num_consts", 0)):
             if (source := operands[i].source).op == "constant":
                 operands[i] = self._constant(equation.invars[i], source.value, sealed, None)
@@ -336,7 +336,7 @@ class Graph:
                 carry.operands.append(end)
                 carry.axes = [[None if a == depth else a for a in range(rank + 1)]]
             own: dict[str, Any] = {"equation": equation, "place": Place(outer.path, i)}
-            if added := _added_to(carry, end):  # A term that reads the carry mixes through it.
+            if added := _added_to(carry, end):  # Terms that read the carry show as mixing there.
                 own |= {"axes": [kept, *[over_loop] * len(added)], "terms": [*added]}
                 last = self._add("accumulate", [start, *added.values()], start, outer, **own)
             else:
@@ -364,7 +364,7 @@ class Graph:
         )
 
         def split(spec: Sequence[Sequence[Any]], atom: Atom) -> tuple[list[int], tuple[int, ...]]:
-            """A whole array cut by devices: which axis of the body's each of its axes is."""
+            """Splits the sharded axes by device. Returns each axis's body axis, and the shape."""
             shape, axes = scope.lengths + jaxprs.shape(atom), list(range(depth))
             for axis, names in enumerate(spec):
                 axes += [*(depth + [*sizes].index(x) for x in names), len(scope.lengths) + axis]
@@ -392,7 +392,7 @@ def is_zero(node: Node) -> bool:
 
 
 def _terms_of_python_sum(so_far: Node, term: Node) -> list[Node]:
-    """The terms of `0 + f(x[0]) + f(x[1]) + ...` up to this one, if that is what is added."""
+    """The terms so far if `so_far + term` continues `0 + f(x[0]) + f(x[1]) + ...`, else []."""
     if is_zero(so_far) and not so_far.shape[len(so_far.scope.lengths) :]:
         return [term]
     terms = so_far.operands[0].operands if so_far.op == "reduce_sum" and so_far.axes else []
@@ -401,7 +401,7 @@ def _terms_of_python_sum(so_far: Node, term: Node) -> list[Node]:
 
 
 def _added_to(carry: Node, end: Node) -> dict[Place, Node] | None:
-    """The terms, by their places, if `end` is `carry` plus some terms of its shape."""
+    """If `end` is `carry` plus terms of the same shape, those terms by place. Otherwise None."""
     if end is carry:
         return {}
     if end.op in ("convert_element_type", "pvary"):

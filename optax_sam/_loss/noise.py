@@ -1,7 +1,7 @@
 """Gives each part of the batch its own draws from a key in the loss's closure.
 
-Keys among the arguments are folded with the part's index. One in a closure is out of reach, so the
-index is folded in where the traced loss draws from it.
+Keys among the arguments are folded with the part's index. A key in a closure is out of reach, so
+the index is folded in where the traced loss draws from that key.
 """
 
 import collections
@@ -34,12 +34,12 @@ def _draws(graph: Graph) -> dict[int, list[Node]]:
 
 @dataclasses.dataclass(frozen=True)
 class _WithOwnDraws(Loss):
-    # For each name of a key, whether each draw from it is for the examples.
+    # By the `Node.name` of a key: for each draw from it, whether to fold in the part's index.
     folded: Mapping[int, list[bool]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def batch(self) -> Batch:
-        """It has one more key, which the loops fold with the part's index like any other."""
+        """The batch with one more key, which the loops fold with the part's index as usual."""
         batch = super().batch
         return batch._replace(keys=[*batch.keys, jax.random.key(0)])
 
@@ -62,7 +62,7 @@ class _WithOwnDraws(Loss):
 
 
 def with_own_draws(loss: Loss, analysis: Analysis) -> Loss:
-    """The loss itself, unless parts would share noise that each example has of its own."""
+    """Wraps the loss if parts would share its per-example noise, and else returns it as it is."""
     graph, twins = analysis.graph, analysis.twins
     if isinstance(loss, _WithOwnDraws) or not _draws(graph):
         return loss

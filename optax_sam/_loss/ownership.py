@@ -3,7 +3,7 @@
 An array made from the examples has *rows*: an owner for each entry. Where entries of several
 owners meet, the examples mix, unless that is a sum whose length grows with the batch. Such a sum
 is a *total*, and has no rows. Other arrays have *labels*, which say along which axes their entries
-differ. One that differs from example to example makes the loss depend on their positions.
+differ. If such an array differs from example to example, the loss depends on their positions.
 """
 
 import math
@@ -17,13 +17,14 @@ from optax_sam._loss.axes import Take, Target
 from optax_sam._loss.graph import JOINS, Graph, Node, upstream
 from optax_sam._loss.twins import Twins, details
 
-# Along one axis, entries of one label are equal. None is one label for all, and True one for each.
+# A label for each position along one axis. Positions with the same label hold equal entries. None
+# says that all positions are equal, and True that all may differ.
 Labels = np.ndarray | Literal[True] | None
-_MOST_ENTRIES = 2**24  # Two owners for each pair of examples could exhaust the memory.
+_MOST_ENTRIES = 2**24  # Limits tables of owners, which for pairs of examples could fill the memory.
 
 
 class Rows(NamedTuple):
-    owners: np.ndarray  # Compact. Padding belongs to an example past the last.
+    owners: np.ndarray  # Each entry's example, as by `axes.compact`. Padding's owner is `size`.
     # The sums that have pooled chunks of the examples, if the chunks are still to be added up.
     sums: frozenset[Node] = frozenset()
 
@@ -34,11 +35,11 @@ class Rows(NamedTuple):
 
 class Total(NamedTuple):
     kind: str | None  # "sum", "max" or "min", if the totals of parts can be put together.
-    sums: frozenset[Node]  # The reductions that grow with the batch. Mostly, that is the total.
+    sums: frozenset[Node]  # The reductions that grow with the batch: usually just the total itself.
 
 
 class Mixing(NamedTuple):
-    run: int  # So many consecutive examples must stay together. It may be the whole batch.
+    run: int  # How many consecutive examples must stay together. It may be the whole batch.
     by_position: bool
 
 
@@ -54,7 +55,7 @@ class Ownership:
         self.labels: dict[Node, list[Labels]] = {}
         self.totals: dict[Node, Total] = {}
         self.mixing: dict[Node, Mixing] = {}
-        # A loop's carry comes before its next value, so what changes is followed once more.
+        # A loop's carry comes before its next value, so nodes are revisited until none changes.
         stale = set(graph.nodes)
         while stale:
             for node in filter(stale.__contains__, graph.nodes):
@@ -118,7 +119,7 @@ class Ownership:
     def _require_run(
         self, node: Node, fits: Callable[[int], object], by_position: bool = False
     ) -> int:
-        """Notes the shortest run of examples that `fits`, and returns it."""
+        """Returns the shortest run of examples that `fits`. A run above 1 is recorded as mixing."""
         run = next(n for n in self._runs if n == self.size or fits(n))
         old = self.mixing.get(node, Mixing(1, by_position))
         if run > 1:
@@ -195,7 +196,7 @@ class Ownership:
     def _only_adds(
         self, node: Node, own: dict[int, Rows], where: dict[int, Sequence[Target]]
     ) -> bool:
-        """Whether sums over chunks of the examples stay such sums, with every chunk in them."""
+        """Whether `node` is linear in sums over chunks of the examples, and drops no chunk."""
         keeps = all(
             isinstance(where[i][a], int | np.integer) for i, x in own.items() for a in x.axes
         )
@@ -205,7 +206,7 @@ class Ownership:
     def _check_positions(
         self, node: Node, owners: np.ndarray, where: dict[int, Sequence[Target]]
     ) -> None:
-        """Requires that each example meets the same entries of the operands without rows."""
+        """Records mixing if examples meet different entries of an operand that has no rows."""
         if owners.size == 1:
             return
         finders = _row_finders(node, self.rows.get(node.operands[0]), where.get(0, ()))
@@ -222,7 +223,7 @@ class Ownership:
                         self._require_run(node, lambda n, x=seen: _is_alike(x, owners // n), True)  # type: ignore[misc]
 
     def _is_joined(self, node: Node, own: dict[int, Rows]) -> bool:
-        """Sets the rows of arrays that are joined along an axis of examples, if these are."""
+        """If `node` joins arrays along an axis of examples, sets its rows and returns True."""
         axis, rank = _join_axis(node), len(node.shape)
         pieces = {}
         for i, x in own.items():
@@ -236,7 +237,7 @@ class Ownership:
         for i, operand in enumerate(node.operands):
             shape[axis] = operand.shape[axis] if node.op == "concatenate" else 1
             filled.append(np.broadcast_to(pieces.get(i, np.int32(self.size)), shape))
-        # A piece that has only some of the examples must be made as the pieces with the others.
+        # Pieces that the same code makes must cover all the examples between them.
         alike: dict[object, list[np.ndarray]] = {}
         for i in pieces:
             is_whole = self._covers([filled[i]], 1)
@@ -246,7 +247,7 @@ class Ownership:
         return True
 
     def _labels(self, node: Node) -> list[Labels]:
-        """An operand's labels. A carry's next value has none at first."""
+        """An operand's labels. A carry's next value has no labels until it has been visited."""
         unknown: Labels = True if node in self.rows else None
         return self.labels.get(node) or [unknown if n > 1 else None for n in node.shape]
 
@@ -333,7 +334,7 @@ def _row_finders(node: Node, first: Rows | None, where: Sequence[Target]) -> set
 
 
 def _recipe(node: Node) -> frozenset[object]:
-    """Equal for arrays that the same code makes, from any of the examples."""
+    """A key that is equal for arrays that the same code makes, from whichever examples."""
 
     def offset(x: Node) -> object:
         if x.op in ("split", "unstack") and x.place:

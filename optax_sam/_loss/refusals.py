@@ -17,14 +17,15 @@ OVERRULE = (
     "say how parts of the batch combine, and example_weights= for a mean over tokens."
 )
 _REGROUP = (
-    "If the leading axis is time, transpose the batch and turn it back inside the loss. Targets "
-    "must be in the batch too. If the examples are meant to meet, leave the batch whole, or give "
-    "it a leading axis of groups and return the mean of jax.vmap(loss) over them."
+    "If the leading axis is time, transpose the batch, and transpose it back inside the loss. "
+    "Targets must be in the batch too. If the examples should interact, leave the batch whole, or "
+    "give it a leading axis of groups and return the mean of jax.vmap(loss) over them."
 )
-_SUM_OUTSIDE = "Return a value for each example from there, and reduce those outside."
+_SUM_OUTSIDE = "Return a value for each example from that call or loop, and reduce them outside it."
 _OWN_STATISTICS = (
-    "An example has no gradient of its own then. Run BatchNorm on its running averages, or use "
-    "GroupNorm or LayerNorm. Compute a statistic of the data beforehand, and pass it in."
+    "Such a statistic leaves an example no gradient of its own. Run BatchNorm on its running "
+    "averages, or use GroupNorm or LayerNorm. Compute a statistic of the data beforehand, and "
+    "pass it in."
 )
 _STATISTIC = "mixes the examples through a statistic of the batch"
 
@@ -36,12 +37,12 @@ class Obstacle(NamedTuple):
 
 
 def refuse(loss: Loss, found: Obstacle, subject: str = "", fix: str = "") -> NoReturn:
-    """`subject` and `fix` are for a leaf of aux."""
+    """Raises the error for an obstacle. A leaf of aux gives its own `subject` and `fix`."""
     call = found.node.scope.call or found.node.equation
     line = jaxprs.line_of(call) if call else "its last line"
     raise ValueError(
-        f"{subject or loss.settings.loss_name} {found.what}, at {line}, so nothing rules out that "
-        f"cutting the batch would change it. {fix or f'{found.fix} {OVERRULE}'}"
+        f"{subject or loss.settings.loss_name} {found.what}, at {line}, so the library cannot tell "
+        f"whether cutting the batch would change it. {fix or f'{found.fix} {OVERRULE}'}"
     )
 
 
@@ -100,7 +101,7 @@ def obstacle(analysis: Analysis, sizes: Sequence[int], output: int = 0) -> Obsta
     if result in analysis.beside_layers and (output == 0 or {*estimated} - analysis.of_layers):
         what = "uses a count or a statistic of a layer such as BatchNorm outside that layer"
         node = _first(analysis, analysis.beside_layers & needed) or result
-        return Obstacle(what, node, "Compute it a second time there.")
+        return Obstacle(what, node, "Compute that value again outside the layer.")
     is_linear = output == 0 and analysis.is_linear
     for node in {*estimated, *(needed & analysis.sealed.keys())}:
         if node in analysis.sealed and not totals[node].kind:
@@ -120,7 +121,7 @@ def obstacle(analysis: Analysis, sizes: Sequence[int], output: int = 0) -> Obsta
 
 
 def require_no_second_batch(loss: Loss, analysis: Analysis) -> None:
-    """Where types show it, an array in the closure must not differ between the devices."""
+    """Refuses an array in the loss's closure whose type shows that it differs between devices."""
     names = loss.devices.local_axes.intersection(loss.devices.names)
     arrays = captured_arrays(analysis.graph, names) if names else []
     for array in analysis.needs(0).intersection(arrays):
@@ -129,7 +130,7 @@ def require_no_second_batch(loss: Loss, analysis: Analysis) -> None:
 
 
 def require_mean_of_parts(loss: Loss, analysis: Analysis) -> None:
-    """For parts whose whole cannot be traced, so that all that can be done is to average them."""
+    """Requires a plain mean, since parts can only be averaged if the whole cannot be traced."""
     exchanges = analysis.exchanges(0)
     own = upstream(analysis.outputs[:1], lambda x: x not in exchanges)
     if own.isdisjoint(analysis.whole.data) and (exchanges or analysis.twins is None):
@@ -148,23 +149,23 @@ def require_mean_of_parts(loss: Loss, analysis: Analysis) -> None:
     formula = analysis.behind(analysis.outputs[:1]) & own
     if statistics or not analysis.is_plain_mean(formula):
         node = _first(analysis, statistics or formula & analysis.totals.keys())
-        what = "cannot be read on the whole batch, and is no plain mean"
+        what = "cannot be traced on the whole batch, and is no plain mean of its examples"
         refuse(loss, Obstacle(what, node or analysis.outputs[0], fix))
 
 
 def require_sample(loss: Loss, run: int, stride: int) -> None:
-    """A loss that halves or chunks its batch may not take the few that a stride leaves."""
+    """Refuses a stride that leaves a batch size that the loss does not take."""
     size = -(-loss.batch.size // (run * stride)) * run
     if isinstance(trace_at(loss, size), Exception):
         raise ValueError(
             f"ascent_stride={stride} leaves {size} of the {loss.batch.size} examples for the "
             f"ascent, but {loss.settings.loss_name} does not take that many. Choose a stride that "
-            "leaves a number that it takes."
+            "leaves a batch size that the loss accepts."
         )
 
 
 def require_no_layer_statistics(loss: Loss, analysis: Analysis) -> None:
-    """For single examples, which BatchNorm would turn into zeros."""
+    """Refuses BatchNorm on single examples, which it would turn into zeros."""
     if node := _first(analysis, analysis.needs(0) & analysis.layers.keys()):
         refuse(loss, Obstacle(_STATISTIC, node, _OWN_STATISTICS))
 

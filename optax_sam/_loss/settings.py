@@ -33,7 +33,7 @@ class Settings:
     axis_name: AxisName = None
     factored: bool = False
     aux_reduce: AuxReduce = None
-    # Multiplies the loss in each backward pass. Gradients come back unscaled, and widened.
+    # Multiplies the loss in each backward pass. Gradients come back unscaled, in float32 at least.
     loss_scale: Any = None
     reduction: Reduction = None
 

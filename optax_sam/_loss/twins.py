@@ -13,7 +13,8 @@ from optax_sam._base import checks
 from optax_sam._loss import axes
 from optax_sam._loss.graph import REARRANGES, Graph, Node, is_zero, upstream
 
-# By what factors the terms of a value change from one trace to the other. None is unknown.
+# The factors by which a value's terms change from one trace to the other. None is unknown. For a
+# doubled batch, a mean has {1}, a sum has {2}, and a sum plus a penalty has {1, 2}.
 Growth = frozenset[float] | None
 UNCHANGED = frozenset({1.0})
 
@@ -48,13 +49,13 @@ def _sources(node: Node) -> list[Node]:
 
 
 def details(node: Node) -> tuple[Any, ...]:
-    """What tells apart nodes of one name."""
+    """A node's summed length and constant operands, which tell apart nodes of the same `name`."""
     constants = [_entries(x).tobytes() for x in _sources(node) if x.op == "constant"]
     return axes.summed_length(node), *constants
 
 
 class Twins:
-    """Nodes are twins if the same arithmetic makes them, and as many such nodes come before.
+    """Pairs the k-th node that some arithmetic makes in `one` with the k-th such node in `other`.
 
     Attributes:
         of: The twin in `other` of a node in `one`.
@@ -98,12 +99,12 @@ class Twins:
                     self.changed.add(mine)
 
     def stretch(self, node: Node) -> Fraction:
-        """By what factor the twin of a reduction has more terms in each of its entries."""
+        """The number of terms that a reduction's twin reduces, divided by the node's own number."""
         mine = axes.summed_length(node) if node in self.of else 0
         return axes.summed_length(self.of[node]) / mine if mine else Fraction(1)
 
     def growth(self, result: Node, nodes: Collection[Node], *, exact: bool) -> Growth:
-        """How `nodes` would change a result, if the other trace's examples were like this one's.
+        """The `Growth` of `result` through `nodes`, supposing that all the examples are alike.
 
         A sum grows with the examples, and a mean does not. Unless `exact`, a guard such as
         `maximum(count, 1)` or `count + epsilon` grows as its count does.
@@ -144,7 +145,7 @@ class Twins:
             grown = [a / divisor(terms[1]) for a in terms[0]]
         elif op in ("integer_pow", "sqrt", "rsqrt"):
             grown = [divisor(terms[0]) ** node.params.get("y", 0.5 if op == "sqrt" else -0.5)]
-        elif op == "carry" and terms[2:] in ([], [UNCHANGED]):  # The third is a loop's condition.
+        elif op == "carry" and terms[2:] in ([], [UNCHANGED]):  # Operand 2 is a while's test.
             grown = [a for x in terms[:2] for a in x]
         elif axes.reduction_of(node) == "sum":
             start = len(node.terms) > 0

@@ -40,7 +40,7 @@ def check_values(name: str, weights: Any) -> None:
 
 
 def of_batch(example_weights: Callable[[Any], Any], batch: PyTree, size: int) -> Any:
-    """What the user's function says of `batch`, checked."""
+    """Calls the user's `example_weights` on `batch`, and checks the result."""
     weights = example_weights(batch)
     if isinstance(weights, (list, tuple)):
         weights = jnp.asarray(weights)
@@ -54,7 +54,7 @@ def of_batch(example_weights: Callable[[Any], Any], batch: PyTree, size: int) ->
 
 
 def as_floats(weights: Any) -> jax.Array:
-    """The weights, with NaN for a negative one that could not be checked."""
-    # Counts are exact in either precision, and float64 data needs their ratios to be.
+    """The weights as floats. A negative weight becomes NaN, since a traced value cannot raise."""
+    # The widest float that is enabled, since float64 data needs the weights' ratios in float64.
     weights = jnp.asarray(weights, trees.real_dtype(0.0))
     return jnp.where(weights < 0, jnp.nan, weights)

@@ -1,1 +1,1 @@
-"""The SAM step, as functions and as an Optax transformation. Start at `ascent.py`."""
+"""The SAM step, as functions and as an Optax transformation. Start at `formula.py`."""

@@ -28,7 +28,7 @@ def _has_short_range(program: jaxprs.Program) -> bool:
 
 
 def _frozen_check(method: Method, params: PyTree) -> Callable[[list[bool]], None]:
-    """A function of which leaves are differentiated, which warns if others are perturbed."""
+    """Returns a check that warns if a leaf is perturbed, but is not being differentiated."""
     chosen = dict(jax.tree.leaves_with_path(method.chosen(params))).keys()
     paths = [path for path, _ in jax.tree.leaves_with_path(leaves.trainable(params))]
     is_chosen = [path in chosen for path in paths]
@@ -71,8 +71,9 @@ def _evaluate(method: Method, call: Call, settings: Settings) -> tuple[jax.Array
         return arrays(loss, aux)
 
     plain_program, _ = jaxprs.trace(plain, params)
-    # With the cotangent as their loss scale, the gradients wait for the backward pass. A loop over
-    # parts gives the value along with them, so it would then run twice: it waits only if it must.
+    # Using the cotangent as the loss scale delays both gradients until the backward pass. A loop
+    # over parts would then run twice, for the value and the gradients, so it is scaled only if the
+    # loss computes in float16 or float8.
     uses_scale = not method.cuts_batch or _has_short_range(plain_program)
 
     def sam(params: list[jax.Array], cotangent: jax.Array) -> list[jax.Array]:
@@ -141,7 +142,7 @@ def sam_loss(
     def run(call: Call, settings: Settings) -> tuple[Any]:
         return (_evaluate(recipe, call, settings),)
 
-    @functools.wraps(loss_fn, updated=())  # Callers read its signature.
+    @functools.wraps(loss_fn, updated=())  # Trainers inspect the loss's signature.
     def loss(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         if models.is_model(params):
             return models.snapshot(params, wrt, args, kwargs).step(loss_fn, recipe, settings, run)[

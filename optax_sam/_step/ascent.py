@@ -1,4 +1,4 @@
-"""What wraps the formula on one batch or group: a stride, a method's blocks, and second order."""
+"""One batch's or group's step, with a stride, a method's blocks or the second-order term."""
 
 import functools
 from collections.abc import Callable
@@ -41,21 +41,21 @@ class Inputs(NamedTuple):
 
     rho: Scalar
     memory: Memory
-    ascends: Any = True  # If not, the step takes the plain gradient.
-    measures: Any = None  # Whether to measure the ascent for the radius. None if no step does.
+    ascends: Any = True  # If false, the step takes the plain gradient.
+    measures: Any = None  # Whether to measure the ascent's `Response`. None for a fixed radius.
 
 
 class Wanted(NamedTuple):
-    """What the caller uses of the plain call, which is on the whole batch and unperturbed."""
+    """Which results the caller needs of the plain pass: the whole batch, unperturbed."""
 
     value: bool = True  # The loss and aux.
-    gradient: bool = False  # To tell SAM's term from a gradient that the caller was given.
+    gradient: bool = False  # `update` subtracts it from SAM's gradient when given `grads`.
 
 
 class Outcome(NamedTuple):
     grads: PyTree
     memory: Memory
-    plain: Pass  # As much of it as is wanted, and the float8 scales.
+    plain: Pass  # The fields that `Wanted` asks for, and the float8 scales.
     info: SamInfo
     response: Response | None = None
     sketch: jax.Array | None = None  # Of the first gradient.
@@ -73,7 +73,7 @@ def ascend(
     wanted: Wanted,
     plain: Pass | None = None,
 ) -> Outcome:
-    """A method's step on `whole`. `plain` is the plain call, if the caller has made it."""
+    """A method's step on `whole`. `plain` is the unperturbed pass, if the caller has made it."""
     if plain is None:
         grads = needs_plain_gradient(method, wanted)
         takes_pass = grads or (wanted.value and not method.from_history)
@@ -86,10 +86,10 @@ def ascend(
 
 
 class _Perturbed(NamedTuple):
-    """What comes with a perturbation."""
+    """What `_BoundMethod.perturb` returns beside the perturbation."""
 
-    state: PyTree  # The next one of the direction and the geometry.
-    length: Any  # Euclidean, if the step measures the ascent.
+    state: PyTree  # The next state of the direction and geometry blocks.
+    length: Any  # The perturbation's Euclidean norm if the radius adapts, and otherwise `rho`.
 
 
 class _BoundMethod(NamedTuple):
@@ -107,7 +107,7 @@ class _BoundMethod(NamedTuple):
         first = sample.evaluate(params) if method.stride else plain
         norm = trees.norm(self.chosen(first.grads))
         is_finite = jnp.isfinite(norm)
-        if method.options["mask"] is not None:  # The other leaves' gradients are never computed.
+        if method.options["mask"] is not None:  # `norm` would miss a NaN in unperturbed leaves.
             is_finite &= jnp.isfinite(first.loss)
         # A ReLU or a mask can hide a NaN of the first pass from the second, so the step is made
         # NaN. A stride's sample that is not finite, or has no labels, only cancels the ascent.
@@ -165,7 +165,7 @@ class _BoundMethod(NamedTuple):
         )
 
     def chosen(self, tree: PyTree) -> PyTree:
-        """The leaves that are perturbed, widened."""
+        """The leaves of `tree` that are perturbed, in float32 at least."""
         return trees.widen(leaves.restrict(tree, self.method.chosen(self.whole.loss.params)))
 
     def perturb(self, grads: PyTree) -> tuple[PyTree, _Perturbed]:
@@ -216,7 +216,7 @@ class _BoundMethod(NamedTuple):
         whole, saw_all = self.whole, self.sample is self.whole
 
         def compare() -> Response:
-            # On other examples than the first gradient's, the change would be sampling noise.
+            # Both gradients must be of the same examples, or their difference is sampling noise.
             after = passes.second if saw_all else self.sample.evaluate(passes.moved)
             before = self.chosen(passes.first.grads)
             return response.compare(before, self.chosen(after.grads), length, whole)

@@ -35,7 +35,7 @@ class _Open(NamedTuple):
 
 
 def _open(programs: Sequence[Program]) -> tuple[list[_Open], Arrays]:
-    """The programs without the tracers that they captured, and one list of all those."""
+    """Takes the captured tracers out of the programs, and returns them in one shared list."""
     values = [x for program in programs for x in program.constants.values()]
     captured = {id(x): x for x in values if checks.is_traced(x)}
     position = {identity: i for i, identity in enumerate(captured)}
@@ -51,7 +51,7 @@ def _open(programs: Sequence[Program]) -> tuple[list[_Open], Arrays]:
 class _Halves(NamedTuple):
     early: list[jaxprs.Equation]
     late: list[jaxprs.Equation]
-    kept: list[Atom]  # What the late half needs of the early one.
+    kept: list[Atom]  # The values that the early equations compute for the late equations.
 
 
 def _cut(step: Program, count: int) -> _Halves | None:
@@ -89,14 +89,14 @@ def _pull_back(fn: Callable[[Arrays], Arrays], primals: Arrays, cotangents: Arra
 def attach(
     value: Program, step: Program, params: Arrays, check: Callable[[list[bool]], None]
 ) -> Arrays:
-    """The outputs of `value`, with `step` as the derivative of the first in `params`.
+    """The outputs of `value`, with `step` as the loss's derivative in `params`.
 
     Args:
         value: Maps `params` to the loss and the arrays of aux.
         step: Maps `params` and the loss's cotangent to the same outputs, and then the cotangents
             of `params`. Values that only `step` captures, such as `rho`, have no derivative.
         params: The parameters.
-        check: Is told which of them are being differentiated.
+        check: Is called with a flag for each parameter: whether it is being differentiated.
     """
     count = len(value.outputs)
     halves = _cut(step, count)
@@ -161,8 +161,8 @@ def substitute(
 ) -> Any:
     """`plain(params, *others)`, which is `(loss, aux)`, unless it is being differentiated.
 
-    Then `step(params, *others)` runs in its place, and gives `((loss, aux), grads)`. The step knows
-    no other derivative than the loss's in all of `params`, so any other is refused, with `fix`.
+    Then `step(params, *others)` runs in its place, and gives `((loss, aux), grads)`. The step gives
+    only the loss's gradient in all of `params`. Any other derivative raises an error with `fix`.
     """
     skeleton, arrays = compiled.split(others)
 

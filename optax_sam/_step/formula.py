@@ -39,7 +39,7 @@ def two_passes(
     if first is None:
         first = evaluate(params)
     if perturb is None:
-        # A `Pass` holds the conjugate of what `jax.grad` returns, and `eps_hat` takes the latter.
+        # `eps_hat` takes gradients as `jax.grad` returns them, and a `Pass` holds their conjugates.
         eps, extras = eps_hat(trees.conj(trees.widen(first.grads)), rho), None
     else:
         eps, extras = perturb(first.grads)
@@ -97,7 +97,7 @@ def check_p(p: Any) -> None:
 
 
 def is_valid(rho: Scalar, p: Scalar = 2) -> jax.Array:
-    """The checks of `rho` and `p` as an array, since a traced value cannot raise an error."""
+    """Whether `rho` and `p` are in range, as an array, since a traced value cannot raise."""
     return (jnp.asarray(rho) >= 0) & jnp.isfinite(rho) & (jnp.asarray(p) >= 1)
 
 
@@ -124,7 +124,7 @@ def _power_ascent(grads: PyTree, p: Scalar) -> PyTree:
     exponent = 1 / jnp.where(p == 1, 1, p - 1)  # This is q - 1.
 
     def magnitude(g: jax.Array) -> jax.Array:
-        """`|g| / max |g|`, and 1 where `g` is zero, so that every derivative is finite."""
+        """`|g|`, with `max |g|` in place of each zero, so that every derivative is finite."""
         return jnp.abs(jnp.where(g == 0, trees.as_divisor(top).astype(g.dtype), g)).astype(dtype)
 
     def length(g: jax.Array) -> jax.Array:

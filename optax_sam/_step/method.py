@@ -64,13 +64,13 @@ class Memory(NamedTuple):
     combination_state: PyTree
 
 
-# The direction and the combination of SAM itself.
+# Plain SAM ascends along the gradient, and descends along the second gradient alone.
 _GRADIENT = optax.identity()
 _SECOND_GRADIENT = Combination(
     lambda _: (), lambda first, second, _: (second, ()), lambda first, _: first
 )
-# Without a first gradient of the whole batch, measuring the ascent takes a pass of its own. Such
-# methods measure once in so many steps.
+# Without a first gradient of the whole batch, measuring the ascent takes a pass of its own. So a
+# method that ascends along its history, or on a stride, measures only once in this many steps.
 _HISTORY_PERIOD, _STRIDE_PERIOD = 10, 4
 
 
@@ -105,17 +105,17 @@ class Method:
 
     @property
     def combines(self) -> bool:
-        """Whether the gradient before the ascent enters the descent."""
+        """Whether the step's result uses the first gradient as well as the second."""
         return self.combination is not _SECOND_GRADIENT
 
     def measures(self, step: jax.Array) -> tuple[Any, int]:
-        """Whether this step measures the ascent's response, and the steps from one to the next."""
+        """Returns whether this step measures the ascent's response, and the period in steps."""
         if self.from_history:
             return (step + 1) % _HISTORY_PERIOD == 0, _HISTORY_PERIOD
         return (step % _STRIDE_PERIOD == 0, _STRIDE_PERIOD) if self.stride else (True, 1)
 
     def settings(self, name: str, loss_fn: Any, **of_function: Any) -> Settings:
-        """How `loss_fn` is called and cut: this method's options, and the function `name`'s."""
+        """The `Settings` for the public function `name`: its own options and this method's."""
         shared = ("microbatch_size", "reduction", "example_weights", "axis_name", "factored")
         options: Any = self.options
         return Settings(name, loss_fn, **{x: options[x] for x in shared}, **of_function)
@@ -169,7 +169,7 @@ class Method:
 
 
 def descending(params: PyTree) -> PyTree:
-    """The leaves that the step works on. A float8 scale's "gradient" is its next value."""
+    """The trainable leaves, without float8 scales, whose "gradient" is their next value."""
     return leaves.without_scales(leaves.trainable(params))
 
 

@@ -47,13 +47,13 @@ class Options(TypedDict, total=False):
         settings.Reduction,
         None,
         '`"mean"` or `"sum"` is your word that the examples are independent, and that the loss is '
-        "their mean or their sum. By default that is proved from the loss, or it is an error.",
+        "their mean or their sum. By default the library proves that, or raises an error.",
     ]
     example_weights: Annotated[
         weights.ExampleWeights,
         None,
         "A function from the batch to `(B,)` weights, by which groups, microbatches and devices "
-        "are averaged. One of weight 0 drops out. A token mean needs none.",
+        "are averaged. A part of weight 0 drops out. A token mean needs no weights.",
     ]
     axis_name: Annotated[
         AxisName,
@@ -99,8 +99,8 @@ def value_at(name: str, value: Any, step: Any) -> Scalar:
 def takes_options(fn: Callable[_P, _R]) -> Callable[_P, _R]:
     """Spells out `**options` in a function's signature and docstring.
 
-    `help()` and `optax.inject_hyperparams` read the signature at run time. The latter
-    makes every number complex if the parameters are, which is undone here.
+    `help()` and `optax.inject_hyperparams` read the signature at run time. With complex
+    parameters, `inject_hyperparams` makes every number complex, so the wrapper makes them real.
     """
     signature = inspect.signature(fn)
     own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]

@@ -39,7 +39,7 @@ def given_method(rho: Any, method: optax.GradientTransformation | None, options:
 def stateless_method(
     rho: Scalar, method: optax.GradientTransformation | None, options: Options
 ) -> Method:
-    """The method that a pure function runs."""
+    """The method that the arguments describe. Raises if its radius needs state or a step count."""
     recipe = given_method(rho, method, options)
     if recipe.rule.adapts:
         raise TypeError(
@@ -195,8 +195,8 @@ def stateful_value_and_grad(
 ) -> Callable[..., tuple[Any, PyTree, Any]]:
     """Like `sam_value_and_grad`, for any method, with the method's state passed in and out.
 
-    It gives a loss with aux, such as BatchNorm's statistics, the automatic radius, schedules, the
-    methods that keep state, and `get_info`. The value and aux are those at the unperturbed
+    Use it when a loss has aux, such as BatchNorm's statistics, and you want an automatic radius, a
+    schedule, a method with state, or `get_info`. The value and aux are those at the unperturbed
     parameters, except for `momentum_sam`, whose only pass is the perturbed one.
 
     Args:
@@ -212,8 +212,8 @@ def stateful_value_and_grad(
 
     Returns:
         A function of `(state, params, *args, **kwargs)` that returns `(loss, grads, state)`, or
-        `((loss, aux), grads, state)`. It takes `validation_loss=` too: the latest one, or `None`
-        or NaN for no news. Only `rho="validation"` reads it.
+        `((loss, aux), grads, state)`. It takes `validation_loss=` too: the latest value, or `None`
+        or NaN if there is no new value. Only `rho="validation"` reads it.
 
     Examples:
         >>> import jax.numpy as jnp

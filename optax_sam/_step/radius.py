@@ -13,7 +13,7 @@ from optax_sam._step import response
 from optax_sam._step.options import value_at
 from optax_sam._step.steering import SteeredRho
 
-# This, _HISTORY_SCALE and _MIX_THAT_HALVES were chosen by trials on small models.
+# DEFAULT_STRENGTH, _HISTORY_SCALE and _MIX_THAT_HALVES were chosen by trials on small models.
 DEFAULT_STRENGTH = 0.75
 # A radius that is too large from the start can kill a network that it would suit later.
 _FIRST_RHO_PER_STRENGTH = 0.01
@@ -24,7 +24,8 @@ _MIX_THAT_HALVES = 0.08
 # An ascent along earlier gradients ignores the batch, so the same effect takes a larger change.
 _HISTORY_SCALE = 1.2
 _NOISE = 2e-3  # A change below this can be rounding error, and shows no curvature.
-# The longest perturbation, without curvature and with it, and as a share of the parameters' norm.
+# Limits on the perturbation's length, for a loss without curvature and with it. Each is a pair of
+# a length and a share of the parameters' norm, and the larger of the two applies.
 _LONGEST_IF_FLAT, _LONGEST = (1.0, 0.02), (4.0, 2.0)
 
 
@@ -65,7 +66,7 @@ class FixedRho:
 
 
 class RadiusState(NamedTuple):
-    """Checkpoints hold it, so its layout is fixed."""
+    """The state of `AutoRho`. Users' checkpoints hold it, so its layout is fixed."""
 
     sam_rho_per_strength: jax.Array  # So that the radius follows a schedule without lag.
     sam_settled_steps: jax.Array
@@ -76,8 +77,8 @@ class RadiusState(NamedTuple):
 def _allowed_share(agreement: jax.Array) -> jax.Array:
     """The share of the strength to use. It is small while successive gradients partly agree.
 
-    Their common direction is then short beside their noise, and the ascent would undo the descent
-    along it. With no agreement nothing is left to fit, and with full agreement there is no noise.
+    The gradients' common signal is then weak beside their noise, and the ascent would undo the
+    progress along it. With no agreement nothing is left to fit; with full, there is no noise.
     """
     signal = jnp.clip(agreement, 0, 1)
     return 1 / (1 + (signal * (1 - signal) / _MIX_THAT_HALVES) ** 2)
@@ -111,14 +112,14 @@ class AutoRho:
         else:
             new = seen.sketch.astype(ratio.dtype)
             cosine = jnp.sum(last * new)
-            rate = _AGREEMENT_RATE * (cosine != 0).astype(cosine.dtype)  # Zeros show nothing.
+            rate = _AGREEMENT_RATE * (cosine != 0).astype(cosine.dtype)  # Skips a zero sketch.
             is_finite = jnp.isfinite(sum(seen.response[:3]) + cosine)
             is_news = is_finite & (target > 0) & jnp.any(new != 0)
             moved = agreement + rate * (cosine - agreement), new
             agreement, last = trees.where(is_news, moved, (agreement, last))
         growth = _allowed_share(agreement) / _allowed_share(state.sam_agreement)
         change, length = seen.response.change, seen.response.length
-        # Where no radius brings the change asked for, as on a linear loss, the radius must stop.
+        # Where no radius brings the change asked for, as on a linear loss, its growth is capped.
         flat, curved = (
             jnp.maximum(x, y * seen.params_norm) for x, y in (_LONGEST_IF_FLAT, _LONGEST)
         )
@@ -141,15 +142,15 @@ def auto_rho(
 
     \[ \|g_1 - g_0\| = \mathrm{strength} \cdot \|g_0\| \]
 
-    Both gradients are at hand, so this takes no other. While successive batches' gradients partly
-    agree, the run has more to fit, which SAM would slow, so the share is lowered, to a tenth at
-    most. `get_info(state).rho` shows the radius. It is halved after an ascent to where the loss is
-    not finite. Any other step that is not finite, has no examples or has a zero gradient leaves it
-    as it was.
+    SAM computes both gradients anyway, so this costs no extra pass. While successive batches'
+    gradients partly agree, the run has more to fit, which SAM would slow, so the share is lowered,
+    to as little as a tenth. `get_info(state).rho` shows the radius. It is halved after an ascent to
+    where the loss is not finite. Any other step that is not finite, has no examples or has a zero
+    gradient leaves the radius as it was.
 
     With `validation=True`, which is `"validation"`, no ascent is taken until the run overfits. Then
     the radius moves towards the one that turns the gradient through an angle of up to 40°. Each
-    step takes `validation_loss=`: the latest one, or `None` or NaN for no news.
+    step takes `validation_loss=`: the latest value, or `None` or NaN if there is no new value.
 
     Args:
         strength: That share: a number, which may be traced, or a schedule. It has no units. 0 is

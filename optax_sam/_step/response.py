@@ -14,23 +14,24 @@ from optax_sam._base.trees import PyTree
 from optax_sam._batching import explicit
 from optax_sam._batching.objective import Objective
 
-# The gain falls from the first value to the last, and has halved after so many settled steps.
+# The gain is the share of the radius's error that one step corrects. It starts at _FIRST_GAIN, and
+# has halved after _HALVING_STEPS steps near the target.
 _FIRST_GAIN, _HALVING_STEPS = 0.3, 10
 _SMALLEST_RATIO = 1e-12
 # Checkpoints hold a sketch, so its size is fixed.
 SKETCH_SIZE = 4096
 _MOST_LEAVES = 64
-# Its multiples spread evenly over a leaf, and fall into step with no axis.
+# Multiples of the golden ratio sample a leaf evenly, without lining up with any of its axes.
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 class Response(NamedTuple):
-    """What one ascent did. Over groups, each field is averaged."""
+    """How an ascent changed the gradient from `g0` to `g1`. Groups average each field."""
 
-    squared_change: Any = 0  # Of the gradient, in any unit. Infinite if the ascent overshot.
-    squared_gradient: Any = 0  # In that unit. 0 if not measured, and NaN if the step failed.
+    squared_change: Any = 0  # `|g1 - g0|**2`, in any unit. Infinite if the ascent overshot.
+    squared_gradient: Any = 0  # `|g0|**2`, in that unit. 0 if unmeasured; NaN if the step failed.
     length: Any = 0  # Of the perturbation.
-    along: Any = 0  # The change's inner product with the gradient, in that unit.
+    along: Any = 0  # The inner product of `g1 - g0` with `g0`, in that unit.
 
     @property
     def change(self) -> jax.Array:
@@ -39,7 +40,7 @@ class Response(NamedTuple):
 
     @property
     def angle(self) -> jax.Array:
-        """Between `g0` and `g1`. Unlike an arc cosine, this resolves small angles."""
+        """The angle between `g0` and `g1`. `arctan2` resolves small angles; `arccos` would not."""
         along = self.along / trees.as_divisor(self.squared_gradient)
         return jnp.arctan2(jnp.sqrt(jnp.maximum(self.change**2 - along**2, 0)), 1 + along)
 
@@ -54,7 +55,7 @@ class Response(NamedTuple):
 
 
 class Seen(NamedTuple):
-    """What a step tells its radius."""
+    """What one step measured, from which an adaptive radius updates its state."""
 
     response: Response  # All zeros if the step took no ascent.
     period: int  # The steps from one measured response to the next.
@@ -81,7 +82,7 @@ def adapt(
     gain = jnp.minimum(steps * _FIRST_GAIN / (1 + settled / _HALVING_STEPS), 1)
     move = gain * jnp.clip(error, -2, 2 if seen.sketch is None else 1)
     moved = ratio * jnp.exp(jnp.minimum(move, jnp.maximum(room, -gain)))
-    # A response that stays far from its target wins the high gain back.
+    # A response that stays far from its target lowers `settled`, which raises the gain again.
     most = _HALVING_STEPS * (_FIRST_GAIN / least_gain - 1)
     calmer = jnp.where(jnp.abs(error) < 1, jnp.minimum(settled + steps, most), settled * 0.9**steps)
     is_measured = seen.response.is_measured & jnp.isfinite(moved + error)
@@ -104,7 +105,7 @@ def compare(first: PyTree, second: PyTree, length: jax.Array, objective: Objecti
 def when(
     measures: Any, measure: Callable[[], Response], length: jax.Array, objective: Objective
 ) -> Response:
-    """A response that takes a pass of its own is measured on some steps only."""
+    """Runs `measure` if `measures` is true, and otherwise returns an unmeasured response."""
     unmeasured = Response(*[jnp.zeros_like(length)] * 4)._replace(length=length)
     if isinstance(measures, bool):
         return measure() if measures else unmeasured
@@ -116,10 +117,10 @@ def when(
 def judged(
     measured: Response, losses: tuple[Any, Any], whole: Objective, *, saw_all: bool = True
 ) -> Response:
-    """Tells an ascent that went too far from a step that was not finite anyway."""
+    """Marks the response as overshot if only the ascent made the step non-finite."""
     was_finite, is_finite = map(jnp.isfinite, losses)
     failed = ~is_finite
-    if whole.loss.settings.loss_scale is None:  # Or else the scale may have overflowed.
+    if whole.loss.settings.loss_scale is None:  # With a loss scale, the scale may be at fault.
         failed |= ~jnp.isfinite(measured.squared_change)
     overshot = failed & was_finite & jnp.isfinite(measured.squared_gradient)
     if not saw_all:  # The first pass may have missed a bad example.
@@ -138,7 +139,7 @@ def _entries(leaf: jax.Array, count: int) -> jax.Array:
 
 
 def sketch(grads: PyTree) -> jax.Array:
-    """A unit vector, or zero. Two sketches' product estimates the cosine of their gradients."""
+    """A sample of `grads`, of norm 1 or 0. Two sketches' inner product estimates their cosine."""
     dtype = trees.real_dtype(grads)
     leaves = [x for x in jax.tree.leaves(trees.widen(grads)) if x.size]
     leaves = sorted(leaves, key=lambda x: -x.size)[:_MOST_LEAVES]
@@ -146,7 +147,7 @@ def sketch(grads: PyTree) -> jax.Array:
         return jnp.zeros(SKETCH_SIZE, dtype)
     norms = jnp.array([trees.overflow_free_leaf_norm(x) for x in leaves], dtype)[:, None]
     rows = jnp.array([_entries(x, SKETCH_SIZE // len(leaves)) for x in leaves], dtype)
-    # Each leaf counts by its true norm: a few entries misjudge a sparse one, such as an embedding.
+    # Each leaf counts by its true norm: a few entries misjudge a sparse leaf, like an embedding.
     rows /= trees.as_divisor(norms)
     rows /= trees.as_divisor(jnp.linalg.norm(rows, axis=1, keepdims=True))
     flat = (rows * (norms / trees.unit_scale(norms))).ravel()

@@ -5,8 +5,8 @@ rounding to the nearest would lose them. So the sum is rounded up or down at ran
 that make it right on average.
 
 The draws are a hash of the parameters' bits and of each entry's position. That takes no key and no
-state, changes as the parameters do, and is the same on every layout, which the last bits of a
-gradient are not. Unlike `jax.random`, the hash fuses with the sum, and stores no array of draws.
+state, changes as the parameters do, and is the same under every sharding, as a hash of the gradient
+would not be. Unlike `jax.random`, the hash fuses with the sum, and stores no array of draws.
 """
 
 import math
@@ -34,7 +34,7 @@ def _mix(x: jax.Array) -> jax.Array:
 
 
 def _positions(shape: tuple[int, ...]) -> jax.Array:
-    """Each entry's flat index, in a form of which a device can make its own shard."""
+    """Each entry's flat index, built from iotas so that each device computes only its shard."""
     steps = (
         jax.lax.broadcasted_iota(np.uint32, shape, axis)
         * np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
@@ -44,10 +44,10 @@ def _positions(shape: tuple[int, ...]) -> jax.Array:
 
 
 def _checksum(w: jax.Array) -> jax.Array:
-    """The sum of a leaf's bit patterns, which, being of integers, does not depend on its order."""
+    """The sum of a leaf's bit patterns. An integer sum is the same in any order of addition."""
     w = w if _is_coarse(w) else w.real.astype(np.float32)
     bits = jax.lax.bitcast_convert_type(w, np.dtype(f"uint{8 * w.dtype.itemsize}"))
-    return jnp.sum(bits, dtype=bits.dtype)  # A CPU would store the terms of a wider sum.
+    return jnp.sum(bits, dtype=bits.dtype)  # A wider dtype would cost a copy on a CPU.
 
 
 def _seed(params: PyTree) -> jax.Array:
@@ -64,13 +64,13 @@ def _add_at_random(w: jax.Array, step: jax.Array, seed: jax.Array, place: jax.Ar
     # the rounding are fused into each of their consumers.
     seed, place = jax.lax.optimization_barrier((seed, place))
     draws = _mix(_positions(w.shape) * _GOLDEN_RATIO + _mix(seed + place))
-    # XLA may have skipped a cast that made `w`, so that the result would depend on the compiler.
+    # XLA may skip the cast that made `w`. Rounding `w` again gives every compiler one result.
     exact = trees.add(jax.lax.reduce_precision(trees.widen(w), 8, info.nmant), step)
     nearest = jax.lax.reduce_precision(exact, 8, info.nmant)
     # Subnormal numbers are spaced like the least normal ones, so they are rounded among those.
     tiny = np.float32(info.tiny)
     shift = jnp.where(jnp.abs(exact) < tiny, jnp.copysign(tiny, exact), 0) if info.nexp < 8 else 0
-    # Random bits below the last one kept carry into it with just the right odds.
+    # Adding random bits to the dropped bits, then truncating, rounds up with the right odds.
     dropped = np.uint32(2 ** (23 - info.nmant) - 1)
     bits = jax.lax.bitcast_convert_type(exact + shift, np.uint32) + (draws & dropped)
     moved = jax.lax.bitcast_convert_type(bits & ~dropped, np.float32) - shift

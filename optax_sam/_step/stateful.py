@@ -69,7 +69,7 @@ def _radius_state(rule: Rule, state: Any) -> PyTree:
 
 
 def _latest(validation_loss: Any, axis_name: devices.AxisName, dtype: Any) -> jax.Array:
-    """The validation loss as a mean over the devices that have one. NaN is no news."""
+    """The validation loss, averaged over the devices that have one. NaN if no device has."""
     if validation_loss is ABSENT:
         raise TypeError(
             'rho is "validation", but validation_loss is missing. Pass the latest one at every '
@@ -103,7 +103,7 @@ def advance(
     if rule.adapts:
         chosen = method.chosen(call.params)
         norm = jnp.sqrt(trees.inner(chosen, chosen)).astype(dtype)
-        # Were the step not to wait for this norm, donated parameters would be copied to take it.
+        # Making `rho` depend on the norm has it computed first, so donated parameters need no copy.
         rho = trees.nan_unless(~jnp.isnan(norm), rho)
 
     memory = leaves.restrict(state.sam_memory, jax.eval_shape(lambda: method.init(call.params)))

@@ -17,19 +17,20 @@ from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._step import response
 from optax_sam._step.options import value_at
 
-# The angle, by the share of the first training loss that is left. In the dip a classifier on clean
-# labels is learning its rare examples, which an ascent would cost it.
+# The angle, by the share of the first training loss that is left. It dips to 3° where a classifier
+# on clean labels is learning its rare examples, which an ascent would hinder.
 _SHARES_LEFT = 0.04, 0.08, 0.22, 0.33, 0.55, 0.75
 _DEGREES = 28, 3, 3, 40, 40, 28
-# The widest angle, by the unpaid fall of the training loss. Where a narrow ascent holds that loss
-# back already, as it does beside strong weight decay, a wide one would underfit.
+# The "unpaid fall" is the relative fall of the training loss that the validation loss has not
+# matched. It limits the angle: where a narrow angle already holds the training loss back, as it
+# does beside strong weight decay, a wide angle would underfit.
 _UNPAID_FALLS, _WIDEST_DEGREES = (0.2, 0.35), (26, 40)
 _LEAST_ANGLE, _FULL_ANGLE, _LARGEST_ANGLE = np.radians([1, 40, 60]).tolist()
 _LEAST_EXCESS, _FULL_EXCESS = 0.01, 0.03  # The unpaid falls between which the angle opens.
-_INDIRECT = 1.25  # Along a sample or the momentum, the same effect takes a wider angle.
-_LONGEST = 0.15  # Of an ascent through the full angle, as a share of the parameters' norm.
+_INDIRECT = 1.25  # An ascent on a stride or along momentum needs a wider angle to act alike.
+_LONGEST = 0.15  # The longest ascent at the full angle, as a share of the parameters' norm.
 _CREDIT = 2.0  # The validation loss keeps up while it falls half as fast as the training loss.
-_FIRST_STEPS = 10  # Their mean is the first training loss. Validations count from then on.
+_FIRST_STEPS = 10  # These steps' mean is the first training loss. Validations count after them.
 _NOISE = 0.03  # The share by which any two validation losses may differ.
 
 
@@ -45,7 +46,7 @@ class Steering(NamedTuple):
 class Training(NamedTuple):
     sam_losses_seen: jax.Array
     sam_training_loss: jax.Array  # A moving average.
-    sam_training_deviation: jax.Array  # Of one step's loss from that average.
+    sam_training_deviation: jax.Array  # The mean distance of a step's loss from that average.
     sam_first_loss: jax.Array
     sam_least_scale: jax.Array  # 0, or the loss's fall so far if it has been negative.
 
@@ -54,16 +55,16 @@ class Validation(NamedTuple):
     sam_validation_loss: jax.Array  # A moving average.
     sam_validation_jitter: jax.Array  # That average's noise, as a share of it.
     sam_training_at_validation: jax.Array
-    sam_training_reference: jax.Array  # Down to here, the validation loss has kept up.
-    sam_validation_reference: jax.Array  # Its least value, or within its noise if it has risen.
+    sam_training_reference: jax.Array  # The lowest training loss that validation has kept up with.
+    sam_validation_reference: jax.Array  # The least average, raised to within noise of the latest.
     sam_times_kept_up: jax.Array  # Only its sign counts: negative before the first validation.
 
 
 class Losses(NamedTuple):
     sam_training: Training
     sam_validation: Validation
-    sam_latest_validation: jax.Array  # As it was given.
-    sam_next_weight: jax.Array  # Of a new validation loss in its average.
+    sam_latest_validation: jax.Array  # The last validation loss given, not averaged.
+    sam_next_weight: jax.Array  # The weight of the next validation loss in the moving average.
     sam_gap: jax.Array
 
 
@@ -81,7 +82,7 @@ def _window(seen: jax.Array) -> jax.Array:
 
 
 def _scale(training: Training, a: jax.Array, b: jax.Array) -> jax.Array:
-    """The size of two losses. Zero means nothing to a loss that can be negative."""
+    """The mean magnitude of two losses, with a floor for a loss that can pass through zero."""
     return trees.as_divisor(jnp.maximum(abs(a) / 2 + abs(b) / 2, training.sam_least_scale))
 
 
@@ -103,7 +104,7 @@ def _with_training(old: Training, loss: jax.Array) -> Training:
 
 
 def _with_validation(losses: Losses, latest: jax.Array) -> Validation:
-    """Lowers the training reference by as much as a new validation loss has earned."""
+    """Takes in a validation loss, and lowers the training reference as far as its fall earns."""
     training, old, _, weight, _ = losses
     average, jitter, loss_before, reference, best, started = old
     loss, root, band = training.sam_training_loss, jnp.sqrt(weight), 3 * jitter
@@ -111,9 +112,9 @@ def _with_validation(losses: Losses, latest: jax.Array) -> Validation:
     surprise, usual = abs(_fall(training, average, latest)) - abs(move), _NOISE + 4 * jitter / root
     average += weight * (latest - average)
     new_best = jnp.clip(best, average - band * abs(average), average)
-    # One validation earns or costs little, so that a shift of the loss cannot decide the run.
+    # The credit is clipped, so that one shift of the validation loss cannot decide the run.
     earned = _CREDIT * jnp.clip(_fall(training, best, new_best), -0.003 * weight, abs(move) + band)
-    # After a jump, the validation loss starts afresh, and the steps since the last do not count.
+    # After a jump the average restarts, and the training loss's latest move is credited in full.
     afresh = latest, latest, move
     average, best, earned = trees.where(surprise > usual, afresh, (average, new_best, earned))
     lowest = reference - earned * _scale(training, reference, reference)
@@ -151,7 +152,7 @@ def angle_for(losses: Losses, was_ascending: Any) -> jax.Array:
     # Only a validation can show more overfitting, but a rising training loss shows less at once.
     loss = jnp.maximum(loss, at_validation)
     error = deviation / jnp.sqrt(_window(seen)) / _scale(training, reference, reference)
-    # Noise is allowed for only at the start, so that the ascents do not flicker.
+    # Only starting the ascents needs a margin for noise, so that they do not switch on and off.
     noise = jnp.where(was_ascending, 0, 1.5 * error + jitter)
     excess = _fall(training, reference, loss) - _LEAST_EXCESS - noise
 

@@ -1,4 +1,4 @@
-"""One step of a method: plain SAM, or its ascents laid out over groups, meshes and branches."""
+"""One step of a method: plain SAM, or SAM with groups, meshes and skipped ascents."""
 
 import functools
 from typing import Any
@@ -22,7 +22,7 @@ from optax_sam._step.method import Method, descending
 
 
 def step(method: Method, call: Call, settings: Settings, inputs: Inputs, wanted: Wanted) -> Outcome:
-    """One step. Its gradient is for the leaves that descend, and points uphill."""
+    """One step. Its gradient covers the `descending` leaves, and is conjugated to point uphill."""
     method.warn_of_rounding(call.params)
     if not (method.is_plain and inputs.ascends is True and inputs.measures is None):
         return _with_options(method, call, settings, inputs, wanted)
@@ -81,7 +81,7 @@ def _with_options(
     m, p = method.options["m"], method.options["p"]
     has_branches = inputs.ascends is not True or checks.is_array(inputs.measures)
     compiles = has_branches or m or settings.microbatch_size
-    # As an array, a radius that changes from call to call compiles nothing anew.
+    # The radius is passed as an array, so that a new value does not recompile the step.
     inputs = inputs._replace(rho=jnp.asarray(inputs.rho)) if compiles else inputs
 
     def run(method: Method, call: Call, inputs: Inputs) -> Outcome:
@@ -113,7 +113,7 @@ def _ascend_or_skip(
     """The ascent of the batch or of each group, unless this step takes the plain gradient."""
     m, plain = method.options["m"], None
     if m is None and needs_plain_gradient(method, wanted):
-        # Outside any branch, where the compiler can merge it with the caller's own.
+        # This pass stays outside the `cond`, so that XLA can merge it with the caller's own pass.
         plain = whole.evaluate(params, aux=wanted.value)
 
     def typed(outcome: Outcome) -> Outcome:
@@ -129,7 +129,7 @@ def _ascend_or_skip(
             return typed(ascend(method, whole, params, inputs, wanted, plain))
         if not checks.is_array(inputs.measures):
             return in_groups(inputs.measures)
-        # Within the groups, a branch would make their gradients dense.
+        # The branch goes around the groups: inside, it would make their factored gradients dense.
         return whole.branch(inputs.measures, lambda: in_groups(True), lambda: in_groups(False))
 
     def without_ascent() -> Outcome:
@@ -162,7 +162,7 @@ def _over_groups(
     outcome = whole.over_groups(of_group, modes, method.options["m"] or 1, params)
     if inputs.measures is None:
         return outcome
-    # The groups' first gradients are never summed, so the sketch is of the step's own.
+    # The groups' first gradients are never summed, so the step's final gradient is sketched.
     chosen = leaves.restrict(outcome.grads, method.chosen(whole.loss.params))
     return outcome._replace(sketch=response.sketch(chosen))
 
@@ -191,5 +191,5 @@ def _as_wanted(plain: Pass, wanted: Wanted) -> Pass:
 
 
 def _finished(whole: Objective, plain: Pass, wanted: Wanted) -> Pass:
-    """What the caller wants of the plain call, with aux as the loss would return it."""
+    """The wanted results of the unperturbed pass, with aux as the loss would return it."""
     return _as_wanted(plain, wanted)._replace(aux=whole.finish(plain.aux))

@@ -253,10 +253,10 @@ def _mean_over_devices(grads: PyTree, call: Call, settings: Settings) -> PyTree:
 
 
 def _with_sam_term(given: PyTree, outcome: Outcome) -> PyTree:
-    """The caller's gradient, which may be clipped or accumulated, plus SAM's less the plain one."""
+    """Returns `given + (sam - plain)`, so that the caller's clipping or accumulation is kept."""
 
     def add(given: jax.Array, sam: jax.Array, plain: jax.Array) -> jax.Array:
         total = trees.add(given, trees.add(sam, plain, -1.0)).astype(sam.dtype)
-        return jnp.where(given == plain, sam, total)  # The same number, without the rounding.
+        return jnp.where(given == plain, sam, total)  # Avoids rounding where the terms cancel.
 
     return jax.tree.map(add, given, outcome.grads, outcome.plain.grads)
