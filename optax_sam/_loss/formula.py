@@ -99,6 +99,7 @@ class Formula:
                 value = np.full(np.shape(twin.value), as_number(constant))
             if twin.place and not constant.scope.is_sealed:
                 _then(edits, twin.place, functools.partial(become, value))
+        summands: set[Place] = set()  # Totals may share a sum, which must be scaled only once.
         for node in self._needed & analysis.totals.keys():
             if node in analysis.sealed:
                 (growth,) = twins.growth(node, analysis.sealed[node], exact=True) or UNCHANGED
@@ -106,8 +107,9 @@ class Formula:
                 _then(edits, twins.of[node].place, functools.partial(trees.scale, factor))
             elif self._is_estimate(node):
                 for twin in map(twins.of.__getitem__, analysis.totals[node].sums):
-                    for place in twin.terms or _places([twin]):
-                        edits[place] = Edit(functools.partial(trees.scale, scale))
+                    summands.update(twin.terms or _places([twin]))
+        for place in summands:
+            _then(edits, place, functools.partial(trees.scale, scale))
         return edits
 
     def _is_estimate(self, total: Node) -> bool:

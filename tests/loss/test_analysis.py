@@ -217,3 +217,14 @@ def test_a_backward_rule_is_read_inside_another_custom_derivative():
     outer.defjvp(lambda xs, dxs: jax.jvp(centres, xs, dxs))
     with pytest.raises(ValueError, match="reduction="):
         cut(lambda w, b: (outer(scores(w, b)) ** 2).mean(), microbatch_size=4)
+
+
+@pytest.mark.parametrize("outer", [lambda total: total, jnp.sqrt], ids=["sum", "root"])
+def test_a_loop_may_add_the_batch_s_size_straight_to_its_total(outer):
+    def loss(w, b):
+        def add(total, value):
+            return total + value + 1 / len(b["x"]) + len(b["x"]), None
+
+        return outer(jax.lax.scan(add, 0.0, losses(w, b))[0])
+
+    assert_leaves_close(cut(loss, microbatch_size=4), whole(loss))
