@@ -1,7 +1,7 @@
 """`through_training` beside `influence` on distilgpt2 and the planted facts, judged by retraining.
 
-So that one core can retrain it 56 times, only the last two feed-forward networks are trained, and the
-softmax spans the text's own tokens and GPT-2's first 1,024.
+So that one core can retrain it 56 times, only the last two feed-forward networks are trained, and
+the softmax spans the text's own tokens and GPT-2's first 1,024.
 """
 
 import argparse

@@ -17,7 +17,7 @@ _CHECK = "Whether the examples are independent"
 
 def check(call: Call, batch_argnums: BatchArgnums, findings: Findings) -> list[PyTree]:
     """Adds its findings, and returns the arguments that seem to be the batch."""
-    batches.require_numbers(call.parts_beside(()))
+    batches.require_numbers(call.arrays_beside(()))
     call = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, call)
     settings = Settings("diagnose", call.fn, None, batch_argnums)
     loss = bound.bind(call, settings, Devices(), cuts=False)

@@ -31,7 +31,7 @@ _SPLIT_UNALIKE = "its uses split it into rows and columns in different ways"
 _LARGE = 2**14
 
 
-class Estimate(NamedTuple):
+class BoundedNorm(NamedTuple):
     """A norm from factors. It errs on the large side."""
 
     norm: jax.Array
@@ -163,7 +163,7 @@ def _root(squared: jax.Array) -> jax.Array:
 
 def estimate(
     value: Lazy, *, is_balanced: bool = False, finds_zeros: bool = False, has_margin: bool = False
-) -> Estimate:
+) -> BoundedNorm:
     """The norm of a value that is balanced where that is cheap.
 
     Args:
@@ -201,18 +201,18 @@ def estimate(
         magnitude += sum(jnp.sum(jnp.abs(block)) for block in blocks)
     magnitude, margin = jax.lax.stop_gradient((magnitude, margin))
     squared += jnp.finfo(dtype).eps * magnitude if can_cancel(value) else 0
-    return Estimate(unit * _root(squared), unit * _root(magnitude / tolerance), unit * margin)
+    return BoundedNorm(unit * _root(squared), unit * _root(magnitude / tolerance), unit * margin)
 
 
-def combine(estimates: Sequence[Estimate], dense: Sequence[jax.Array] = ()) -> Estimate:
+def combine(estimates: Sequence[BoundedNorm], dense: Sequence[jax.Array] = ()) -> BoundedNorm:
     """The estimate for a tree, from those of its lazy leaves and from its dense leaves."""
     dtype = trees.real_dtype((estimates, dense))
     norms, least, margins = ([x[i] for x in estimates] for i in range(3))
     norms += _of_dense(list(dense))
-    return Estimate(*(trees.rescaled_norm(jnp.array(x, dtype)) for x in (norms, least, margins)))
+    return BoundedNorm(*(trees.rescaled_norm(jnp.array(x, dtype)) for x in (norms, least, margins)))
 
 
-def of_tree(leaves: Sequence[Any]) -> Estimate:
+def of_tree(leaves: Sequence[Any]) -> BoundedNorm:
     """The Euclidean norm over lazy and dense leaves, without overflow."""
     lazies = [lazy.require_small(x) for x in leaves if is_lazy(x)]
     # A leaf is often zero, as one half of a new LoRA pair is. A whole gradient seldom is, so there

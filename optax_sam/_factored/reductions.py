@@ -141,27 +141,58 @@ def _as_measured(value: Any, count: int) -> Any:
     return balance_examples(value, count, if_cheap=True).map(lambda x: x, unrounded)
 
 
-def _measure(leaves: list[Any]) -> norms.Estimate:
+def _measure(leaves: list[Any]) -> norms.BoundedNorm:
     estimates = [norms.estimate(x, has_margin=True) for x in leaves if is_lazy(x)]
     return norms.combine(estimates, [x for x in leaves if not is_lazy(x)])
 
 
-def _made_finite(value: Lazy, known: dict[int, jax.Array]) -> Lazy:
-    """A value that a loop has stacked, with only finite entries in the factors that take no scales.
+def _to_factors(fn: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array, int], jax.Array]:
+    """Applies `fn` once to each array, and inside the loop of so many steps that has stacked it."""
+    known: dict[int, jax.Array] = {}
+
+    def apply(x: jax.Array, steps: int) -> jax.Array:
+        if id(x) not in known:
+            by_step = steps > 1
+            known[id(x)] = (
+                fusion.by_step(fn, steps, x.swapaxes(0, 1)).swapaxes(0, 1) if by_step else fn(x)
+            )
+        return known[id(x)]
+
+    return apply
+
+
+def _stored(leaves: list[Any]) -> list[Any]:
+    """Behind a barrier, XLA cannot compute an array twice, with different rounding."""
+    store = _to_factors(jax.lax.optimization_barrier)
+
+    def of_leaf(x: Any) -> Any:
+        if not is_lazy(x):
+            return store(x, 0)
+        terms = [
+            t.replace(left=store(t.left, x.steps), right=store(t.right, x.steps)) for t in x.terms
+        ]
+        return x.replace(terms=tuple(terms))
+
+    return list(map(of_leaf, leaves))
+
+
+def _made_finite(leaves: list[Any]) -> list[Any]:
+    """Where a loop has stacked factors, those that take no scales get zeros for what is not finite.
 
     The loop can do that as it stores them, where a mask would take a pass of its own afterwards.
     """
+    finite = _to_factors(lambda x: jnp.where(jnp.isfinite(x), x, 0))
 
-    def finite(x: jax.Array) -> jax.Array:
-        return jnp.where(jnp.isfinite(x), x, 0)
-
-    def of_term(term: LowRank) -> LowRank:
+    def of_term(term: LowRank, steps: int) -> LowRank:
         side = "right" if low_rank.scaled_side(term) == "left" else "left"
-        if id(x := getattr(term, side)) not in known:
-            known[id(x)] = fusion.by_step(finite, value.steps, x.swapaxes(0, 1)).swapaxes(0, 1)
-        return term.replace(**{side: known[id(x)]})
+        return term.replace(**{side: finite(getattr(term, side), steps)})
 
-    return value.replace(terms=tuple(map(of_term, value.terms)), steps=0)
+    return [
+        x.replace(terms=tuple(of_term(t, x.steps) for t in x.terms))
+        if is_lazy(x) and x.steps > 1
+        else x
+        for x in leaves
+    ]
 
 
 def _shrink(norm: jax.Array, limit: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -203,12 +234,8 @@ def clipped_sum(
     """
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_lazy)
     limit = limit.astype(trees.real_dtype([limit, *(jnp.zeros((), x.dtype) for x in leaves)]))
-    count, leaves = len(counted), [_as_measured(x, len(counted)) for x in leaves]
-    # A barrier keeps XLA from computing an array twice, with different rounding. What a loop has
-    # stacked is stored anyway.
-    arrays, rebuild = lazy.distinct([None if is_lazy(x) and x.steps else x for x in leaves])
-    stored = rebuild([jax.lax.optimization_barrier(x) for x in arrays])
-    leaves = [x if y is None else y for x, y in zip(leaves, stored, strict=True)]
+    count = len(counted)
+    leaves = _stored([_as_measured(x, count) for x in leaves])
 
     found = jax.vmap(_measure, (lazy.example_axes(leaves),), axis_size=count)(leaves)
     norm, least, margin = (x.astype(limit.dtype) for x in found)
@@ -220,13 +247,11 @@ def clipped_sum(
     first, second = _shrink(norm + margin, limit)
 
     sums: list[jax.Array] = []
-    finite: dict[int, jax.Array] = {}
     starts = [None] * len(leaves) if onto is None else jax.tree.leaves(onto)
-    for value, start in zip(leaves, starts, strict=True):
+    for value, start in zip(_made_finite(leaves), starts, strict=True):
         if is_lazy(value):
             is_stacked = value.steps > 1
-            value = _made_finite(value, finite) if is_stacked else value
-            value = _with_coefficients(_after(sums, value), count)
+            value = _with_coefficients(_after(sums, value), count).replace(steps=0)
             axes = lazy.example_axes(value)
             value = jax.vmap(lambda x, c: lazy.scale(x, c, True), (axes, 0), axes)(value, first)
             total = _lazy_sum(

@@ -97,7 +97,7 @@ def _is_scalar_list(node: Any) -> bool:
     )
 
 
-class Part(NamedTuple):
+class NamedArray(NamedTuple):
     """An array or array-like in an argument, with its name for messages and its leading size."""
 
     name: str
@@ -111,30 +111,32 @@ class Part(NamedTuple):
         return f"{self.name} is a {kind} of shape {getattr(self.value, 'shape', (self.size,))}"
 
 
-def parts(name: str, tree: PyTree) -> list[Part]:
+def named_arrays(name: str, tree: PyTree) -> list[NamedArray]:
     """The arrays in `tree` that have an axis, and the array-likes such as sparse matrices."""
     nodes = jax.tree.leaves_with_path(tree, lambda x: isinstance(x, Unsplit) or _is_opaque(x))
     return [
-        Part(name + jax.tree_util.keystr(path), x, x.shape[0])
+        NamedArray(name + jax.tree_util.keystr(path), x, x.shape[0])
         for path, x in nodes
         if has_rows(x) or _own_shape(x)
     ]
 
 
-def require_numbers(found: Sequence[Part]) -> None:
-    for part in found:
-        if checks.is_array(part.value) and getattr(part.value.dtype, "kind", "") in tuple("OSTUMm"):
+def require_numbers(found: Sequence[NamedArray]) -> None:
+    for array in found:
+        if checks.is_array(array.value) and getattr(array.value.dtype, "kind", "") in tuple(
+            "OSTUMm"
+        ):
             raise TypeError(
-                f"{part}, which JAX cannot compute with. Turn it into numbers, or take it out of "
+                f"{array}, which JAX cannot compute with. Turn it into numbers, or take it out of "
                 "the batch."
             )
 
 
 def count_examples(arguments: dict[str, PyTree]) -> int:
     """The size of the batch that the named `arguments` hold together."""
-    found = [part for name, tree in arguments.items() for part in parts(name, tree)]
+    found = [array for name, tree in arguments.items() for array in named_arrays(name, tree)]
     require_numbers(found)
-    sizes = {part.size for part in found}
+    sizes = {array.size for array in found}
     if len(sizes) != 1:
         listed = ", ".join(map(str, found[:12]))
         listed = listed or f"{' and '.join(arguments)} has no leaves with an axis"
@@ -149,10 +151,10 @@ def count_examples(arguments: dict[str, PyTree]) -> int:
 def require_splittable(arguments: dict[str, PyTree], size: int) -> None:
     """Refuses sparse matrices and lists of scalars, whose examples are not rows of arrays."""
     for name, tree in arguments.items():
-        for part in parts(name, tree):
-            if not checks.is_array(part.value):
+        for array in named_arrays(name, tree):
+            if not checks.is_array(array.value):
                 raise TypeError(
-                    f"{part}, which cannot be split into examples along its leaves' leading axis. "
+                    f"{array}, which cannot be split into examples along its leaves' leading axis. "
                     "Pass it as a dense array or, to keep it compact, as arrays with a row for "
                     "each example from which the loss builds it: for a BCOO, the data and indices "
                     "of a matrix with n_batch=1."
@@ -160,7 +162,7 @@ def require_splittable(arguments: dict[str, PyTree], size: int) -> None:
         for path, node in jax.tree.leaves_with_path(tree, _is_scalar_list):
             if _is_scalar_list(node) and len(node) == size:
                 raise TypeError(
-                    f"{Part(name + jax.tree_util.keystr(path), node, size)}, as long as the "
+                    f"{NamedArray(name + jax.tree_util.keystr(path), node, size)}, as long as the "
                     "batch, but its entries are scalars, which all examples share. If it is per "
                     "example, make it an array; if not, pass it as another argument."
                 )

@@ -138,10 +138,10 @@ def bind(call: Call, settings: Settings, devices: Devices, *, cuts: bool = True)
 
 
 def _reject_raw_keys(call: Call, slots: Sequence[Slot]) -> None:
-    for part in call.parts_beside(slots):
-        if is_raw_key(part.value):
+    for array in call.arrays_beside(slots):
+        if is_raw_key(array.value):
             raise TypeError(
-                f"{part.name} is a uint32{list(part.value.shape)} array, which looks like a raw "
+                f"{array.name} is a uint32{list(array.value.shape)} array, which looks like a raw "
                 "random key; groups, microbatches and devices would share one dropout mask. Pass "
                 "jax.random.wrap_key_data(key), or make the key with jax.random.key(seed)."
             )

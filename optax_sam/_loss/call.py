@@ -39,11 +39,13 @@ class Call(NamedTuple):
         """Some of the arguments, under the names that messages use."""
         return {name_of(slot): self.arguments[slot] for slot in slots}
 
-    def parts_beside(self, slots: Sequence[Slot]) -> list[batches.Part]:
+    def arrays_beside(self, slots: Sequence[Slot]) -> list[batches.NamedArray]:
         """The arrays with an axis in the other arguments, and in the function if it is a tree."""
         others = self.named([slot for slot in self.arguments if slot not in slots])
         others["the loss function's"] = self.fn
-        return [part for name, tree in others.items() for part in batches.parts(name, tree)]
+        return [
+            array for name, tree in others.items() for array in batches.named_arrays(name, tree)
+        ]
 
     def positions(self) -> dict[Slot, int]:
         """Each argument's number for `batch_argnums`. Keywords follow the signature's order."""
@@ -85,7 +87,7 @@ def candidates(call: Call) -> list[Slot]:
     """The arguments that could hold examples: those with more than scalars, keys and models."""
 
     def could_hold_examples(argument: Any) -> bool:
-        values = [part.value for part in batches.parts("", argument)]
+        values = [array.value for array in batches.named_arrays("", argument)]
         keys_only = all(is_raw_key(x) and x.ndim == 1 for x in values)
         return not (keys_only or models.is_model(argument))
 

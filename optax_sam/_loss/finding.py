@@ -23,9 +23,9 @@ def readings(call: Call) -> Iterator[tuple[Slot, ...]]:
     """The sets of arguments that could be the batch, going by their leading sizes."""
     by_size: dict[int, list[Slot]] = {}
     for slot in candidates(call):
-        parts = batches.parts("", call.arguments[slot])
-        if len({x.size for x in parts}) == 1 and all(checks.is_array(x.value) for x in parts):
-            by_size.setdefault(parts[0].size, []).append(slot)
+        arrays = batches.named_arrays("", call.arguments[slot])
+        if len({x.size for x in arrays}) == 1 and all(checks.is_array(x.value) for x in arrays):
+            by_size.setdefault(arrays[0].size, []).append(slot)
     subsets = (
         subset
         for slots in by_size.values()
@@ -86,7 +86,7 @@ def _advice(loss: Loss, slots: Sequence[Slot]) -> str:
 
 
 def _require_clear_batch(
-    loss: Loss, result: Analysis | Exception | None, beside: list[batches.Part], each: bool
+    loss: Loss, result: Analysis | Exception | None, beside: list[batches.NamedArray], each: bool
 ) -> None:
     """Raises if the default batch, the first argument with an axis, may be wrong or incomplete."""
     call, first = loss.call, loss.slots[0]
@@ -127,7 +127,7 @@ def examine(loss: Loss, times: int = 1, *, each: bool = False) -> Analysis | Non
     """
     call, size, name = loss.call, loss.batch.size, loss.settings.loss_name
     result = _analyse(loss, times, backward=not each)
-    beside = [part for part in call.parts_beside(loss.slots) if part.size == size > 1]
+    beside = [array for array in call.arrays_beside(loss.slots) if array.size == size > 1]
     listed = ", ".join(map(str, beside[:4]))
     if loss.settings.batch_argnums is None:
         _require_clear_batch(loss, result, beside, each)

@@ -285,7 +285,7 @@ def _calls(both: Call, batch_argnums: BatchArgnums) -> tuple[Call, Call]:
     call, other = _take_other(both, batch_argnums)
     slots = sorted(batch_slots(call, batch_argnums), key=call.positions().__getitem__)
     other_call = call.replacing(dict(zip(slots, other, strict=True)))
-    if not batches.parts("", other):
+    if not batches.named_arrays("", other):
         raise TypeError(
             "other_batch must hold examples as the batch does, got "
             f"{', '.join(map(checks.describe, other))}. {_CALL}"

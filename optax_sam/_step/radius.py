@@ -1,7 +1,7 @@
 """A method's radius: fixed, scheduled, or set by how the ascent acts."""
 
 import dataclasses
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -129,7 +129,7 @@ class AutoRho:
         return RadiusState(*moved, agreement, last)
 
 
-Radius = optax.ScalarOrSchedule | Literal["auto", "validation"] | AutoRho | SteeredRho
+Radius: TypeAlias = optax.ScalarOrSchedule | Literal["auto", "validation"] | AutoRho | SteeredRho
 
 
 def auto_rho(

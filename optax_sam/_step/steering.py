@@ -178,7 +178,8 @@ class SteeredRho:
             return [jnp.full((), value, dtype) for value in values]
 
         records = Training(*full(0, 0, 0, 0, 0)), Validation(*full(0, 0.01, 0, 0, 0, -1))
-        return SteeringState(*full(0.05, 0, 0, 0), Losses(*records, *full(0, 0, 0)))
+        ratio, settled, target, change = full(0.05, 0, 0, 0)
+        return SteeringState(ratio, settled, target, change, Losses(*records, *full(0, 0, 0)))
 
     def _target(self, state: SteeringState, step: jax.Array) -> jax.Array:
         strength = jnp.asarray(value_at("strength", self.value, step), state.sam_target.dtype)
@@ -200,9 +201,9 @@ class SteeredRho:
         error = jnp.minimum(error, room + 4 * jnp.maximum(room - error, -1.2))
         ratio, settled = response.adapt(*state[:2], error, seen, least_gain=0.1)
         angle = jnp.where(measured.is_measured, angle, state.sam_change)
-        shown = trees.where(target > 0, (target, angle), (0, 0))
+        target, angle = trees.where(target > 0, (target, angle), (0, 0))
         losses = with_step(state.sam_losses, seen.loss, seen.validation_loss)
-        return SteeringState(ratio, settled, *shown, losses)
+        return SteeringState(ratio, settled, target, angle, losses)
 
 
 def get_steering(opt_state: PyTree) -> Steering:

@@ -120,7 +120,7 @@ class Trainer:
         self.frozen = [jnp.asarray(x) for x in frozen]
         self.first = RunState(trained, variables, optimizer.init(trained))
 
-        placed = {"out_shardings": (_shardings(leaves.trainable(self.first)), None)}
+        placed: dict[str, Any] = {"out_shardings": (_shardings(leaves.trainable(self.first)), None)}
         self.train = jax.jit(
             self._step, out_shardings=(RunState(_shardings(trained), None, None), None)
         )
@@ -346,7 +346,8 @@ def _require_slopes(program: jaxprs.Program, floats: RunState) -> None:
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(floats.params)]
     for path, found in zip(paths, marks, strict=False):
         if found and not found >= _SMOOTH:
-            flat: Any = min(found, key=jaxprs.line_of)
+            stairs: Any = found
+            flat = min(stairs, key=jaxprs.line_of)
             raise ValueError(
                 f"optimizer moves params{path} only through {flat.primitive.name} at "
                 f"{jaxprs.line_of(flat)}, whose derivative is 0, as Lion does. Use "

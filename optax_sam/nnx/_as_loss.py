@@ -43,7 +43,7 @@ batching.defvectorized(_if_needed)
 
 def _require_kept(total: jax.Array, result: PyTree) -> tuple[jax.Array, PyTree]:
     """Returns both, and refuses to compile a program that needs `result` but drops `total`."""
-    kept = []
+    kept: list[bool] = []
 
     def check() -> None:
         if not kept:

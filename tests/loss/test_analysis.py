@@ -225,6 +225,6 @@ def test_a_loop_may_add_the_batch_s_size_straight_to_its_total(outer):
         def add(total, value):
             return total + value + 1 / len(b["x"]) + len(b["x"]), None
 
-        return outer(jax.lax.scan(add, 0.0, losses(w, b))[0])
+        return outer(jax.lax.scan(add, 0.0, losses(w, b).mean(1))[0])
 
     assert_leaves_close(cut(loss, microbatch_size=4), whole(loss))
