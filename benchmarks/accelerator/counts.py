@@ -22,10 +22,19 @@ CASES = {
     "vit": (models.Model(models.ViT(768, 3, 16), (128, 224, 224, 3)), 1),
     "gpt2": (models.Model(models.GPT2(50257, 768, 4), (8, 1024)), 1),
     "resnet": (models.FULL["resnet18"], 1),
+    "mlp": (models.Model(models.MLP(2048, 4), (4096, 128)), 1),
 }
 # Each task's time is given over that of its baseline.
-BASELINES = dict.fromkeys(("norms", "clipped", "leaf-norms", "projections", "gram"), "gradient")
-BASELINES |= dict.fromkeys(("m=1", "m=8", "microbatches"), "sam")
+BASELINES = dict.fromkeys(("norms", "clipped", "leaf-norms", "gram"), "gradient")
+BASELINES |= dict.fromkeys(("projections", "covariances"), "gradient")  # Attribution's passes.
+BASELINES |= dict.fromkeys(("m=1", "m=8", "microbatches"), "sam") | {"minsr": "gram"}
+
+
+def _minsr(loss_fn, params, batch):
+    """An example's loss stands in for the logarithm of a wave function."""
+    tx = optax_sam.minsr(lambda w, x: loss_fn(w, jax.tree.map(lambda x: x[None], x)))
+    energies = jax.numpy.sin(jax.numpy.arange(len(jax.tree.leaves(batch)[0])))
+    return tx.update(None, tx.init(params), params, samples=batch, local_energies=energies)[0]
 
 
 def _function(model, task, way):
@@ -48,6 +57,8 @@ def _function(model, task, way):
         "clipped": optax_sam.clipped_grad_sum(loss_fn, 1.0),
         "leaf-norms": mapped(models.leaf_norms),
         "projections": mapped(models.projections),
+        "covariances": mapped(models.covariances, reduce="sum"),
+        "minsr": functools.partial(_minsr, loss_fn),
         "gram": optax_sam.per_example_gram(loss_fn),
         "m=1": sam(0.05, m=1),
         "m=8": sam(0.05, m=8),
@@ -71,8 +82,9 @@ def cost(model, mesh, task, way="library", large=1e6):
         lambda x: on() if x.size < large else on(*[None] * (x.ndim - 2), *mesh.axis_names), params
     )
     arguments = jax.tree.map(typed, params, layout), jax.tree.map(lambda x: typed(x, rows), batch)
-    is_sum = task in ("gradient", "sam", "clipped") or BASELINES[task] == "sam"
-    fn = jax.jit(_function(model, task, way), out_shardings=layout if is_sum else rows)
+    is_sum = task in ("gradient", "sam", "clipped", "minsr") or BASELINES[task] == "sam"
+    results = layout if is_sum else on() if task == "covariances" else rows
+    fn = jax.jit(_function(model, task, way), out_shardings=results)
     return h100.measure(fn.lower(*arguments))
 
 

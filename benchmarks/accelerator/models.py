@@ -24,6 +24,17 @@ class GPT2(nn.Module):
         return embed.attend(Encoder(self.depth, self.width // 64, causal=True)(embed(tokens)))
 
 
+class MLP(nn.Module):
+    width: int
+    depth: int
+
+    @nn.compact
+    def __call__(self, x):
+        for _ in range(self.depth):
+            x = nn.gelu(nn.Dense(self.width)(x))
+        return nn.Dense(10)(x)
+
+
 class Model(NamedTuple):
     module: nn.Module
     inputs: tuple[int, ...]  # The shape of a batch of tokens or of images.

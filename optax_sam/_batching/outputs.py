@@ -104,7 +104,7 @@ def _merge_spreads(first: _Spread, second: _Spread) -> _Spread:
 def _add(x: jax.Array, y: jax.Array) -> jax.Array:
     if x.shape != y.shape:  # A last group of one example would otherwise be broadcast.
         raise ValueError(
-            f"A leaf of aux has the shape {x.shape} for a full piece of the batch and {y.shape} "
+            f"A leaf of aux has the shape {x.shape} for a full part of the batch and {y.shape} "
             "for the last, so it cannot be averaged or summed. Give it aux_reduce='concat', or "
             "reduce it over the examples inside the loss."
         )

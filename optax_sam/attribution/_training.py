@@ -26,7 +26,7 @@ _GROWTH, _GROWTH_IF_ROUGH = 4.0, 1.25
 _ROUGH = 0.01  # See `Trainer.roughness`.
 # The first update is a spike if its slopes are so many times those of any later step, and its
 # scores have at least this norm relative to the later steps'.
-_SPIKE, _SPIKE_SHARE = 3.0, 0.4
+_SPIKE, _SPIKE_SHARE = 10.0, 0.4
 
 
 class TrainingRun(NamedTuple):

@@ -1,6 +1,7 @@
 """The loss as a function of one real vector, on a batch or averaged over a data set."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -139,6 +140,9 @@ class _Problem(NamedTuple):
         return jnp.asarray(value, point.dtype)
 
     def _in_microbatches(self, quantity: Callable[..., PyTree], call: Call, *args: Any) -> PyTree:
+        # The mesh's axes are Auto in there, so the compiler places the parameters.
+        coordinates = dataclasses.replace(self.coordinates, mesh=None)
+
         def average(call: Call, *args: Any) -> PyTree:
             batching = self.microbatch_size, self.example_weights
             settings = Settings(
@@ -149,7 +153,7 @@ class _Problem(NamedTuple):
 
             def of_part(part: Batch) -> PyTree:
                 def loss(point: jax.Array) -> jax.Array:
-                    params = whole.loss.with_scales(self.coordinates.to_tree(point))
+                    params = whole.loss.with_scales(coordinates.to_tree(point))
                     return jnp.asarray((whole.cut or whole.loss)(params, part)[0], point.dtype)
 
                 return quantity(loss, *args)

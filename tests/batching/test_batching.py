@@ -124,7 +124,7 @@ def test_aux_is_that_of_the_whole_batch_at_the_unperturbed_parameters(options):
         ("concat", r"aux\['hits'\].*a row for each example"),
         ({"stats": "mean"}, "not a tree prefix"),
         ("median", "must hold only"),
-        ("mean", r"shape \(3, 2\) for a full piece.*\(1, 2\) for the last"),
+        ("mean", r"shape \(3, 2\) for a full part.*\(1, 2\) for the last"),
     ],
 )
 def test_aux_that_cannot_be_reduced_is_an_error(modes, message):

@@ -61,8 +61,12 @@ def factored_leaves(*problem, **options):
 def test_architectures_are_exact_and_factored(name, x64):
     build, wanted = ARCHITECTURES[name]
     problem = build()
-    assert_exact(*problem)
-    found = factored_leaves(*problem)
+    # These two would mix the examples of a batch, and are meant for batches of one.
+    options = (
+        {"reduction": "mean"} if name in ("operations_without_rules", "no_batched_form") else {}
+    )
+    assert_exact(*problem, **options)
+    found = factored_leaves(*problem, **options)
     assert [leaf for leaf in wanted if not any(leaf in path for path in found)] == []
 
 
@@ -116,7 +120,7 @@ def test_random_programs_are_exact(program):
         return score(x @ params[3])
 
     with jax.enable_x64(True):
-        assert_exact(loss_fn, list(normal(4, WIDTH, WIDTH)), normal(BATCH, WIDTH))
+        assert_exact(loss_fn, list(normal(4, WIDTH, WIDTH)), normal(BATCH, WIDTH), reduction="mean")
 
 
 def mlp(width=WIDTH, batch=6):

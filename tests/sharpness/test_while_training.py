@@ -198,6 +198,6 @@ def test_parameters_on_explicit_axes_stay_sharded(name, way):
     with jax.set_mesh(None if way == "without set_mesh" else mesh):
         found = (jax.jit(run) if way == "jit" else run)(*args)
     assert_allclose(getattr(found, field), getattr(measure(loss_fn, PARAMS, (X, Z)), field), 1e-4)
-    assert seen[0] == P("fsdp")
+    assert P("fsdp") in seen
     if tree:
         assert getattr(found, tree)["b"].sharding.spec[-1] == "fsdp"
