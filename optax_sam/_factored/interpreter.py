@@ -160,10 +160,16 @@ class Interpreter:
             return [filled]
         return [Dense(x, varies, why=reason or _inherited_reason(x, operands)) for x in outputs]
 
+    def _for_norm(self, value: Value) -> Value:
+        """A leaf that must be dense for a tree's norm does not make the other leaves dense."""
+        reason = isinstance(value, Lazy) and (value.too_large or norms.needs_dense(value))
+        return self.densify(value, reason) if reason else value
+
     def _apply_rule(self, site: rules.Site, operands: list[Value], any_lazy: bool) -> Any:
         """The equation's results, or None if it is to run as it stands."""
         equation, name = site.equation, site.equation.primitive.name
         if _is_norm(equation) and not any(isinstance(x, Product) for x in operands):
+            operands = list(map(self._for_norm, operands))
             found = norms.of_tree(lazy.arrays(operands))
             if any(isinstance(x, Lazy) and norms.can_cancel(x) for x in operands):
                 self.doubt(found.is_doubtful)

@@ -214,7 +214,7 @@ def combine(estimates: Sequence[BoundedNorm], dense: Sequence[jax.Array] = ()) -
 
 def of_tree(leaves: Sequence[Any]) -> BoundedNorm:
     """The Euclidean norm over lazy and dense leaves, without overflow."""
-    lazies = [lazy.require_small(x) for x in leaves if is_lazy(x)]
+    lazies = filter(is_lazy, leaves)
     # A leaf is often zero, as one half of a new LoRA pair is. A whole gradient seldom is, so there
     # an accelerator saves the passes over the factors.
     finds_zeros = len(leaves) == 1 or hardware.is_cpu()
