@@ -67,10 +67,15 @@ def with_auto_axes(
         )
         return compiled.run(jax.jit(automatic), _arrays(operands))
 
+    # The later calls are adapted first: a loss may be valid on Auto axes only, beside a function
+    # of its gradients that closes over arrays on Explicit axes.
+    calls = [i for i, x in enumerate(operands) if isinstance(x, Call)]
     with hardware.of(operands):
-        try:
-            return run(operands)
-        except (ValueError, TypeError) as error:  # A user's own error recurs in the retry below.
-            if mesh is None and "shard_map applied to" not in str(error):
-                raise
-        return run(tuple(any_size.adapt(x, mesh) if isinstance(x, Call) else x for x in operands))
+        for i in reversed(calls):
+            try:
+                return run(operands)
+            except (ValueError, TypeError) as error:  # A user's own error recurs in the last try.
+                if mesh is None and "shard_map applied to" not in str(error):
+                    raise
+            operands = (*operands[:i], any_size.adapt(operands[i], mesh), *operands[i + 1 :])
+        return run(operands)
