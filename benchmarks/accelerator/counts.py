@@ -32,7 +32,7 @@ BASELINES |= dict.fromkeys(("m=1", "m=8", "microbatches"), "sam") | {"minsr": "g
 
 def _minsr(loss_fn, params, batch):
     """An example's loss stands in for the logarithm of a wave function."""
-    tx = optax_sam.minsr(lambda w, x: loss_fn(w, jax.tree.map(lambda x: x[None], x)))
+    tx = optax_sam.minsr(lambda w, x: loss_fn(w, jax.tree.map(lambda x: x[None], x)), 1e-3)
     energies = jax.numpy.sin(jax.numpy.arange(len(jax.tree.leaves(batch)[0])))
     return tx.update(None, tx.init(params), params, samples=batch, local_energies=energies)[0]
 

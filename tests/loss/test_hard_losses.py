@@ -905,7 +905,6 @@ def test_a_key_in_the_closure_gives_each_example_its_own_noise_or_an_error(case)
         assert len(np.unique(rows.round(9), axis=0)) == 16
 
 
-@pytest.mark.slow
 def test_noise_without_an_example_axis_is_shared_by_all_parts():
     key = jax.random.key(0)
 
