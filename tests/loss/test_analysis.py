@@ -232,7 +232,7 @@ def test_a_loop_may_add_the_batch_s_size_straight_to_its_total(outer):
 
 UNEVEN = {
     "all but the first": lambda x: x[1:],
-    "every other": lambda x: x[::2],
+    "the first half": lambda x: x[: len(x) // 2],
     "the first twice": lambda x: jnp.concatenate([x[:1], x]),
     "padded": lambda x: jnp.pad(x, ((0, 1), (0, 0)), constant_values=1),
 }
@@ -241,4 +241,4 @@ UNEVEN = {
 @pytest.mark.parametrize("name", UNEVEN)
 def test_a_sum_must_take_every_example_alike(name):
     with pytest.raises(ValueError, match="reduction="):
-        cut(lambda w, b: UNEVEN[name](losses(w, b)).mean(), microbatch_size=3)
+        cut(lambda w, b: UNEVEN[name](losses(w, b)).mean(), microbatch_size=4)
