@@ -146,9 +146,8 @@ class Cut:
         if not isinstance(mode, refusals.Obstacle):
             return mode
         if doubled not in (None, x.shape):
-            refusals.refuse(
-                self._loss, mode, f"{found}, which follows the batch's size, and", AUX_FIX
-            )
+            fix = AUX_FIX if self._loss.settings.reduction else f"{AUX_FIX} {refusals.OVERRULE}"
+            refusals.refuse(self._loss, mode, f"{found}, which follows the batch's size, and", fix)
         if given is None:
             refusals.refuse(self._loss, mode, name, _AVERAGE)
         return given

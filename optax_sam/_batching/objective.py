@@ -187,6 +187,8 @@ def of_batch(loss: Loss, m: int | None = None, stride: int | None = None) -> Obj
     if sizes and size:
         analysis = analysis or analyse_one_size(loss, min(sizes) if loss.slots else None)
         if (noisy := noise.with_own_draws(loss, analysis)) is not loss:
+            if analysis.is_global and not is_declared:  # Before a shuffle can fail on a folded key.
+                refusals.require(loss, refusals.obstacle(analysis, sizes))
             return of_batch(noisy, m, stride)
         if m == 1 and not is_declared:
             refusals.require_no_layer_statistics(loss, analysis)

@@ -7,6 +7,7 @@ the index is folded in where the traced loss draws from that key.
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,6 +31,27 @@ def _draws(graph: Graph) -> dict[int, list[Node]]:
         if node.is_draw and node in forward:
             found[node.operands[0].name].append(node)
     return found
+
+
+def _changes_in_loop(key: Node, axis: int) -> bool:
+    """Whether a key may differ between the iterations of the loop that `axis` stands for."""
+
+    def is_made_inside(x: Node) -> bool:
+        is_broadcast = x.op == "move" and axis not in x.axes[0]
+        return len(x.scope.lengths) > axis and not is_broadcast
+
+    def changes(x: Node) -> bool:
+        is_scanned_over, is_own = len(x.scope.lengths) <= axis, len(x.scope.lengths) == axis + 1
+        is_carried = x.op == "carry" and bool(x.axes) and x.operands[1] is not x
+        return is_scanned_over or (is_own and (is_carried or x.op == "counter"))
+
+    return any(map(changes, upstream([key], is_made_inside)))
+
+
+def _distinct_entries(draw: Node) -> int:
+    """A draw's size, without the loops that only repeat it with the same key."""
+    key, loops = draw.operands[0], len(draw.scope.lengths)
+    return math.prod(n for a, n in enumerate(draw.shape) if a >= loops or _changes_in_loop(key, a))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +96,7 @@ def with_own_draws(loss: Loss, analysis: Analysis) -> Loss:
         for i, draw in enumerate(draws):
             key, twin = draw.operands[0], others[i] if len(others) == len(draws) else None
             # A draw that is no larger for more examples, such as noise on the weights, is shared.
-            is_shared = twin is not None and twin.size == draw.size
+            is_shared = twin is not None and _distinct_entries(twin) == _distinct_entries(draw)
             has_own_keys = key in from_data and (twin is None or twin.operands[0].size > key.size)
             folds = not (key in given or is_shared or has_own_keys)
             if folds and draw.scope.is_sealed:

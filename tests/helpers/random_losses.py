@@ -340,7 +340,7 @@ def check(program, run=interpret):
     with jax.enable_x64(True):
         try:
             expected = oracle(program.loss_fn)
-        except (NotImplementedError, ValueError) as error:  # JAX cannot differentiate it.
+        except (RuntimeError, ValueError) as error:  # JAX cannot differentiate it.
             return Verdict("invalid", str(error))
         try:
             got = run(functools.partial(_library, program), program.params, program.batch)

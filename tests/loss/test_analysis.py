@@ -242,3 +242,49 @@ UNEVEN = {
 def test_a_sum_must_take_every_example_alike(name):
     with pytest.raises(ValueError, match="reduction="):
         cut(lambda w, b: UNEVEN[name](losses(w, b)).mean(), microbatch_size=4)
+
+
+def _in_a_loop(key_of):
+    """A loss whose aux is each example's draw, made inside a loop over the examples."""
+
+    def loss(w, b):
+        def step(carry, example):
+            key, carry = key_of(carry, *example[1:])
+            noise = jax.random.normal(key)
+            return carry, (example[0].mean() * noise, noise)
+
+        keys = jax.random.split(jax.random.key(1), len(b["x"]))
+        scanned = losses(w, b), keys
+        values, noise = jax.lax.scan(step, (jax.random.key(2), 0), scanned)[1]
+        return values.mean(), noise
+
+    return loss
+
+
+def _carried(carry, _):
+    key, rest = jax.random.split(carry[0])
+    return key, (rest, carry[1])
+
+
+def _counted(carry, _):
+    return jax.random.fold_in(jax.random.key(3), carry[1]), (carry[0], carry[1] + 1)
+
+
+@pytest.mark.parametrize(
+    ("key_of", "is_shared"),
+    [
+        (lambda carry, _: (jax.random.key(3), carry), True),
+        (lambda carry, _: (jax.random.split(carry[0])[0], carry), True),
+        (lambda carry, own: (own, carry), False),
+        (_carried, False),
+        (_counted, False),
+    ],
+    ids=["constant", "passed on", "scanned", "carried", "counted"],
+)
+def test_a_loop_over_the_examples_shares_a_draw_only_if_its_key_stays(key_of, is_shared):
+    loss = _in_a_loop(key_of)
+    (_, noise), _ = cut(loss, microbatch_size=4, has_aux=True)
+    if is_shared:
+        np.testing.assert_allclose(noise, loss(PARAMS, BATCH)[1], rtol=1e-6)
+    else:
+        assert len(np.unique(noise)) == len(BATCH["x"])
