@@ -25,6 +25,7 @@ def loss_fn(params, batch):
     return jnp.mean(jnp.sum((outputs - batch["y"]) ** 2, axis=1)) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -270,6 +270,7 @@ def _counted(carry, _):
     return jax.random.fold_in(jax.random.key(3), carry[1]), (carry[0], carry[1] + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key_of", "is_shared"),
     [

@@ -50,6 +50,7 @@ def test_every_other_check_passes_with_a_tpus_rounding(all_checks, subtests):
             assert_passes(all_checks[title], "tpu")
 
 
+@pytest.mark.slow
 def test_a_plain_gradient_fails_the_checks(all_checks):
     plain = jax.jit(jax.grad(oracle.loss_fn))(*oracle.problem())
     for title in ("`sam_grad`", "`m=1`", "`ascent_stride=4`", "bfloat16: SAM"):

@@ -90,6 +90,7 @@ def test_batches_count_by_their_tokens_and_padding_is_dropped(example_weights, w
     assert not capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("microbatch_size", [None, 3])
 @pytest.mark.parametrize("reduction, divisor", [("mean", 11), ("sum", 1)])
 def test_reduction_is_taken_at_its_word(reduction, divisor, microbatch_size):

@@ -268,6 +268,7 @@ def test_a_value_fn_with_keywords_gets_all_but_optax_s_own():
     assert updates == 6.0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("options", [{}, {"m": 1}, {"microbatch_size": 3}], ids=str)
 def test_a_training_step_lowers_for_accelerators(platform, options):
