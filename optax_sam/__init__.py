@@ -7,9 +7,10 @@ import importlib
 from typing import Any
 
 from optax_sam import attribution, parts, sharpness
-from optax_sam._diagnostics import Diagnosis, diagnose
+from optax_sam._diagnostics.checkup import diagnose
 from optax_sam._diagnostics.explain import Explanation, explain
 from optax_sam._diagnostics.probing import Probe, probe
+from optax_sam._diagnostics.report import Diagnosis
 from optax_sam._methods.named import (
     asam,
     fisher_sam,
@@ -27,7 +28,8 @@ from optax_sam._methods.named import (
 )
 from optax_sam._methods.per_example import per_example_sam_grad
 from optax_sam._methods.schedules import rho_from_learning_rate
-from optax_sam._minsr import SolverInfo, centered_jacobian, gauss_newton, get_solver_info, minsr
+from optax_sam._minsr.record import SolverInfo, get_solver_info
+from optax_sam._minsr.transformations import centered_jacobian, gauss_newton, minsr
 from optax_sam._per_example.gradients import per_example_grad
 from optax_sam._per_example.mapping import per_example_map
 from optax_sam._per_example.reductions import (

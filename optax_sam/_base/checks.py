@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import math
 import numbers
 import warnings
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 
 def is_traced(value: Any) -> bool:
@@ -87,8 +89,8 @@ def static_count(name: str, value: Any, example: str, *, low: int = 1) -> None:
     if isinstance(value, jax.Array):
         raise TypeError(
             f"{name} decides array shapes, so it must be a Python int, got the JAX value "
-            f"{describe(value)}. Try {example}; under optax.inject_hyperparams, pass "
-            f"static_args=({name!r}, 'p')."
+            f"{describe(value)}. Try {example}; under optax.inject_hyperparams, add {name!r} to "
+            f"static_args, as in static_args=({name!r},)."
         )
     whole_number(name, value, example, low=low)
 
@@ -104,6 +106,20 @@ def flag(name: str, value: Any) -> None:
 def function(name: str, value: Any, example: str) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, got {describe(value)}. Try {example}.")
+
+
+def optimizer(value: Any) -> optax.GradientTransformationExtraArgs:
+    """Requires an optimizer. Returns it in a form that ignores extra arguments if it takes none."""
+    if not all(callable(getattr(value, name, None)) for name in ("init", "update")):
+        raise TypeError(
+            f"optimizer must be an Optax transformation, got {describe(value)}. Try "
+            "optimizer=optax.chain(sam(0.05), optax.adam(1e-3)), or the tx of a TrainState or an "
+            "nnx.Optimizer."
+        )
+    # `optax.MultiSteps` passes extra arguments on, although its type does not say so.
+    if any(x.kind is x.VAR_KEYWORD for x in inspect.signature(value.update).parameters.values()):
+        return optax.GradientTransformationExtraArgs(value.init, value.update)
+    return optax.with_extra_args_support(optax.GradientTransformation(value.init, value.update))
 
 
 def misplaced(reader: str, unread: Iterable[str], advice: Mapping[str, str]) -> None:

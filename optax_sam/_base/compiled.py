@@ -7,7 +7,7 @@ afresh, and the trace is a static argument, which equals only the very same comp
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -18,29 +18,42 @@ from optax_sam._base import checks, jaxprs
 from optax_sam._base.trees import PyTree
 
 _Result = TypeVar("_Result")
-_ARRAY = object()
 
 # These only run their bodies. Their other parameters are rules for `grad` and `vmap`.
 _WRAPPERS = jaxprs.CHECKPOINTS | jaxprs.CUSTOM_DERIVATIVES | {"custom_vmap_call"}
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Skeleton:
-    """A tree without its arrays."""
+class Packed:
+    """Any tree, in a form that JAX's transformations take: all but its arrays is static."""
 
-    structure: Any
-    leaves: tuple[Any, ...]
+    arrays: list[Any]
+    structure: Any = dataclasses.field(metadata={"static": True})
+    # For each leaf, None if it is an array, and otherwise its `_tagged` form.
+    others: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
 
-    def fill(self, arrays: Sequence[Any]) -> PyTree:
-        fresh = iter(arrays)
-        return self.structure.unflatten([next(fresh) if x is _ARRAY else x for x in self.leaves])
+    def unpack(self, arrays: Iterable[Any] | None = None) -> PyTree:
+        """The tree, with other `arrays` in place of its own if they are given."""
+        fresh = iter(self.arrays if arrays is None else arrays)
+        return self.structure.unflatten([x[1] if x else next(fresh) for x in self.others])
 
 
-def split(tree: PyTree) -> tuple[Skeleton, list[Any]]:
-    """Takes the arrays out of any tree, so that they can be a compiled function's arguments."""
+def _tagged(leaf: Any) -> tuple[Any, Any]:
+    """JAX compares static values. The tag tells 1 from True, and keeps `==` off NumPy arrays."""
+    return type(leaf) if isinstance(leaf, Hashable) else id(leaf), leaf
+
+
+def pack(tree: PyTree, is_array: Callable[[Any], bool] = checks.is_array) -> Packed:
     leaves, structure = jax.tree.flatten(tree)
-    skeleton = Skeleton(structure, tuple(_ARRAY if checks.is_array(x) else x for x in leaves))
-    return skeleton, [x for x in leaves if checks.is_array(x)]
+    others = tuple(None if is_array(x) else _tagged(x) for x in leaves)
+    return Packed(list(filter(is_array, leaves)), structure, others)
+
+
+def jit(fn: Callable[..., _Result]) -> Callable[..., _Result]:
+    """`jax.jit` for arguments that are any trees. Leaves that are not arrays are static."""
+    of_packed = jax.jit(lambda packed: fn(*packed.unpack()))
+    return lambda *args: of_packed(pack(args))
 
 
 def run(fn: Callable[..., _Result], *operands: Any) -> _Result:
@@ -55,7 +68,7 @@ def run(fn: Callable[..., _Result], *operands: Any) -> _Result:
     arrays = [*traced.constants.values(), *jax.tree.leaves(operands)]
     program = traced._replace(inputs=[*traced.constants, *traced.inputs], constants={})
     if any(map(checks.is_traced, arrays)):  # Under `grad` or `vmap`, the wrappers' rules matter.
-        return jax.tree.unflatten(structure, _jit(program)(arrays))
+        return jax.tree.unflatten(structure, _compile(program)(arrays))
     return jax.tree.unflatten(structure, _kept(_Static(_of_program(program), program))(arrays))
 
 
@@ -65,14 +78,14 @@ class _Static:
     program: jaxprs.Program = dataclasses.field(compare=False)
 
 
-def _jit(program: jaxprs.Program) -> Callable[[list[Any]], list[Any]]:
+def _compile(program: jaxprs.Program) -> Callable[[list[Any]], list[Any]]:
     return jax.jit(lambda arrays: jaxprs.evaluate(program, arrays))
 
 
 @functools.lru_cache(maxsize=32)
 def _kept(static: _Static) -> Callable[[list[Any]], list[Any]]:
     """Only the latest programs are kept, since each may hold a jitted loss's frozen weights."""
-    return _jit(static.program)
+    return _compile(static.program)
 
 
 def _of_program(program: jaxprs.Program) -> Hashable:

@@ -1,5 +1,6 @@
 """All knowledge of how JAX lays out traced programs, which differs between its releases."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -110,22 +111,25 @@ def called(equation: Equation) -> tuple[Program, list[int]] | None:
     return None
 
 
-def backward_rule(equation: Equation, positions: Sequence[int]) -> Program:
-    """The program from a call's operands and cotangents to the gradients of some operands."""
+def derivative_rule(equation: Equation, positions: Sequence[int], *, forward: bool) -> Program:
+    """The program of a call's derivative in some of its operands, by the call's own rule.
 
-    def pull_back(values: list[Any], cotangents: list[Any]) -> Any:
-        def call(*chosen: Any) -> list[Any]:
+    It takes the operands, and then their tangents if `forward`, or else the results' cotangents.
+    """
+
+    def derivative(values: list[Any], vectors: list[Any]) -> Any:
+        def call(chosen: list[Any]) -> list[Any]:
             new = dict(zip(positions, chosen, strict=True))
             results = bind(equation, [new.get(i, x) for i, x in enumerate(values)])
-            return [
-                x for x, atom in zip(results, equation.outvars, strict=True) if is_floating(atom)
-            ]
+            return list(itertools.compress(results, map(is_floating, equation.outvars)))
 
-        return jax.vjp(call, *(values[i] for i in positions))[1](cotangents)
+        at = [values[i] for i in positions]
+        return jax.jvp(call, [at], [vectors])[1] if forward else jax.vjp(call, at)[1](vectors)
 
-    types = [x.aval for x in equation.invars], [x.aval for x in equation.outvars if is_floating(x)]
+    varied = [equation.invars[i] for i in positions]
+    vectors = varied if forward else filter(is_floating, equation.outvars)
     with equation.ctx.manager:
-        return trace(pull_back, *types)[0]
+        return trace(derivative, *([x.aval for x in xs] for xs in (equation.invars, vectors)))[0]
 
 
 def counts(loop: Program, start: Atom, end: Atom) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from optax_sam._base import checks
 from optax_sam._base.trees import PyTree
@@ -166,10 +167,23 @@ def select(params: PyTree, mask: Mask) -> PyTree:
     return chosen
 
 
+def nodes_of(kind: Any, tree: PyTree) -> list[Any]:
+    """The outermost nodes of `tree` that are instances of `kind`."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, kind))
+    return [x for x in nodes if isinstance(x, kind)]
+
+
+def require_unmasked(params: PyTree, fix: str) -> None:
+    if nodes_of(optax.MaskedNode, params):
+        raise ValueError(
+            "params has leaves hidden by optax.masked or optax.partition, but the model needs them "
+            f"all. {fix}"
+        )
+
+
 def find_state(opt_state: PyTree, kinds: type | tuple[type, ...], makers: str) -> Any:
     """The one state of these types in an optimizer's state, however it is wrapped."""
-    nodes = jax.tree.leaves(opt_state, is_leaf=lambda x: isinstance(x, kinds))
-    found = [x for x in nodes if isinstance(x, kinds)]
+    found = nodes_of(kinds, opt_state)
     if len(found) != 1:
         raise ValueError(
             f"opt_state must hold the state of exactly one of {makers}, but "

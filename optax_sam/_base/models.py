@@ -1,4 +1,4 @@
-"""The boundary with Flax NNX, whose models are objects with state and not trees of parameters.
+"""The boundary with Flax NNX and Keras, whose models are objects and not trees of parameters.
 
 The rest of the core asks here, and treats models and trees alike. What needs Flax is in
 `optax_sam.nnx`, which is imported only once a caller has passed a model, and so has Flax.
@@ -26,6 +26,11 @@ class Split(NamedTuple):
 
 def is_model(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("flax.nnx"), "Module", ()))
+
+
+def within(tree: PyTree) -> list[Any]:
+    """The models in a tree."""
+    return list(filter(is_model, jax.tree.leaves(tree, is_leaf=is_model)))
 
 
 def is_model_state(value: Any) -> bool:
@@ -61,6 +66,34 @@ def as_pure(
     return pure_loss if is_model(params) else loss_fn, model.params
 
 
+def variables(params: Any, wrt: Any) -> tuple[PyTree, PyTree, Callable[..., Any]]:
+    """Returns all of a model's variables, those that are trained, and `apply`. It takes Keras too.
+
+    `apply(fn, variables, *args)` calls `fn` on a model that has these variables. The user's own
+    model stays as it is.
+    """
+    keras: Any = sys.modules.get("keras")  # Whoever holds a Keras model has imported it.
+    if hasattr(keras, "Layer") and isinstance(params, keras.Layer):
+        if wrt is not None:
+            raise TypeError(f"wrt={wrt!r} is for NNX. In Keras, set a layer's trainable=False.")
+        if keras.config.backend() != "jax" or not params.trainable_weights:
+            raise ValueError(
+                f"params is a Keras model on the {keras.config.backend()} backend, with "
+                f"{len(params.trainable_weights)} trainable weights. Set KERAS_BACKEND=jax, build "
+                "the model, and leave a layer trainable."
+            )
+        weights = params.weights
+
+        def apply_keras(fn: Callable[..., Any], values: list[Any], *args: Any) -> Any:
+            with keras.StatelessScope(list(zip(weights, values, strict=True)), collect_losses=True):
+                return fn(params, *args)
+
+        trained = [x.value if x.trainable else None for x in weights]
+        return [x.value for x in weights], trained, apply_keras
+    model = split(params, wrt)
+    return model.whole, model.params, lambda fn, whole, *args: fn(model.rebuild(whole), *args)
+
+
 def snapshot(model: Any, wrt: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A model's `Snapshot`, whose `step` advances its statistics and random streams once."""
     return _adapter().Snapshot(model, wrt, args, kwargs, warns=False)
@@ -68,5 +101,5 @@ def snapshot(model: Any, wrt: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def reject_stateful(params: Any, name: str) -> None:
     """Refuses a model whose statistics or random streams would be taken for parameters."""
-    for model in filter(is_model, jax.tree.leaves(params, is_leaf=is_model)):
+    for model in within(params):
         _adapter().reject_stateful(model, name)

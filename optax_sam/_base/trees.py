@@ -239,3 +239,12 @@ def nan_unless(ok: jax.Array, tree: PyTree) -> PyTree:
 
 def where(condition: jax.Array, tree: PyTree, other: PyTree) -> PyTree:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), tree, other)
+
+
+@jax.custom_jvp
+def with_slope(x: jax.Array, slope: Scalar) -> jax.Array:
+    """`x`, with its derivative multiplied by `slope`."""
+    return x
+
+
+with_slope.defjvp(lambda xs, dxs: (xs[0], scale(xs[1], dxs[0]).astype(xs[0].dtype)))

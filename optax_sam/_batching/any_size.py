@@ -8,7 +8,6 @@ with those numbers set for the part. Explicit shardings become constraints on Au
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 import math
 import numbers
@@ -162,47 +161,23 @@ class _Replay(NamedTuple):
         varied = [i for i, x in enumerate(alike[0].invars) if i >= fixed and jaxprs.is_floating(x)]
         floating = [i for i, x in enumerate(alike[0].outvars) if jaxprs.is_floating(x)]
 
-        def of_varied(equation: Equation, arrays: Arrays) -> Callable[[Arrays], Arrays]:
-            def call(own: Arrays) -> Arrays:
-                new = dict(zip(varied, own, strict=True))
-                results = jaxprs.bind(equation, [new.get(*x) for x in enumerate(arrays)])
-                return [results[i] for i in floating]
-
-            return call
-
-        def derivative(arrays: Arrays, vectors: Arrays, *, is_forward: bool) -> Arrays:
-            def rule(equation: Equation, arrays: Arrays, vectors: Arrays) -> Arrays:
-                fn, own = of_varied(equation, arrays), [arrays[i] for i in varied]
-                return (
-                    jax.jvp(fn, [own], [vectors])[1]
-                    if is_forward
-                    else jax.vjp(fn, own)[1](vectors)[0]
-                )
-
-            def traced(e: Equation) -> Program:
-                atoms = (
-                    [e.invars[i] for i in varied]
-                    if is_forward
-                    else [e.outvars[i] for i in floating]
-                )
-                types = [[atom.aval for atom in x] for x in (e.invars, atoms)]
-                with self.typed():
-                    return jaxprs.trace(functools.partial(rule, e), *types)[0]
-
-            return self.run(list(map(traced, alike)), [*arrays, *vectors])
+        def derivative(arrays: Arrays, vectors: Arrays, *, forward: bool) -> Arrays:
+            with self.typed():
+                rules = [jaxprs.derivative_rule(e, varied, forward=forward) for e in alike]
+            return self.run(rules, [*arrays, *vectors])
 
         def primal(arrays: Arrays) -> Arrays:
             return self.run(list(map(jaxprs.body, alike)), arrays)
 
         def pushed(primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
             results = forward(*primals)
-            found = derivative(primals[0], [tangents[0][i] for i in varied], is_forward=True)
+            found = derivative(primals[0], [tangents[0][i] for i in varied], forward=True)
             by_place = dict(zip(floating, found, strict=True))
             zeros = [np.zeros(jnp.shape(x), jax.dtypes.float0) for x in results]
             return results, [by_place.get(*x) for x in enumerate(zeros)]
 
         def pulled(arrays: Arrays, cotangents: Arrays) -> tuple[Arrays]:
-            found = derivative(arrays, [cotangents[i] for i in floating], is_forward=False)
+            found = derivative(arrays, [cotangents[i] for i in floating], forward=False)
             return (list(map(dict(zip(varied, found, strict=True)).get, range(len(arrays)))),)
 
         if alike[0].primitive.name == "custom_jvp_call":

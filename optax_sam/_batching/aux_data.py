@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import checks, leaves, trees
+from optax_sam._base import checks, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss.settings import AUX_FIX, AuxReduce
@@ -19,13 +19,13 @@ class WithState(NamedTuple):
     model_state: PyTree
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Key:
-    """A random key as integers, which can be compared."""
+class _Form:
+    """What `unsort` needs to rebuild the results. It passes through the loop beside the rows."""
 
-    data: Any
-    implementation: Any = dataclasses.field(metadata={"static": True})
+    structure: Any
+    key_kinds: tuple[Any, ...]  # For each leaf, its random keys' implementation, or None.
 
 
 def modes_of(aux: PyTree, aux_reduce: AuxReduce) -> list[Any]:
@@ -48,10 +48,7 @@ def modes_of(aux: PyTree, aux_reduce: AuxReduce) -> list[Any]:
 
 
 def sort(results: PyTree, modes: AuxReduce) -> Outputs:
-    """Files each leaf under its kind of reduction, as a tree with gaps where the others were."""
-
-    def unwrap(x: Any) -> Any:
-        return _Key(jax.random.key_data(x), jax.random.key_impl(x)) if checks.is_key(x) else x
+    """Files each leaf under its kind of reduction, in a dict by the leaf's position."""
 
     def file(x: jax.Array, mode: Any) -> tuple[str, jax.Array]:
         if mode == "concat":
@@ -66,26 +63,26 @@ def sort(results: PyTree, modes: AuxReduce) -> Outputs:
             return "count", x.astype(int) if x.dtype.itemsize < 4 else x
         return "mean", trees.widen(x)
 
-    values, structure = jax.tree.flatten(jax.tree.map(unwrap, results))
-    filed = list(map(file, map(jnp.asarray, values), modes_of(results, modes)))
-    return Outputs(
-        **{
-            kind: jax.tree.unflatten(structure, [x if k == kind else None for k, x in filed])
-            for kind in ("mean", "total", "count", "largest", "rows")
-        }
+    values, structure = jax.tree.flatten(results)
+    form = _Form(
+        structure, tuple(jax.random.key_impl(x) if checks.is_key(x) else None for x in values)
     )
+    filed: dict[str, Any] = {kind: {} for kind in ("mean", "total", "count", "largest", "rows")}
+    for position, (x, mode) in enumerate(zip(values, modes_of(results, modes), strict=True)):
+        # A key becomes integers, which can be compared.
+        kind, x = file(jax.random.key_data(x) if checks.is_key(x) else jnp.asarray(x), mode)
+        filed[kind][position] = x
+    return Outputs(**filed)._replace(rows=(form, filed["rows"]))
 
 
 def unsort(outputs: Outputs) -> PyTree:
     """The inverse of `sort`."""
-
-    def wrap(x: Any) -> Any:
-        return jax.random.wrap_key_data(x.data, impl=x.implementation) if isinstance(x, _Key) else x
-
-    results = outputs.mean
-    for part in (outputs.total, outputs.count, outputs.largest, outputs.rows):
-        results = leaves.merge(part, results)
-    return jax.tree.map(wrap, results, is_leaf=lambda x: isinstance(x, _Key))
+    form, rows = outputs.rows
+    found = outputs.mean | outputs.total | outputs.count | outputs.largest | rows
+    return form.structure.unflatten(
+        jax.random.wrap_key_data(found[position], impl=kind) if kind else found[position]
+        for position, kind in enumerate(form.key_kinds)
+    )
 
 
 def restore_state(new: PyTree, old: PyTree) -> PyTree:

@@ -33,14 +33,6 @@ def _at_least_one_token(counts: jax.Array, m: int) -> jax.Array:
     return counts * jnp.maximum(1, least / sums)
 
 
-@jax.custom_jvp
-def _with_slope(x: jax.Array, slope: Any) -> jax.Array:
-    return x
-
-
-_with_slope.defjvp(lambda xs, dxs: (xs[0], trees.scale(xs[1], dxs[0]).astype(xs[0].dtype)))
-
-
 class Cut:
     """Evaluates the loss on parts, to be combined by its proved formula or by `reduction=`.
 
@@ -66,21 +58,18 @@ class Cut:
         if analysis and loss.settings.reduction is None:
             self._prove(analysis)
         self._modes: list[Any] = []
-        self._totals: list[Any] = []  # The estimated totals that aux needs.
+        self._aux_totals: list[Any] = []  # The estimated totals that aux needs.
         if analysis:
             types = [atom.aval for atom in analysis.graph.program.outputs[1:]]
             self._choose_modes(jax.tree.unflatten(analysis.whole.aux_structure, types))
         if analysis and self._has_formula:
-            self._totals = analysis.estimated(*self._outputs("formula"))
+            self._aux_totals = analysis.estimated(*self._outputs("formula"))
             self.formula = Formula(loss, analysis, self._outputs("formula", int))
             is_weighed = loss.weights is None and analysis.is_global
             if m and is_weighed and (counts := self.formula.token_counts(1e-3)) is not None:
                 self.weights = _at_least_one_token(counts, m)
-        self._weight = (
-            sweep.total_weight(loss.batch._replace(weights=self.weights), loss.devices)
-            if loss.slots
-            else 0
-        )
+        batch = loss.batch._replace(weights=self.weights)
+        self._weight = sweep.total_weight(batch, loss.devices) if loss.slots else 0
 
     def _prove(self, analysis: Analysis) -> None:
         loss = self._loss
@@ -123,9 +112,8 @@ class Cut:
     def _mode(self, output: int, name: str, x: Any, given: str | None) -> str | int:
         """One of `MODES`, or "formula", or the axis along which the leaf has rows."""
         analysis, found = self._analysis, f"{name} is an array of {x.dtype}{list(x.shape)}"
-        doubled = (
-            analysis.twins.other.outputs[output].shape if analysis and analysis.twins else None
-        )
+        twins = analysis and analysis.twins
+        doubled = twins.other.outputs[output].shape if twins else None  # For twice the examples.
         if given == "concat" and (not x.shape or x.shape == doubled):
             raise ValueError(
                 f"{found} whatever the size of the batch, so aux_reduce='concat' would stack "
@@ -158,12 +146,12 @@ class Cut:
         """How a leaf of aux is put together, or why it cannot be."""
         node, is_declared = analysis.outputs[output], self._loss.settings.reduction is not None
         formula, exchanges = analysis.behind([node]), analysis.exchanges(output)
-        if exchanges and node not in analysis.found.rows:
+        if exchanges and node not in analysis.ownership.rows:
             is_right = not self._is_cut_on_device(analysis) or analysis.is_plain_mean(formula)
             return "state" if is_right else refusals.Obstacle("is exchanged by devices", node)
         if not is_declared and (found := refusals.obstacle(analysis, self._sizes, output)):
             return found
-        axis = analysis.found.example_axis(node)
+        axis = analysis.ownership.example_axis(node)
         if doubled is not None and doubled != node.shape:
             axis = analysis.growing_axis(output, in_order=not is_declared)
         changed = analysis.twins.changed if analysis.twins else ()
@@ -173,7 +161,7 @@ class Cut:
             if set(unedited) - analysis.of_layers:
                 return refusals.Obstacle("depends on the rest of the batch", node)
             return axis if doubled else "concat"
-        if node in analysis.found.rows or doubled not in (None, node.shape):
+        if node in analysis.ownership.rows or doubled not in (None, node.shape):
             return refusals.Obstacle("has no row for each example in order", node)
         if not formula & sized or node in analysis.beside_layers:
             return "state"
@@ -199,16 +187,16 @@ class Cut:
         assert self.formula is not None
         return self.formula.estimates(params, part, self._scale(part))
 
-    def __call__(self, params: PyTree, part: Batch, totals: Any = None) -> tuple[Any, PyTree]:
+    def __call__(self, params: PyTree, part: Batch, measured: Any = None) -> tuple[Any, PyTree]:
         if self._analysis is None or not self._analysis.in_rules:
-            return self._evaluate(params, part, totals)
+            return self._evaluate(params, part, measured)
         # A backward rule that is not linear must see cotangents of the whole batch's size.
         scale = self._scale(part)
-        params = jax.tree.map(lambda x: _with_slope(x, scale), params)
-        value, aux = self._evaluate(params, part, totals)
-        return _with_slope(value, 1 / scale), aux
+        params = jax.tree.map(lambda x: trees.with_slope(x, scale), params)
+        value, aux = self._evaluate(params, part, measured)
+        return trees.with_slope(value, 1 / scale), aux
 
-    def _evaluate(self, params: PyTree, part: Batch, totals: Any) -> tuple[Any, PyTree]:
+    def _evaluate(self, params: PyTree, part: Batch, measured: Any) -> tuple[Any, PyTree]:
         filed: dict[str, list[Any]] = {mode: [] for mode in MODES}
         if self.formula is None:
             value, aux = self._loss(params, part)
@@ -218,7 +206,7 @@ class Cut:
                 value = trees.scale(self._scale(part), value).astype(value.dtype)
             aux = jax.tree.leaves(aux)
         else:
-            value, aux = self._by_formula(self.formula, params, part, totals, filed)
+            value, aux = self._by_formula(self.formula, params, part, measured, filed)
         for x, mode in zip(aux, self._modes, strict=True):
             if isinstance(mode, int):
                 x = jnp.moveaxis(x, mode, 0)
@@ -228,10 +216,12 @@ class Cut:
         return value, filed
 
     def _by_formula(
-        self, formula: Formula, params: PyTree, part: Batch, totals: Any, filed: dict[str, Any]
+        self, formula: Formula, params: PyTree, part: Batch, measured: Any, filed: dict[str, Any]
     ) -> tuple[Any, list[Any]]:
-        outputs, added = formula.on_part(params, part, self._scale(part), totals, self._totals)
-        for total, x in zip(self._totals, added, strict=True):
+        outputs, added = formula.on_part(
+            params, part, self._scale(part), measured, self._aux_totals
+        )
+        for total, x in zip(self._aux_totals, added, strict=True):
             mode, is_flipped = self._mode_of_total(total)
             filed[mode].append(flip(x) if is_flipped else x)
         # A leaf in one of `AUX_MODES` is computed unedited, even if the loss shares its totals.
@@ -250,7 +240,7 @@ class Cut:
         loss, fresh = self._loss, {mode: iter(values) for mode, values in filed.items()}
         if self.formula and (outputs := self._outputs("formula")):
             totals = {}
-            for total in self._totals:
+            for total in self._aux_totals:
                 mode, is_flipped = self._mode_of_total(total)
                 totals[total] = flip(next(fresh[mode])) if is_flipped else next(fresh[mode])
             made = self.formula.at(outputs, totals)

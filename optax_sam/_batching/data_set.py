@@ -1,17 +1,19 @@
 """Reads a data set, batch by batch and many times, for `sharpness` and `attribution`."""
 
 import contextlib
+import functools
 import importlib.util
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optax_sam._base import checks
 from optax_sam._base.trees import PyTree
-from optax_sam._loss import weights
-from optax_sam._loss.batch import count_examples, has_rows
+from optax_sam._loss.batch import ExampleWeights, count_examples, has_rows, weights_of
 
 
 @contextlib.contextmanager
@@ -47,7 +49,7 @@ class DataSet:
     def __init__(
         self,
         batches: Iterable[PyTree],
-        example_weights: weights.ExampleWeights = None,
+        example_weights: ExampleWeights = None,
         progress: bool | None = None,
         name: str = "batches",
     ) -> None:
@@ -80,10 +82,33 @@ class DataSet:
             if size and self.example_weights is None:
                 yield batch, np.ones(size)
             elif size and self.example_weights is not None:
-                yield batch, np.asarray(weights.of_batch(self.example_weights, batch, size), float)
+                yield batch, np.asarray(weights_of(self.example_weights, batch, size), float)
             self._advance()
 
     def require_weight(self, total: float) -> None:
         """Checks the total weight of a pass."""
         if not total:
             raise ValueError(f"{self.name} holds no example of positive weight. Pass at least one.")
+
+
+class RunningMean:
+    """The weighted mean of one tree for each batch, which holds a single copy of the tree."""
+
+    def __init__(self) -> None:
+        self.value: PyTree = None
+        self.weight = 0.0
+
+    def add(self, value: PyTree, weight: float) -> None:
+        if weight:
+            is_first, self.weight = not self.weight, self.weight + weight
+            # Waiting keeps queued batches from filling memory, and the progress bar true.
+            so_far = jax.block_until_ready(self.value)
+            self.value = value if is_first else _towards(so_far, value, weight / self.weight)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _towards(mean: PyTree, value: PyTree, share: float) -> PyTree:
+    # Without the guard, one infinite loss would turn the mean into NaN.
+    return jax.tree.map(
+        lambda old, new: old + share * jnp.where(jnp.isinf(old), new, new - old), mean, value
+    )

@@ -12,14 +12,14 @@ from optax_sam._batching import any_size
 from optax_sam._loss.call import Call
 
 
-def _arrays(tree: PyTree) -> list[jax.Array]:
-    return [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
+def _packed(tree: PyTree) -> compiled.Packed:
+    return compiled.pack(tree, lambda x: isinstance(x, jax.Array))  # NumPy arrays lie on no mesh.
 
 
 def mesh_of(tree: PyTree) -> Any:
     """The mesh with Explicit axes that is in force or that holds `tree`, if there is one."""
     meshes = [jax.sharding.get_abstract_mesh()]
-    meshes += [jax.typeof(x).sharding.mesh for x in _arrays(tree)]
+    meshes += [jax.typeof(x).sharding.mesh for x in _packed(tree).arrays]
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
@@ -54,18 +54,11 @@ def with_auto_axes(
     def run(operands: tuple[Any, ...]) -> PyTree:
         if mesh is None:
             return fn(*operands)
-
-        def of_arrays(arrays: list[jax.Array]) -> PyTree:
-            fresh = iter(arrays)
-            return fn(
-                *jax.tree.map(lambda x: next(fresh) if isinstance(x, jax.Array) else x, operands)
-            )
-
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), out_specs())
         automatic = jax.sharding.auto_axes(
-            of_arrays, axes=mesh.explicit_axes, out_sharding=shardings
+            lambda packed: fn(*packed.unpack()), axes=mesh.explicit_axes, out_sharding=shardings
         )
-        return compiled.run(jax.jit(automatic), _arrays(operands))
+        return compiled.run(jax.jit(automatic), _packed(operands))
 
     # The later calls are adapted first: a loss may be valid on Auto axes only, beside a function
     # of its gradients that closes over arrays on Explicit axes.

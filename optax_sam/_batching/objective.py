@@ -7,11 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_sam._base import channels_last, trees, varying
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import aux_data, sweep
+from optax_sam._batching import aux_data, sweep, windows
 from optax_sam._batching.cut import MODES, Cut
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss import finding, noise, refusals
@@ -29,10 +30,10 @@ class Objective:
     devices: Devices = dataclasses.field(default_factory=Devices)
     microbatch_size: int | None = None
     cut: Cut | None = None  # If None, the loss is called as it is.
-    run: int = 1  # How many consecutive examples belong together: 2 for pairs.
+    run_length: int = 1  # How many consecutive examples belong together: 2 for pairs.
     is_group: bool = False  # If so, the loop over the groups applies this batch's weights.
     last_alone: int = 0  # How many examples at the end make a part of their own.
-    totals: Any = None  # For a group: the whole batch's totals, if the loss is not linear in them.
+    measured: Any = None  # For a group: the whole batch's totals, for a loss not linear in them.
 
     @property
     def _is_in_parts(self) -> bool:
@@ -75,8 +76,9 @@ class Objective:
         if self.cut is None and grads and not self._is_in_parts:
             result = self.loss.differentiate(params, self.batch)
             return result if aux else result._replace(aux=None)
-        totals = self.totals_at(params) if self.needs_totals and not self.is_group else self.totals
-        fn = self.loss if self.cut is None else functools.partial(self.cut, totals=totals)
+        measures = self.needs_totals and not self.is_group
+        measured = self.totals_at(params) if measures else self.measured
+        fn = self.loss if self.cut is None else functools.partial(self.cut, measured=measured)
 
         def of_part(part: Batch) -> Pass:
             if grads:
@@ -143,6 +145,25 @@ class Objective:
 
         return jax.lax.cond(condition, *(functools.partial(typed, x) for x in branches))
 
+    def sample(self, stride: int) -> "Objective":
+        """The objective on every `stride`-th example of the global batch. A run counts as one."""
+        batch, devices, run = self.batch, self.devices, self.run_length
+        places = np.arange(devices.count * batch.size).reshape(devices.count, batch.size)
+        flags = places // run % stride == 0
+        if flags.all():
+            return self
+        if batch.size % (run * stride) == 0:
+            return dataclasses.replace(self, batch=windows.columns(batch, run * stride, 0, run))
+        order = np.argsort(~flags, axis=1, kind="stable")[:, : flags.sum(1).max()]
+        if (flags == flags[0]).all():
+            chosen = batch.map_examples(lambda x: x[order[0]])
+            return dataclasses.replace(self, batch=chosen)
+        # Some devices hold one sampled run fewer. They add a run of weight 0, in a separate part.
+        weights = jnp.ones(batch.size) if batch.weights is None else batch.weights
+        batch = batch._replace(weights=jnp.where(jnp.asarray(flags)[devices.index], weights, 0))
+        chosen = batch.map_examples(lambda x: x[jnp.asarray(order)[devices.index]])
+        return dataclasses.replace(self, batch=chosen, last_alone=run)
+
     def group(self, examples: Batch) -> "Objective":
         size = self.microbatch_size
         size = size if size is not None and size < examples.size else None
@@ -164,8 +185,8 @@ class Objective:
             results = sweep.over_groups(of_group, self.batch, m, self.devices, **options)
             return aux_data.unsort(results)
 
-        totals = over(self, lambda x: x.totals_at(params), "mean") if self.needs_totals else None
-        return over(dataclasses.replace(self, totals=totals), fn, modes)
+        measured = over(self, lambda x: x.totals_at(params), "mean") if self.needs_totals else None
+        return over(dataclasses.replace(self, measured=measured), fn, modes)
 
 
 def of_batch(loss: Loss, m: int | None = None, stride: int | None = None) -> Objective:
@@ -180,7 +201,7 @@ def of_batch(loss: Loss, m: int | None = None, stride: int | None = None) -> Obj
     sizes = [size] if devices.count > 1 else []
     sizes += [m] if m and m < size * devices.count else []
     sizes += [microbatch_size] if microbatch_size and microbatch_size < min(m or size, size) else []
-    run = analysis.run if analysis and not is_declared else 1
+    run = analysis.run_length if analysis and not is_declared else 1
     if analysis and stride and not sizes:
         refusals.require_sample(loss, run, stride)
 

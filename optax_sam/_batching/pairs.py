@@ -19,6 +19,7 @@ from optax_sam._base.trees import PyTree
 from optax_sam._batching import outputs, schedule, sweep, windows
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss.batch import Batch
+from optax_sam._loss.settings import Settings
 
 # From a batch of one to a vector, which is any tree, and aux.
 VectorFn = Callable[[Batch], tuple[PyTree, PyTree]]
@@ -29,8 +30,8 @@ def keys_of(batch: Batch, indices: jax.Array) -> list[jax.Array]:
     return jax.vmap(lambda index: batch.fold_keys(index).keys)(indices)
 
 
-def _in_order(parts: tuple[dict[int, Any], dict[int, Any]]) -> list[Any]:
-    by_place = parts[0] | parts[1]
+def _in_order(leaves: tuple[dict[int, Any], dict[int, Any]]) -> list[Any]:
+    by_place = leaves[0] | leaves[1]
     return [by_place[place] for place in sorted(by_place)]
 
 
@@ -42,6 +43,7 @@ class Vectors(NamedTuple):
     # together. Keys are included because each device may have been given different keys.
     examples: Batch
     devices: Devices
+    most_at_once: int | None  # The user's limit on the vectors that are computed or stored at once.
     references: list[Any] | None = None  # Vectors to subtract, chosen by the reference index.
 
     @property
@@ -98,7 +100,7 @@ def plan(
     fn: VectorFn,
     batch: Batch,
     devices: Devices,
-    factored: bool,
+    settings: Settings,
     partners: int,
     dense: Collection[int] = (),
 ) -> Vectors:
@@ -116,14 +118,14 @@ def plan(
     _, planned = engine.make_plan(
         of_example,
         (data, [x[0] for x in keys]),
-        factored=factored,
+        factored=settings.factored,
         objections=[
             functools.partial(engine.gram_pays, partners),
             lambda _: "it is dense for the other batch",
         ],
         may_doubt=False,
     )
-    return Vectors(planned, examples, devices)
+    return Vectors(planned, examples, devices, settings.microbatch_size)
 
 
 class References(NamedTuple):
@@ -136,17 +138,17 @@ class References(NamedTuple):
     chosen: jax.Array  # For each of this device's examples, the index of its reference.
 
 
-def block_size(source: Vectors, count: int, most_at_once: int | None) -> int:
+def block_size(source: Vectors, count: int) -> int:
     """How many of `count` examples to compute side by side."""
     budget = hardware.gram_budget()
     most = min(budget // source.plan.bytes_per_example, math.isqrt(budget // source.pair_bytes))
-    return schedule.best_width(count, min(most, most_at_once or most))
+    return schedule.best_width(count, min(most, source.most_at_once or most))
 
 
-def _most_stored(source: Vectors, width: int, most_at_once: int | None) -> int:
+def _most_stored(source: Vectors, width: int) -> int:
     """How many vectors fit in a block that is multiplied by `width` others at a time."""
     devices = source.devices.count * schedule.device_count(source.examples.data)
-    fit = most_at_once or hardware.storage_budget(devices) // source.size_in_bytes
+    fit = source.most_at_once or hardware.storage_budget(devices) // source.size_in_bytes
     return min(fit, hardware.gram_budget() // (width * source.pair_bytes))
 
 
@@ -182,20 +184,20 @@ def _reader(source: Vectors, width: int) -> tuple[Callable[[Any], PyTree], PyTre
     return read, jax.eval_shape(read, jnp.zeros((), jnp.int32))
 
 
-def _symmetric(source: Vectors, most_at_once: int | None) -> tuple[jax.Array, PyTree]:
+def _symmetric(source: Vectors) -> tuple[jax.Array, PyTree]:
     """The Gram matrix of one device's examples, and aux. Only the lower triangle is computed.
 
     For each block, the examples from its first onwards stream past, and fill the block as they go.
     """
     count = source.examples.size
-    width = block_size(source, count, most_at_once)
+    width = block_size(source, count)
     schedule.record(schedule.Loop(source.plan, count, width, fills_gram=True))
     if width == count:
         found, aux = source.of(source.examples)
         return engine.gram(found, found, source.dtype), aux
 
     # A larger block would waste more products above the diagonal than it saves in vectors.
-    most = min(math.isqrt(count * source.cost_in_pairs), _most_stored(source, width, most_at_once))
+    most = min(math.isqrt(count * source.cost_in_pairs), _most_stored(source, width))
     starts = _starts(count, width)
     per_block = schedule.even_width(len(starts), most // width)
     size = per_block * width
@@ -222,8 +224,7 @@ def gram(
     fn: VectorFn,
     batch: Batch,
     devices: Devices,
-    most_at_once: int | None,
-    factored: bool,
+    settings: Settings,
     references: References | None = None,
 ) -> tuple[jax.Array, PyTree]:
     """The real inner products of this device's examples' vectors with every device's.
@@ -232,28 +233,28 @@ def gram(
     the zero vector. Returns the `(local, global)` matrix, and aux with an example axis.
     """
     if not batch.size:
-        matrix, aux = gram(fn, batch.as_padding(), devices, most_at_once, factored)
+        matrix, aux = gram(fn, batch.as_padding(), devices, settings)
         return matrix[:0, :0], jax.tree.map(lambda x: x[:0], aux)
 
-    source = plan(fn, batch, devices, factored, batch.size * devices.count)
+    source = plan(fn, batch, devices, settings, batch.size * devices.count)
     if references is not None:
         count = len(jax.tree.leaves(references.data)[0])
         keys = keys_of(batch, jnp.zeros(count, jnp.int32))
         source = source.less(references.data, keys, references.chosen)
     if devices.count == 1:
-        return _symmetric(source, most_at_once)
-    transposed, _, aux = _stream(source.gathered(), source, most_at_once)
+        return _symmetric(source)
+    transposed, _, aux = _stream(source.gathered(), source)
     return transposed.T, aux
 
 
 def _plan_alike(
-    sides: list[tuple[VectorFn, Batch]], devices: Devices, factored: bool
+    sides: list[tuple[VectorFn, Batch]], devices: Devices, settings: Settings
 ) -> list[Vectors]:
     """Plans in which each leaf is factored for both batches or for neither."""
     dense: set[int] = set()
     partners = min(batch.size for _, batch in sides) * devices.count
     while True:
-        found = [plan(*side, devices, factored, partners, dense) for side in sides]
+        found = [plan(*side, devices, settings, partners, dense) for side in sides]
         pairs = enumerate(zip(*(x.types for x in found), strict=True))
         unlike = {place for place, (x, y) in pairs if engine.is_lazy(x) != engine.is_lazy(y)}
         if not unlike:
@@ -265,8 +266,7 @@ def cross_gram(
     first: tuple[VectorFn, Batch],
     second: tuple[VectorFn, Batch],
     devices: Devices,
-    most_at_once: int | None,
-    factored: bool,
+    settings: Settings,
 ) -> tuple[jax.Array, PyTree]:
     """As `gram`, between this device's part of one batch and all of another, with the first's aux.
 
@@ -274,33 +274,29 @@ def cross_gram(
     no vector is computed twice.
     """
     sides = [(fn, batch if batch.size else batch.as_padding()) for fn, batch in (first, second)]
-    rows, columns = _plan_alike(sides, devices, factored)
+    rows, columns = _plan_alike(sides, devices, settings)
     columns = columns.gathered()
     if rows.examples.size >= columns.examples.size:
-        matrix, aux, _ = _stream(rows, columns, most_at_once)
+        matrix, aux, _ = _stream(rows, columns)
     else:
-        transposed, _, aux = _stream(columns, rows, most_at_once)
+        transposed, _, aux = _stream(columns, rows)
         matrix = transposed.T
     height, width = first[1].size, second[1].size * devices.count
     return matrix[:height, :width], jax.tree.map(lambda x: x[:height], aux)
 
 
-def _stream(
-    passing: Vectors, held: Vectors, most_at_once: int | None
-) -> tuple[jax.Array, PyTree, PyTree]:
+def _stream(passing: Vectors, held: Vectors) -> tuple[jax.Array, PyTree, PyTree]:
     """The `(passing, held)` matrix, and the aux of each."""
     count, devices = passing.examples.size, schedule.device_count(passing.examples.data)
-    total = held.examples.size
-    at_once = block_size(held, total, most_at_once)
-    most = min(
-        schedule.budget(passing.plan) // passing.plan.bytes_per_example, most_at_once or count
-    )
+    total, most_at_once = held.examples.size, held.most_at_once
+    at_once = block_size(held, total)
+    most = schedule.budget(passing.plan) // passing.plan.bytes_per_example
     most = min(most, hardware.gram_budget() // (at_once * max(passing.pair_bytes, held.pair_bytes)))
     shards = math.gcd(count, devices, most_at_once or 0)
     most = min(most, (most_at_once or count) // shards)
     width = schedule.best_width(count // shards, most)
     # Past this size, computing the passing vectors is a small part of the work.
-    most = min(_PAIRS_PER_VECTOR * passing.cost_in_pairs, _most_stored(held, width, most_at_once))
+    most = min(_PAIRS_PER_VECTOR * passing.cost_in_pairs, _most_stored(held, width))
     size = schedule.even_width(total, max(most, at_once))
     at_once = schedule.best_width(size, at_once)
     window = windows.reader(passing.examples, 1, shards, width, devices)

@@ -14,6 +14,7 @@ from optax_sam._base.trees import PyTree
 from optax_sam._batching import outputs, schedule, windows
 from optax_sam._batching.outputs import Outputs, Window
 from optax_sam._loss.batch import Batch
+from optax_sam._loss.settings import Settings
 
 
 def total_weight(batch: Batch, devices: Devices) -> Any:
@@ -129,11 +130,8 @@ def _redo(
 
     def when(flag: jax.Array, update: Callable[[Outputs], Outputs], so_far: Outputs) -> Outputs:
         """A `cond` on which `vmap` lanes agree, as do devices that the loss's collectives join."""
-        flag = (
-            jax.lax.pmax(varying.over(shared_axes, flag.astype(jnp.int32)), shared_axes) > 0
-            if shared_axes
-            else flag
-        )
+        if shared_axes:
+            flag = jax.lax.pmax(varying.over(shared_axes, flag.astype(jnp.int32)), shared_axes) > 0
         return jax.lax.cond(trees.for_all(~flag), lambda x: x, update, so_far)
 
     def step(so_far: Outputs, index: jax.Array) -> tuple[Outputs, None]:
@@ -248,6 +246,14 @@ def in_groups(
         rows = jax.tree.map(lambda *runs: jnp.concatenate(runs), partial.rows, last.rows)
         partial = outputs.merge(partial, last)._replace(rows=rows)
     return outputs.finish(partial, types, devices)
+
+
+def over_examples(
+    fn: Callable[[Batch], Outputs], batch: Batch, devices: Devices, settings: Settings
+) -> Outputs:
+    """Runs `fn` on each batch of one example."""
+    most = settings.microbatch_size
+    return in_groups(fn, batch, 1, devices, most_at_once=most, factored=settings.factored)
 
 
 def over_groups(

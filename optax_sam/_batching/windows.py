@@ -32,25 +32,26 @@ def take(batch: Batch, start: Any, size: int) -> Batch:
     return batch if size == batch.size else batch.map_examples(cut)
 
 
-def _by_device(x: jax.Array, shards: int, parts: int, size: int) -> jax.Array:
-    """The examples as `(shards, parts, groups, size // parts, ...)`, with each group in `parts`.
+def _by_device(x: jax.Array, shards: int, spread: int, size: int) -> jax.Array:
+    """The examples as `(shards, spread, groups, size // spread, ...)`.
 
-    The first two axes take over the batch's sharding, so a slice along the third is local.
+    Each group lies on `spread` devices. The first two axes take over the batch's sharding, so a
+    slice along the third is local.
     """
     depth = len(x) // (shards * size)
 
     def deal(x: jax.Array) -> jax.Array:
-        cut = x.reshape(shards, depth, parts, size // parts, *x.shape[1:])
+        cut = x.reshape(shards, depth, spread, size // spread, *x.shape[1:])
         return cut.swapaxes(1, 2).reshape(x.shape)
 
-    if parts > 1:
+    if spread > 1:
         # Which Auto axes split the batch is unknown while tracing, so no constraint can name
         # them. An entrywise choice between two arrays makes the compiler shard them alike.
         places = jnp.arange(len(x))
         stays = (deal(places) == places).reshape(-1, *[1] * (x.ndim - 1))
         # Transposing is cheaper than indexing, but an uneven transpose imposes its own sharding.
-        x = jnp.where(stays, x, x[deal(places)] if depth % parts else deal(x))
-    return x.reshape(shards, parts, depth, size // parts, *x.shape[1:])
+        x = jnp.where(stays, x, x[deal(places)] if depth % spread else deal(x))
+    return x.reshape(shards, spread, depth, size // spread, *x.shape[1:])
 
 
 def reader(
@@ -63,15 +64,15 @@ def reader(
     `(shards * width, size, ...)`.
     """
     count = shards * width
-    parts = math.gcd(size, devices // shards)
+    spread = math.gcd(size, devices // shards)
 
     def as_groups(x: jax.Array) -> jax.Array:
         return x.reshape(count, size, *x.shape[1:])
 
-    if shards * parts == 1 or count * size == batch.size:
+    if shards * spread == 1 or count * size == batch.size:
         return lambda start: take(batch, start * size, count * size).map_examples(as_groups)
 
-    dealt = batch.map_examples(lambda x: _by_device(x, shards, parts, size))
+    dealt = batch.map_examples(lambda x: _by_device(x, shards, spread, size))
 
     def cut(x: jax.Array, start: Any) -> jax.Array:
         window = jax.lax.dynamic_slice_in_dim(x, start, width, 2)

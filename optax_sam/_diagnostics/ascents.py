@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_sam._base import checks, leaves, trees
+from optax_sam._base import compiled, leaves, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._loss.call import Call
 from optax_sam._loss.settings import Settings
@@ -37,15 +37,13 @@ class Ascents:
             method, direction=optax.identity(), geometry=lambda _: geometry
         )
 
-        @jax.jit
-        def take_step(arrays: Call, rho: jax.Array) -> Outcome:
-            given = leaves.merge(arrays, call)
-            inputs = Inputs(rho, watched.init(given.params), measures=True)
-            return step.step(watched, given, settings, inputs, Wanted(value=False))
+        @compiled.jit
+        def take_step(call: Call, rho: jax.Array) -> Outcome:
+            inputs = Inputs(rho, watched.init(call.params), measures=True)
+            return step.step(watched, call, settings, inputs, Wanted(value=False))
 
-        arrays = jax.tree.map(lambda x: x if checks.is_array(x) else None, call)
         dtype = trees.real_dtype(leaves.trainable(call.params))
-        self._step = lambda rho: take_step(arrays, np.asarray(rho, dtype))
+        self._step = lambda rho: take_step(call, np.asarray(rho, dtype))
         # With a stride, only the second pass sees every example.
         self._plain = self._step(0.0)
         self.loss = float(self._plain.info.perturbed_loss)

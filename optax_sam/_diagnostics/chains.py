@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_sam._base import checks, trees
+from optax_sam._base import trees
+from optax_sam._base.leaves import nodes_of
 from optax_sam._base.trees import PyTree
 from optax_sam._diagnostics.flat_loss import Arrays, FlatLoss
-from optax_sam._diagnostics.report import Findings, listed
-from optax_sam._diagnostics.trial import Routes, Trial, states_of
+from optax_sam._diagnostics.report import Diagnosis, listed
+from optax_sam._diagnostics.trial import Routes, Trial
 from optax_sam._step.stateful import AutoSamState, SamState
 
 # How long a warm-up from zero and an accumulation together may hold the first update back.
@@ -39,37 +40,28 @@ _DROPPERS = (
 )
 
 
-def check_optimizer(optimizer: Any) -> None:
-    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
-        raise TypeError(
-            f"optimizer must be an Optax transformation, got {checks.describe(optimizer)}. Try "
-            "optimizer=optax.chain(sam(0.05), optax.adam(1e-3)), or the tx of a TrainState or an "
-            "nnx.Optimizer."
-        )
-
-
 def check(
     optimizer: Any,
     loss: FlatLoss,
     value: float,
     grads: Arrays,
     batch: Sequence[PyTree],
-    findings: Findings,
+    report: Diagnosis,
 ) -> None:
     if not (all(np.isfinite(x).all() for x in grads) and any(np.asarray(x).any() for x in grads)):
-        findings.skipped.append(
+        report.skipped.append(
             "The optimizer: a trial step needs a gradient that is finite and not zero."
         )
-        findings.incomplete = True
+        report.incomplete = True
         return
     grads = trees.cast_like(trees.conj(list(grads)), list(loss.params))
     try:
         trial = Trial(optimizer, loss, value, grads, batch)
-        if states_of(optax.contrib.SAMState, trial.first_state):
-            findings.skipped.append("The optimizer: optax.contrib.sam climbs on purpose.")
+        if nodes_of(optax.contrib.SAMState, trial.first_state):
+            report.skipped.append("The optimizer: optax.contrib.sam climbs on purpose.")
             return
-        if trial.takes_examples and states_of(_SAM_STATES, trial.first_state):
-            findings.warnings.append(_NOT_PRIVATE)
+        if trial.takes_examples and nodes_of(_SAM_STATES, trial.first_state):
+            report.warnings.append(_NOT_PRIVATE)
             return
         routes = trial.routes()
     except (TypeError, ValueError) as error:
@@ -80,25 +72,25 @@ def check(
         raise
 
     if not routes.has_sam:
-        findings.notes.append(
+        report.notes.append(
             "No sam in the optimizer was given the loss. That is right if the gradient comes "
             "from sam_grad, sam_loss or stateful_value_and_grad."
         )
     elif routes.runs_jax_privacy:
-        findings.warnings.append(_NOT_PRIVATE)
-    elif states_of(optax.AddNoiseState, trial.first_state):
-        findings.notes.append(f"If the optimizer's noise is there for privacy: {_NOT_PRIVATE}")
+        report.warnings.append(_NOT_PRIVATE)
+    elif nodes_of(optax.AddNoiseState, trial.first_state):
+        report.notes.append(f"If the optimizer's noise is there for privacy: {_NOT_PRIVATE}")
     if routes.has_sam and routes.is_input_changed:
-        findings.notes.append(_GETS_PAST)
-    for guard in states_of(optax.ApplyIfFiniteState, trial.first_state):
+        report.notes.append(_GETS_PAST)
+    for guard in nodes_of(optax.ApplyIfFiniteState, trial.first_state):
         inner = guard.inner_state
-        if states_of(_SAM_STATES, inner) and not states_of(optax.ApplyIfFiniteState, inner):
-            findings.warnings.append(_UNGUARDED)
-    _check_updates(trial, routes, loss, grads, findings)
+        if nodes_of(_SAM_STATES, inner) and not nodes_of(optax.ApplyIfFiniteState, inner):
+            report.warnings.append(_UNGUARDED)
+    _check_updates(trial, routes, loss, grads, report)
 
 
 def _check_updates(
-    trial: Trial, routes: Routes, loss: FlatLoss, grads: Arrays, findings: Findings
+    trial: Trial, routes: Routes, loss: FlatLoss, grads: Arrays, report: Diagnosis
 ) -> None:
     def named(indices: Sequence[int]) -> str:
         return listed([loss.paths[i] for i in indices])
@@ -109,30 +101,30 @@ def _check_updates(
     responses = _first_responses(trial, grads, awaited)
     if not responses:
         when = f" in the first {_MOST_STEPS} steps" if awaited else ""
-        findings.warnings.append(f"{dropped}: no update{when} depends on it. {_DROPPERS}")
+        report.warnings.append(f"{dropped}: no update{when} depends on it. {_DROPPERS}")
         return
     if routes.bypass_sam:
-        findings.warnings.append(f"{dropped} for {named(routes.bypass_sam)}. {_DROPPERS}")
+        report.warnings.append(f"{dropped} for {named(routes.bypass_sam)}. {_DROPPERS}")
     if broken := [i for i, x in responses.items() if not np.isfinite(x.along + x.against)]:
-        findings.warnings.append(
+        report.warnings.append(
             f"The optimizer turns a finite gradient into an update of {named(broken)} that is not "
             "finite. Look for an eps of zero, or a schedule that divides by the step."
         )
     elif (climbing := _climbing(responses)) and len(climbing) == len(responses):
-        findings.warnings.append(
+        report.warnings.append(
             "The chain climbs the loss: its update points along the gradient. sam returns a "
             "gradient, so exactly one transformation after it must negate that, as an optimizer "
             "does in chain(sam(0.05), optax.adam(1e-3))."
         )
     elif climbing:
-        findings.warnings.append(
+        report.warnings.append(
             f"The chain climbs the loss in {named(climbing)}, whose update points along the "
             "gradient. optax.masked hands on unchanged what it leaves out; to freeze leaves, use "
             "optax.partition with set_to_zero."
         )
     used = {*routes.follow_sam, *routes.bypass_sam}
     if frozen := [i for i in routes.perturbed if i not in used]:
-        findings.notes.append(
+        report.notes.append(
             f"The optimizer freezes {named(frozen)}, but SAM perturbs them, and spends some of its "
             "radius there. To leave them out, give it mask=."
         )

@@ -4,14 +4,21 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optax_sam._base import checks, models
-from optax_sam._diagnostics import chains, dataflow, examples, flat_loss, values
-from optax_sam._diagnostics.report import Diagnosis, Findings
+from optax_sam._base.devices import Devices
+from optax_sam._base.trees import PyTree
+from optax_sam._diagnostics import chains, dataflow, flat_loss, values
+from optax_sam._diagnostics.report import Diagnosis
+from optax_sam._loss import batch as batches
+from optax_sam._loss import bound, finding, refusals
 from optax_sam._loss.call import BatchArgnums, Call, batch_slots, candidates
-from optax_sam._loss.settings import Reduction, check_reduction
+from optax_sam._loss.settings import Reduction, Settings
 
+_INDEPENDENCE = "Whether the examples are independent"
 _WHILE_LOOP = (
     "jax.grad cannot differentiate this loss: the parameters pass through a while_loop, or a "
     "fori_loop with traced bounds. Use jax.lax.scan, or bounds that are Python ints."
@@ -71,51 +78,72 @@ def diagnose(
         >>> report.ok, report.disconnected, report.reasons
         (False, ["['b']"], {"['b']": 'unused'})
     """
-    checks.function("loss_fn", loss_fn, "diagnose(loss_fn, params, batch)")
+    settings = Settings.of(loss_fn, has_aux=None, batch_argnums=batch_argnums, reduction=reduction)
     checks.number("rho", rho, "rho=0.05")
-    check_reduction(reduction)
-    if optimizer is not None:
-        chains.check_optimizer(optimizer)
+    optimizer = None if optimizer is None else checks.optimizer(optimizer)
     call = flat_loss.call_of("diagnose", loss_fn, models.split(params, wrt), args, kwargs)
     # An accelerator's fast matrix products would blur the check of precision.
     with jax.default_matmul_precision("highest"):
-        return _examine(call, batch_argnums, reduction, float(rho), optimizer)
+        return _examine(call, settings, float(rho), optimizer)
 
 
-def _examine(
-    call: Call, batch_argnums: BatchArgnums, reduction: Reduction, rho: float, optimizer: Any
-) -> Diagnosis:
-    findings = Findings()
-    if reduction is None:
-        batch = examples.check(call, batch_argnums, findings)
+def _examine(call: Call, settings: Settings, rho: float, optimizer: Any) -> Diagnosis:
+    report = Diagnosis()
+    if settings.reduction is None:
+        batch = _check_examples(call, settings, report)
     else:
-        slots = batch_slots(call, batch_argnums) if candidates(call) else ()
+        slots = batch_slots(call, settings.batch_argnums) if candidates(call) else ()
         batch = list(call.named(slots).values())
-        findings.skipped.append("Whether the examples are independent: reduction says so.")
+        report.skipped.append(f"{_INDEPENDENCE}: reduction says so.")
     loss = flat_loss.flatten(call)
     backward = flat_loss.differentiate(loss)
     reasons = dataflow.disconnected(loss, backward)
     # A broadcast mixes the examples, so its warning replaces the less specific one about that.
-    findings.warnings = dataflow.broadcasts(loss) or findings.warnings
+    report.warnings = dataflow.broadcasts(loss) or report.warnings
     if loss.untrainable:
-        findings.skipped.append(f"Leaves that are not floating: {', '.join(loss.untrainable)}.")
+        report.skipped.append(f"Leaves that are not floating: {', '.join(loss.untrainable)}.")
 
     zero, non_finite = list[int](), list[int]()
     if backward is None:
-        findings.warnings.append(_WHILE_LOOP)
-        findings.skipped.append("Everything that takes the gradient's values: there is none.")
+        report.warnings.append(_WHILE_LOOP)
+        report.skipped.append("Everything that takes the gradient's values: there is none.")
     else:
         value, grads = backward.value_and_grad(loss.params, loss.data)
-        zero, non_finite = values.check(loss, backward, value, grads, rho, findings)
+        zero, non_finite = values.check(loss, backward, value, grads, rho, report)
         # A custom rule may return a gradient that ignores its cotangent.
         reasons = {i: reason for i, reason in reasons.items() if i in zero}
         zero = [i for i in zero if i not in reasons]
         if optimizer is not None:
-            chains.check(optimizer, loss, value, grads, batch, findings)
+            chains.check(optimizer, loss, value, grads, batch, report)
 
-    return Diagnosis(
-        reasons={loss.paths[i]: why for i, why in reasons.items() if loss.params[i].size},
-        zero=[loss.paths[i] for i in zero],
-        non_finite=[loss.paths[i] for i in non_finite],
-        **vars(findings),
-    )
+    report.reasons = {loss.paths[i]: why for i, why in reasons.items() if loss.params[i].size}
+    report.zero, report.non_finite = ([loss.paths[i] for i in x] for x in (zero, non_finite))
+    return report
+
+
+def _check_examples(call: Call, settings: Settings, report: Diagnosis) -> list[PyTree]:
+    """Reports what cutting the batch would meet, and returns the arguments that seem to hold it."""
+    batches.require_numbers(call.arrays_beside(()))
+    call = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, call)
+    loss = bound.bind(call, settings, Devices(), cuts=False)
+    try:
+        if candidates(call):
+            finding.examine(bound.bind(call, settings, Devices()), each=True)
+    except (TypeError, ValueError) as error:
+        report.notes.append(
+            "m, microbatch_size, ascent_stride and the per-example functions refuse this call, "
+            f"although SAM on the whole batch takes it: {error}"
+        )
+    loss, analysis = finding.likely_batch(loss, choose=settings.batch_argnums is None)
+    if analysis is None:
+        report.skipped.append(f"{_INDEPENDENCE}: no argument looks like a batch of any size.")
+    else:
+        try:
+            refusals.require_independent(loss, analysis)
+        except ValueError as error:
+            report.warnings.append(
+                f"The examples along the leading axis of {' and '.join(call.named(loss.slots))} "
+                "are not independent. SAM on the whole batch is sound, with or without a stride, "
+                f"but per-example gradients are refused: {error}"
+            )
+    return list(call.named(loss.slots).values())

@@ -9,11 +9,12 @@ import jax
 import optax
 
 from optax_sam import _factored as engine
-from optax_sam._base import checks, hardware, leaves, models, trees
+from optax_sam._base import checks, compiled, hardware, leaves, models, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import schedule
 from optax_sam._loss.call import BatchArgnums, Call
 from optax_sam._per_example import mapping
+from optax_sam._per_example.examples import EngineOptions
 from optax_sam._step import step, transformation
 from optax_sam._step.ascent import Inputs, Wanted
 from optax_sam._step.method import descending, make
@@ -29,13 +30,13 @@ def _run_sam(call: Call, method: Any, batch_argnums: BatchArgnums, options: Any)
         raise ValueError("method has m=None, so no groups to explain. Try method=asam(0.5, m=1).")
     leaves.require_trainable(call.params)
     recipe = dataclasses.replace(recipe, has_warned=True)  # The report says what is rounded.
-    settings = recipe.settings("explain", call.fn, has_aux=None, batch_argnums=batch_argnums)
+    settings = recipe.settings(call.fn, has_aux=None, batch_argnums=batch_argnums)
     step.step(recipe, call, settings, Inputs(0.05, recipe.init(call.params)), Wanted())
     return descending(call.params)
 
 
 def _run_map(call: Call, fn: mapping.Function, wrt: Any, given: dict[str, Any]) -> PyTree:
-    unknown = given.keys() - (mapping.per_example_map.__kwdefaults__ or {})
+    unknown = given.keys() - {"reduce", *EngineOptions.__annotations__}
     _reject(unknown, "with fn, which takes only the options of per_example_map.")
     mapping.check(fn, given.get("reduce", "stack"))
     loss_fn, params = models.as_pure(call.fn, call.params, wrt)
@@ -83,15 +84,9 @@ def _trace(
     call: Call, fn: mapping.Function | None, wrt: Any, given: dict[str, Any]
 ) -> tuple[PyTree, schedule.Loop]:
     """The types of the differentiated leaves, and the loop that makes their gradients."""
-    flat, structure = jax.tree.flatten((call.params, call.args))
-    types = {i: x for i, x in enumerate(flat) if isinstance(x, jax.ShapeDtypeStruct)}
-
-    def run(arrays: dict[int, jax.Array]) -> PyTree:
-        params, args = jax.tree.unflatten(structure, [arrays.get(*x) for x in enumerate(flat)])
-        return _run(call._replace(params=params, args=args), fn, wrt, given)
-
+    packed = compiled.pack(call, lambda x: isinstance(x, jax.ShapeDtypeStruct))
     with schedule.recorded() as loops:
-        trainable = jax.eval_shape(run, types)
+        trainable = jax.eval_shape(lambda x: _run(packed.unpack(x), fn, wrt, given), packed.arrays)
     return trainable, max(reversed(loops), key=lambda loop: loop.fills_gram)
 
 

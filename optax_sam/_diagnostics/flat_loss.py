@@ -80,11 +80,12 @@ def flatten(call: Call) -> FlatLoss:
     trainable = leaves.require_trainable(call.params)
     params, structure = jax.tree.flatten(trainable)
     frozen = leaves.complement(call.params, trainable)
-    skeleton, data = compiled.split(call._replace(params=frozen))
+    packed = compiled.pack(call._replace(params=frozen))
+    data = packed.arrays
 
     @jax.jit
     def fn(params: Arrays, data: Arrays) -> jax.Array:
-        given = skeleton.fill(data)
+        given = packed.unpack(data)
         whole = leaves.merge(jax.tree.unflatten(structure, params), given.params)
         output = given._replace(params=whole)()
         return checks.loss_and_aux("loss_fn", checks.without_aux(output), False)[0]

@@ -170,7 +170,7 @@ def probe(
     """
     options: Any = {name: kwargs.pop(name) for name in Options.__annotations__ if name in kwargs}
     recipe = pure.given_method(rho, method, options)
-    settings = recipe.settings("probe", loss_fn, has_aux=None, batch_argnums=batch_argnums)
+    settings = recipe.settings(loss_fn, has_aux=None, batch_argnums=batch_argnums)
     asked, strength = _radius_and_strength(recipe)
     given_radii = None if radii is None else _checked(radii)
     call = flat_loss.call_of("probe", loss_fn, models.split(params, wrt, warns=True), args, kwargs)

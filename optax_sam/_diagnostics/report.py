@@ -47,7 +47,7 @@ def listed(paths: list[str]) -> str:
     return ", ".join(f"params{path}" for path in paths[:3]) + more
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+@dataclasses.dataclass(kw_only=True, repr=False)
 class Diagnosis:
     """What `diagnose` found. Print it for advice on each finding.
 
@@ -64,8 +64,8 @@ class Diagnosis:
         notes: What is worth knowing but is no fault, such as that the functions which split the
             batch would refuse this call. They have no bearing on `ok`.
         skipped: What was not checked, and why.
-        incomplete: Whether a check was skipped that other arguments would allow, such as a batch
-            of two or more distinct examples.
+        incomplete: Whether a check was skipped that other arguments would allow: the
+            optimizer's trial steps need a gradient that is finite and not zero.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -75,11 +75,11 @@ class Diagnosis:
         (False, ["['a']"])
     """
 
-    reasons: dict[str, Reason]
-    zero: list[str]
-    non_finite: list[str]
-    warnings: list[str]
-    skipped: list[str]
+    reasons: dict[str, Reason] = dataclasses.field(default_factory=dict)
+    zero: list[str] = dataclasses.field(default_factory=list)
+    non_finite: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    skipped: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     incomplete: bool = False
 
@@ -123,16 +123,6 @@ class Diagnosis:
         for title, texts in sections.items():
             for text in texts:
                 yield f"{title}:\n{paragraph(text)}"
-
-
-@dataclasses.dataclass
-class Findings:
-    """The sentences of a diagnosis, as the checks add them."""
-
-    warnings: list[str] = dataclasses.field(default_factory=list)
-    notes: list[str] = dataclasses.field(default_factory=list)
-    skipped: list[str] = dataclasses.field(default_factory=list)
-    incomplete: bool = False
 
 
 def _section(title: str, paths: list[str], advice: str) -> Iterator[str]:

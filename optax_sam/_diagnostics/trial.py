@@ -67,7 +67,7 @@ class Trial:
         places = {id(x): i for i, x in enumerate(loss.data)}
         # Optax's privacy mechanism takes a gradient for each example.
         private = optax.contrib.DifferentiallyPrivateAggregateState
-        self.takes_examples = bool(states_of(private, self.first_state))
+        self.takes_examples = bool(leaves.nodes_of(private, self.first_state))
 
         @jax.jit
         def step(state: PyTree, given: Arrays, sam: Arrays, fixed: Any) -> tuple[Arrays, PyTree]:
@@ -84,9 +84,7 @@ class Trial:
                 )
                 extras["batch"] = traced[0] if len(batch) == 1 else tuple(traced)
             given = [x[None] for x in given] if self.takes_examples else given
-            updates, state = optax.with_extra_args_support(_as_transformation(optimizer)).update(
-                tree(given), state, tree(params), **extras
-            )
+            updates, state = optimizer.update(tree(given), state, tree(params), **extras)
             return _checked(jax.tree.leaves(updates), loss), state
 
         self._step = step
@@ -130,24 +128,11 @@ class Trial:
         )
 
 
-def states_of(kind: Any, state: PyTree) -> list[Any]:
-    """The outermost states of this type within an optimizer's."""
-    nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, kind))
-    return [x for x in nodes if isinstance(x, kind)]
-
-
 def _runs_code_of(package: str, program: jaxprs.Program) -> bool:
     """Whether the package wrote any equation. The states of jax-privacy have no types to find."""
     folders = tuple(getattr(sys.modules.get(package), "__path__", ()))
     equations = (equation for inner in jaxprs.walk(program) for equation in inner.equations)
     return any(jaxprs.line_of(equation).startswith(folders) for equation in equations)
-
-
-def _as_transformation(optimizer: Any) -> Any:
-    """`optax.MultiSteps` takes extra arguments, but is no transformation that says so."""
-    if isinstance(optimizer, optax.GradientTransformation):
-        return optimizer
-    return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
 
 
 def _checked(updates: Arrays, loss: FlatLoss) -> Arrays:

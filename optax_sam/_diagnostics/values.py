@@ -9,32 +9,32 @@ import numpy as np
 
 from optax_sam._base import trees
 from optax_sam._diagnostics.flat_loss import Arrays, Backward, FlatLoss
-from optax_sam._diagnostics.report import Findings, listed
+from optax_sam._diagnostics.report import Diagnosis, listed
 
 _LARGEST_RELATIVE_ERROR = 0.05
 _STEP = 1e-3  # About what Adam's first step would move, and too little to revive a dead unit.
 
 
 def check(
-    loss: FlatLoss, backward: Backward, value: float, grads: Arrays, rho: float, findings: Findings
+    loss: FlatLoss, backward: Backward, value: float, grads: Arrays, rho: float, report: Diagnosis
 ) -> tuple[list[int], list[int]]:
     """The leaves whose gradient is zero and stays so, and those whose gradient is not finite."""
     flows = [bool(np.asarray(grad).any()) for grad in grads]
     zero = [i for i, grad in enumerate(grads) if grad.size and not flows[i]]
     non_finite = [i for i, grad in enumerate(grads) if not np.isfinite(grad).all()]
     if not math.isfinite(value) and not non_finite:
-        findings.warnings.append(
+        report.warnings.append(
             f"The loss is {value}, although its gradient is finite. Look for a NaN or "
             "infinite target, overflow, or the logarithm of zero."
         )
     if non_finite or not any(flows):
-        findings.skipped.append("Precision: it needs a gradient that is finite and not zero.")
+        report.skipped.append("Precision: it needs a gradient that is finite and not zero.")
         return zero, non_finite
 
     if rho > 0:
-        findings.warnings += _rounding_warnings(loss.params, grads, rho)
+        report.warnings += _rounding_warnings(loss.params, grads, rho)
     if waiting := _waiting(loss, backward, grads, zero):
-        findings.notes.append(
+        report.notes.append(
             f"The gradient of {listed([loss.paths[i] for i in waiting])} is zero only because "
             "another factor starts at zero, as in LoRA. It flows once that factor has moved."
         )

@@ -150,9 +150,9 @@ def subtract_rows(tree: PyTree, references: PyTree, chosen: jax.Array) -> PyTree
         if not is_lazy(value):
             return trees.widen(value) - trees.widen(reference)
         shared = tuple(
-            part._replace(coefficient=part[1] - other[1])
-            for part, other in zip(value.shared, reference.shared, strict=True)
-            if part.coefficient is not None
+            summand._replace(coefficient=summand[1] - other[1])
+            for summand, other in zip(value.shared, reference.shared, strict=True)
+            if summand.coefficient is not None
         )
         pairs = zip(value.terms, reference.terms, strict=True)
         terms = tuple(term for pair in pairs for term in _difference(*pair))

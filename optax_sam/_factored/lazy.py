@@ -35,6 +35,10 @@ class Dense(NamedTuple):
     is_zero: bool = False
     why: str = ""  # Why it is not kept as factors.
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return jnp.shape(self.array)
+
 
 class Shared(NamedTuple):
     """An array that is the same for every example, times a scalar that need not be."""
@@ -58,6 +62,8 @@ class Lazy:
     too_large: str = dataclasses.field(default="", metadata={"static": True})
     # The length of the `scan` that stacked the factors, if one did.
     steps: int = dataclasses.field(default=0, metadata={"static": True})
+    # False only for a plan's result whose terms all left the plan with scales of 1.
+    is_scaled: bool = dataclasses.field(default=True, metadata={"static": True})
 
     @property
     def rank(self) -> int:
@@ -79,7 +85,7 @@ class Lazy:
     ) -> "Lazy":
         """Applies a linear operation, given for each kind of summand."""
         terms = tuple(map(on_term, self.terms))
-        shared = tuple(part._replace(array=on_array(part.array)) for part in self.shared)
+        shared = tuple(summand._replace(array=on_array(summand.array)) for summand in self.shared)
         return self.replace(shared=shared, terms=terms, **changes)
 
 
@@ -202,8 +208,8 @@ def wide_array(value: Lazy, *, exact: bool = False) -> jax.Array:
 def balance(value: Lazy, *, if_cheap: bool = False) -> Lazy:
     """The same value, with all sizes moved into scales and coefficients; see `low_rank.balance`."""
 
-    def of_shared(part: Shared) -> Shared:
-        array = trees.widen(part.array)
+    def of_shared(summand: Shared) -> Shared:
+        array = trees.widen(summand.array)
         size = trees.power_of_two(trees.largest(array))
         size = jnp.where(size == 0, low_rank.scale_of_zero(size.dtype), size)
         # Were it a constant, XLA would move it out of products, and square it.
@@ -211,7 +217,7 @@ def balance(value: Lazy, *, if_cheap: bool = False) -> Lazy:
         array = array * (1 / size).astype(array.dtype)
         # Older XLA sees through the barrier, but moves no factor past a choice.
         array = jnp.where(jnp.isfinite(array), array, jnp.nan)
-        return Shared(array, total([(size, part.coefficient)], value.dtype))
+        return Shared(array, total([(size, summand.coefficient)], value.dtype))
 
     of_term = low_rank.balance_if_cheap if if_cheap else low_rank.balance
     terms = tuple(map(of_term, low_rank.merge(value.terms)))
@@ -236,22 +242,22 @@ def to_array(value: Value) -> jax.Array:
 def scale(value: Lazy, factor: jax.Array, varies: bool) -> Lazy:
     factor = jnp.asarray(factor)
 
-    def scale_shared(part: Shared) -> Shared:
-        if part.coefficient is not None:
-            return part._replace(coefficient=total([(part.coefficient, factor)], value.dtype))
+    def scale_shared(summand: Shared) -> Shared:
+        if summand.coefficient is not None:
+            return summand._replace(coefficient=total([(summand.coefficient, factor)], value.dtype))
         if varies:
-            return part._replace(coefficient=factor)
-        return Shared(total([(part.array, factor)], value.dtype).astype(value.dtype))
+            return summand._replace(coefficient=factor)
+        return Shared(total([(summand.array, factor)], value.dtype).astype(value.dtype))
 
     terms = tuple(low_rank.scale(term, factor) for term in value.terms)
     return value.replace(shared=tuple(map(scale_shared, value.shared)), terms=terms)
 
 
 def add(first: Lazy, second: Lazy) -> Lazy:
-    parts = first.shared + second.shared
-    fixed = [part.array for part in parts if part.coefficient is None]
+    summands = first.shared + second.shared
+    fixed = [summand.array for summand in summands if summand.coefficient is None]
     shared = [Shared(sum(fixed[1:], fixed[0]))] if fixed else []
-    shared += [part for part in parts if part.coefficient is not None]
+    shared += [summand for summand in summands if summand.coefficient is not None]
     origins = first.origins | second.origins
     terms: dict[Hashable, LowRank] = {}
     for term in first.terms + second.terms:  # Two scalings of one term do not raise the rank.
@@ -289,8 +295,10 @@ def unstack(value: Lazy) -> Lazy:
     """One slice along the first axis, in a form whose every array has that axis in front."""
     length = value.shape[0]
     shared = tuple(
-        part if part.coefficient is None else Shared(part.array, jnp.full(length, part.coefficient))
-        for part in value.shared
+        summand
+        if summand.coefficient is None
+        else Shared(summand.array, jnp.full(length, summand.coefficient))
+        for summand in value.shared
     )
     terms = tuple(low_rank.unstack(term, length) for term in value.terms)
     return value.replace(shared=shared, terms=terms, shape=value.shape[1:], steps=0)

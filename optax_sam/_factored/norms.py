@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from optax_sam._base import hardware, trees, varying
+from optax_sam._base import hardware, trees
 from optax_sam._factored import fusion, lazy, low_rank
 from optax_sam._factored.layout import Side, Unfactorable
 from optax_sam._factored.lazy import Lazy, Shared, is_lazy
@@ -81,7 +80,7 @@ def _with_array(term: LowRank, array: jax.Array, dtype: Any) -> jax.Array:
     return jnp.sum(rows * term.right.astype(dtype), -1, keepdims=True) * term.scales.astype(dtype)
 
 
-def _summands(first: Shared | LowRank, second: Shared | LowRank, dtype: Any) -> jax.Array:
+def _addends(first: Shared | LowRank, second: Shared | LowRank, dtype: Any) -> jax.Array:
     """Numbers whose sum is `sum(first * second)`."""
     if isinstance(second, Shared):
         if isinstance(first, LowRank):
@@ -91,7 +90,7 @@ def _summands(first: Shared | LowRank, second: Shared | LowRank, dtype: Any) -> 
             product = lazy.total([(product, first.coefficient)], dtype)
         return lazy.total([(product, second.coefficient)], dtype)
     if isinstance(first, Shared):
-        return _summands(second, first, dtype)
+        return _addends(second, first, dtype)
     if first.layout != second.layout:
         first, second = low_rank.canonical(first), low_rank.canonical(second)
     if first.layout != second.layout:
@@ -100,7 +99,7 @@ def _summands(first: Shared | LowRank, second: Shared | LowRank, dtype: Any) -> 
     return left * first.scales.astype(dtype) * right * second.scales.astype(dtype).mT
 
 
-def _parts(value: Lazy) -> list[Shared | LowRank]:
+def _summands(value: Lazy) -> list[Shared | LowRank]:
     if reason := needs_dense(value):
         raise Unfactorable(reason)
     return [*value.shared, *value.terms]
@@ -113,13 +112,13 @@ def can_cancel(value: Lazy) -> bool:
 def inner(first: Lazy, second: Lazy) -> jax.Array:
     """`sum(first * second)` for balanced values. It is accurate unless both of them cancel."""
     dtype = trees.wide_dtype(first.dtype)
-    sums = [jnp.sum(_summands(x, y, dtype)) for x in _parts(first) for y in _parts(second)]
+    sums = [jnp.sum(_addends(x, y, dtype)) for x in _summands(first) for y in _summands(second)]
     return functools.reduce(jnp.add, sums)
 
 
 def _in_units(value: Lazy) -> tuple[Lazy, jax.Array]:
     """A balanced value over its largest scale, and that scale."""
-    sizes: list[Any] = [part.coefficient for part in value.shared]
+    sizes: list[Any] = [summand.coefficient for summand in value.shared]
     sizes += [term.scales for term in value.terms]
     real = trees.real_dtype(sizes)
     largest = functools.reduce(jnp.maximum, [trees.largest(size).astype(real) for size in sizes])
@@ -176,7 +175,7 @@ def estimate(
     unit: Any = 1
     if value.shared or not all(low_rank.is_ones(term.scales) for term in value.terms):
         value, unit = _in_units(value)
-    dtype, parts = trees.wide_dtype(value.dtype), _parts(value)
+    dtype, summands = trees.wide_dtype(value.dtype), _summands(value)
     factors = [x for term in value.terms for x in (term.left, term.right)]
     is_coarse = any(x.dtype.itemsize == 2 for x in factors)
     tolerance = _MOST_CANCELLATION_OF_16_BITS if is_coarse else _MOST_CANCELLATION
@@ -185,16 +184,20 @@ def estimate(
     underflow = 2**17 * tolerance * float(jnp.finfo(dtype).tiny)
 
     squared = magnitude = margin = jnp.zeros((), jnp.finfo(dtype).dtype)
-    for i, part in enumerate(parts):
-        blocks = [2 * _summands(trees.conj(part), other, dtype).real for other in parts[i + 1 :]]
-        if isinstance(part, Shared):
-            blocks.append(_summands(trees.conj(part), part, dtype).real)
+    for i, summand in enumerate(summands):
+        blocks = [
+            2 * _addends(trees.conj(summand), other, dtype).real for other in summands[i + 1 :]
+        ]
+        if isinstance(summand, Shared):
+            blocks.append(_addends(trees.conj(summand), summand, dtype).real)
         else:
-            rounds = has_margin and part.operand_dtype == jnp.bfloat16 and not part.has_indices
-            lost = 0 if is_balanced or part.is_cheap_to_balance else underflow
+            rounds = (
+                has_margin and summand.operand_dtype == jnp.bfloat16 and not summand.has_indices
+            )
+            lost = 0 if is_balanced or summand.is_cheap_to_balance else underflow
             options = {"lost": lost, "finds_zeros": finds_zeros, "has_margin": rounds}
             of_layer = functools.partial(_with_itself, **options)  # type: ignore[arg-type]
-            sums = fusion.by_step(of_layer, value.steps, part).sum(0).astype(squared.dtype)
+            sums = fusion.by_step(of_layer, value.steps, summand).sum(0).astype(squared.dtype)
             squared, magnitude = squared + sums[0], magnitude + sums[1]
             margin += _BFLOAT16_ROUNDING * jnp.sqrt(sums[2]) if rounds else 0
         squared += sum(jnp.sum(block) for block in blocks)
@@ -246,25 +249,7 @@ def needs_dense(value: Lazy) -> str:
     return ""
 
 
-def _retrying(arrays: list[jax.Array]) -> list[jax.Array]:
-    """Sums the squares, and runs the same code again with scales if a sum is out of range."""
-    info = jnp.finfo(trees.real_dtype(arrays))
-    # Above this bound, all the squares that underflowed would not have changed the sum.
-    least = np.array([x.size * info.tiny / info.eps for x in arrays], info.dtype)
-    far = info.dtype.type(2.0 ** (3 * info.maxexp // 4))
-
-    def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        attempts, scales, _ = state
-        scaled = map(trees.scale, scales, arrays)
-        sums = jnp.stack([jnp.sum(trees.abs_squared(x)) for x in scaled])
-        wanted = jnp.where(sums < least, far, jnp.where(sums < jnp.inf, 1, 1 / far))
-        return jnp.where(jnp.all(wanted == 1), 2, attempts + 1), wanted, jnp.sqrt(sums) / scales
-
-    start = jnp.zeros((), jnp.int32), np.ones_like(least), np.zeros_like(least)
-    start = varying.over(varying.axes_of(arrays), start)
-    return list(jax.lax.while_loop(lambda state: state[0] < 2, attempt, start)[2])
-
-
+@jax.custom_jvp
 def _in_one_pass(x: jax.Array) -> jax.Array:
     """Sums the squares at three scales, which costs an accelerator no more than one.
 
@@ -280,28 +265,18 @@ def _in_one_pass(x: jax.Array) -> jax.Array:
     return jnp.where(is_usual, jnp.sqrt(usual), of_extreme)
 
 
-@jax.custom_jvp
-def _of_large(arrays: list[jax.Array]) -> list[jax.Array]:
-    # A loop of unknown length stalls an accelerator.
-    return _retrying(arrays) if hardware.is_cpu() else list(map(_in_one_pass, arrays))
-
-
-@_of_large.defjvp
-def _tangents(primals: Any, tangents: Any) -> tuple[list[jax.Array], list[jax.Array]]:
-    return jax.jvp(lambda arrays: list(map(trees.rescaled_norm, arrays)), primals, tangents)
+_in_one_pass.defjvp(lambda primals, tangents: jax.jvp(trees.rescaled_norm, primals, tangents))
 
 
 def _of_dense(arrays: list[jax.Array]) -> list[jax.Array]:
-    """Small arrays of one shape are stacked. Large ones share a loop, on a CPU."""
-    groups = collections.defaultdict(list)
-    for place, x in enumerate(arrays):
-        groups[x.dtype, x.shape if x.size < _LARGE else None].append(place)
-    found: dict[int, jax.Array] = {}
-    for (_, shape), places in groups.items():
-        alike = [arrays[place] for place in places]
-        if shape is not None:
-            norms = list(jax.vmap(trees.rescaled_norm)(jnp.stack(alike)))
+    """The arrays' norms, in any order. Small arrays of one type are stacked, to share kernels."""
+    of_large = trees.overflow_free_leaf_norm if hardware.is_cpu() else _in_one_pass
+    norms, small = [], collections.defaultdict(list)
+    for x in arrays:
+        if x.size >= _LARGE:
+            norms.append(of_large(x))
         else:
-            norms = _of_large(alike)
-        found.update(zip(places, norms, strict=True))
-    return [found[place] for place in range(len(arrays))]
+            small[x.dtype, x.shape].append(x)
+    for alike in small.values():
+        norms += list(jax.vmap(trees.rescaled_norm)(jnp.stack(alike)))
+    return norms

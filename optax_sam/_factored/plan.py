@@ -116,21 +116,6 @@ def _one_by_one(fn: Callable[[Any], list[Any]], examples: Any, types: list[Any])
     return [next(stacked if t is None else shared) for t in types]
 
 
-def _evaluate_sharing(program: jaxprs.Program, operands: list[Any]) -> list[Any]:
-    """Evaluates a program. Results that are one array, moved alike, come out as one object."""
-    known: dict[Hashable, Any] = {}
-
-    def bind(equation: jaxprs.Equation, arrays: Sequence[Any]) -> list[Any]:
-        if equation.primitive.name not in ("reshape", "transpose"):
-            return jaxprs.bind(equation, arrays)
-        key = id(arrays[0]), equation.primitive, *equation.params.items()
-        if key not in known:
-            known[key] = jaxprs.bind(equation, arrays)
-        return known[key]
-
-    return jaxprs.evaluate(program, operands, bind)
-
-
 def _narrowed(program: jaxprs.Program, count: int) -> jaxprs.Program:
     """Those of the first `count` results that were only widened from bfloat16 stay in bfloat16."""
     makers = {atom: equation for equation in program.equations for atom in equation.outvars}
@@ -211,7 +196,7 @@ class Plan(NamedTuple):
             except Exception:  # The function has been traced, so some primitive cannot be batched.
                 pass
             else:
-                return _evaluate_sharing(constraints.fit(program, size, count), leaves)
+                return jaxprs.evaluate(constraints.fit(program, size, count), leaves)
         pairs = zip(self.program.outputs, axes, strict=True)
         return _one_by_one(
             one, leaves, [atom.aval if axis is None else None for atom, axis in pairs]
@@ -240,8 +225,8 @@ def make_plan(
     if not factored:
         return plain, plain
 
-    parts = zip(structure.children()[0].children(), objections, strict=True)
-    leaf_objections = [objection for part, objection in parts for _ in range(part.num_leaves)]
+    kinds = zip(structure.children()[0].children(), objections, strict=True)
+    leaf_objections = [objection for kind, objection in kinds for _ in range(kind.num_leaves)]
     may_stay_lazy = len(leaf_objections)
     # A result that is a gradient has been marked as one.
     scope = Scope(program, [True] * len(program.inputs), [False] * len(program.outputs))
@@ -258,14 +243,14 @@ def make_plan(
                 reason = value.too_large or (objection(value) if objection else "")
             if isinstance(value, Lazy) and not reason:
                 terms = tuple(map(low_rank.canonical, low_rank.merge(value.terms)))
-                return value.anonymous.replace(terms=terms, steps=value.steps)
+                is_scaled = not all(low_rank.is_ones(term.scales) for term in value.terms)
+                return value.anonymous.replace(terms=terms, steps=value.steps, is_scaled=is_scaled)
             return engine.as_array(value, program.outputs[position], reason)
 
         values = engine.run(scope, [Dense(x, varies=True) for x in jax.tree.leaves(example)], ())
         results = jax.tree.unflatten(structure, [finish(*pair) for pair in enumerate(values)])
-        return *results[:2], functools.reduce(
-            jnp.logical_or, engine.doubts
-        ) if engine.doubts else None
+        is_doubtful = functools.reduce(jnp.logical_or, engine.doubts) if engine.doubts else None
+        return *results[:2], is_doubtful
 
     refusals: dict[Hashable, str] = {}
     while True:

@@ -161,8 +161,8 @@ def contract(
     `arrange` brings a `dot_general`'s result into the form of that operation's.
     """
     lazy.require_small(value)
-    results = [as_written(part.array) for part in value.shared if part.coefficient is None]
-    scaled = tuple(part for part in value.shared if part.coefficient is not None)
+    results = [as_written(summand.array) for summand in value.shared if summand.coefficient is None]
+    scaled = tuple(summand for summand in value.shared if summand.coefficient is not None)
     if scaled or value.terms:
         results.append(
             arrange(_correction(value.anonymous.replace(shared=scaled), other, how, dtype))
@@ -190,9 +190,9 @@ def take_rows(term: LowRank, shape: Sequence[int], rows: jax.Array) -> jax.Array
     return out.reshape(len(rows), *shape[1:])
 
 
-def apply_to_parts(value: Lazy, on_array: Any, on_term: Any, dtype: Any) -> jax.Array:
+def apply_to_summands(value: Lazy, on_array: Any, on_term: Any, dtype: Any) -> jax.Array:
     """A linear map with a dense result, given for each kind of summand."""
     lazy.require_small(value)
     corrections = [(on_term(term), None) for term in low_rank.merge(value.terms)]
-    bases = [Shared(on_array(part.array), part.coefficient) for part in value.shared]
+    bases = [Shared(on_array(summand.array), summand.coefficient) for summand in value.shared]
     return lazy.total([*bases, *corrections], dtype).astype(dtype)

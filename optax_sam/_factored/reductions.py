@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_sam._base import hardware, trees, varying
+from optax_sam._base.leaves import nodes_of
 from optax_sam._base.trees import PyTree
 from optax_sam._factored import fusion, lazy, low_rank, norms
 from optax_sam._factored.lazy import Lazy, Shared, is_lazy
@@ -101,9 +102,9 @@ def _lazy_sum(
         stack = fusion.by_step(entries, value.steps, term)
         return low_rank.arrange(stack, term.layout, value.shape)
 
-    def of_shared(part: Shared) -> tuple[jax.Array, jax.Array]:
-        array = part.array if keep is None else jnp.where(keep.any(), part.array, 0)
-        return array, dense_sum(_zeroed(part.coefficient, keep), weights)  # type: ignore[arg-type]
+    def of_shared(summand: Shared) -> tuple[jax.Array, jax.Array]:
+        array = summand.array if keep is None else jnp.where(keep.any(), summand.array, 0)
+        return array, dense_sum(_zeroed(summand.coefficient, keep), weights)  # type: ignore[arg-type]
 
     shared = map(of_shared, _with_coefficients(value, len(weights)).shared)
     return lazy.total([*shared, *((of_term(term), None) for term in value.terms)], value.dtype)
@@ -162,16 +163,20 @@ def _to_factors(fn: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array, in
 
 
 def _stored(leaves: list[Any]) -> list[Any]:
-    """Behind a barrier, XLA cannot compute an array twice, with different rounding."""
+    """Puts barriers on the leaves, so that XLA cannot compute one twice with different rounding."""
     store = _to_factors(jax.lax.optimization_barrier)
+
+    def of_term(term: LowRank, value: Lazy) -> LowRank:
+        names = ["left", "right"]
+        if value.is_scaled or term.is_cheap_to_balance:  # Scales of 1 stay constants, for speed.
+            names.append("scales")
+        return term.replace(**{name: store(getattr(term, name), value.steps) for name in names})
 
     def of_leaf(x: Any) -> Any:
         if not is_lazy(x):
             return store(x, 0)
-        terms = [
-            t.replace(left=store(t.left, x.steps), right=store(t.right, x.steps)) for t in x.terms
-        ]
-        return x.replace(terms=tuple(terms))
+        terms = tuple(of_term(term, x) for term in x.terms)
+        return x.replace(shared=jax.lax.optimization_barrier(x.shared), terms=terms)
 
     return list(map(of_leaf, leaves))
 
@@ -218,7 +223,7 @@ def _after(sums: list[jax.Array], value: Any) -> Any:
 
 def can_doubt(tree: PyTree) -> bool:
     """Whether `clipped_sum` may leave one of these examples to be done densely."""
-    return any(is_lazy(x) and norms.can_cancel(x) for x in jax.tree.leaves(tree, is_leaf=is_lazy))
+    return any(map(norms.can_cancel, nodes_of(Lazy, tree)))
 
 
 def clipped_sum(
@@ -266,7 +271,7 @@ def clipped_sum(
 
 def moments_pay(value: Lazy) -> str:
     """The square of a product of factors is such a product only at rank 1."""
-    fixed = all(part.coefficient is None for part in value.shared)
+    fixed = all(summand.coefficient is None for summand in value.shared)
     real = not any(jnp.issubdtype(term.dtype, jnp.complexfloating) for term in value.terms)
     if value.rank <= 1 and fixed and real:
         return ""
@@ -326,7 +331,7 @@ def _of_products(left: jax.Array, right: jax.Array, shares: jax.Array) -> Moment
 
 
 def _rank_one_moments(value: Lazy, shares: jax.Array) -> Moments:
-    offsets = [(part.array, None) for part in value.shared]
+    offsets = [(summand.array, None) for summand in value.shared]
     if not value.terms:
         mean = lazy.total(offsets, value.dtype)
         return mean, jnp.zeros_like(mean.real)

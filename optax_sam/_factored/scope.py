@@ -29,28 +29,6 @@ def _maker(makers: Makers, atom: Atom, *primitives: str) -> Equation | None:
     return equation if equation and equation.primitive.name in primitives else None
 
 
-def _swapped_product(transpose: Equation, makers: Makers) -> list[Equation]:
-    """`(a @ b).T` as one product.
-
-    A kernel's gradient is traced so. Beyond two axes, XLA would transpose each example's copy.
-    """
-    product = _maker(makers, transpose.invars[0], "dot_general")
-    if product is None or product.params["out_sharding"] is not None:
-        return []
-    contracted, stacked = product.params["dimension_numbers"]
-    precision, order = product.params["precision"], tuple(transpose.params["permutation"])
-    first = len(jaxprs.shape(product.invars[0])) - len(contracted[0])
-    swaps = not stacked[0] and order == (*range(first, len(order)), *range(first))
-    if not swaps or not (precision is None or isinstance(precision, tuple)):
-        return []
-    changes = {
-        "dimension_numbers": (contracted[::-1], stacked),
-        "precision": precision and precision[::-1],
-    }
-    params = {**product.params, **changes}
-    return [product.replace(invars=product.invars[::-1], outvars=transpose.outvars, params=params)]
-
-
 def _same(first: Atom, second: Atom) -> bool:
     if jaxprs.is_literal(first) and jaxprs.is_literal(second):
         return bool(first.val == second.val)
@@ -84,19 +62,16 @@ def _cast(atom: Atom, like: Atom) -> Equation:
 
 
 def _simplify(program: jaxprs.Program, from_data: Container[Atom]) -> jaxprs.Program:
-    """The same program. The arithmetic on values `from_data` stays as it is."""
+    """The same program after `_complex_scaling`. Arithmetic on values `from_data` is kept."""
     read = [*program.outputs, *(atom for e in program.equations for atom in e.invars)]
     uses = collections.Counter(jaxprs.variables(read))
     makers = {atom: e for e in program.equations for atom in e.outvars if uses[atom] == 1}
 
     def joined(equation: Equation) -> list[Equation]:
-        if equation.primitive.name == "transpose":
-            return _swapped_product(equation, makers)
-        if equation.primitive.name == "complex" and equation.outvars[0] not in from_data:
-            return _complex_scaling(equation, makers)
-        return []
+        is_split = equation.primitive.name == "complex" and equation.outvars[0] not in from_data
+        return (_complex_scaling(equation, makers) if is_split else []) or [equation]
 
-    equations = [new for equation in program.equations for new in joined(equation) or [equation]]
+    equations = [new for equation in program.equations for new in joined(equation)]
     return jaxprs.prune(program._replace(equations=equations))
 
 

@@ -84,11 +84,11 @@ class Analysis:
         self._params = self.graph.inputs[: len(jax.tree.leaves(leaves.trainable(loss.params)))]
 
     @functools.cached_property
-    def found(self) -> Ownership:
+    def ownership(self) -> Ownership:
         return Ownership(self.graph, self.whole.data, self.size, self.twins)
 
     @functools.cached_property
-    def _found_doubled(self) -> Ownership | None:
+    def _doubled_ownership(self) -> Ownership | None:
         other = self._doubled
         return other and Ownership(
             other.graph, other.data, 2 * self.size, Twins(other.graph, self.graph)
@@ -102,7 +102,7 @@ class Analysis:
 
     def behind(self, nodes: Iterable[Node]) -> set[Node]:
         """The nodes and their ancestors, back to and including the nearest totals or rows."""
-        return upstream(nodes, lambda x: not (x in self.totals or x in self.found.rows))
+        return upstream(nodes, lambda x: not (x in self.totals or x in self.ownership.rows))
 
     @functools.cached_property
     def learned(self) -> set[Node]:
@@ -122,7 +122,7 @@ class Analysis:
     @functools.cached_property
     def statistics(self) -> dict[Node, set[Node]]:
         """Maps each node where a total meets rows or enters a total to the nodes on the way."""
-        rows, totals = self.found.rows, self.found.totals
+        rows, totals = self.ownership.rows, self.ownership.totals
         pooled = self.graph.downstream(totals, lambda x: x not in rows and x.op != "cotangent")
         return {
             node: upstream(acting, lambda x: x not in totals and x not in rows)
@@ -134,7 +134,7 @@ class Analysis:
     @functools.cached_property
     def layers(self) -> dict[Node, set[Node]]:
         """The `statistics` that act as BatchNorm: they normalise features, before more weights."""
-        rows, totals = self.found.rows, self.found.totals
+        rows, totals = self.ownership.rows, self.ownership.totals
         weights = self.learned - self.graph.downstream([*rows, *totals])
         weights = {x for x in weights if x.size > 1 and x.source.size > 1}
         weighed = {x for x in rows if not weights.isdisjoint(x.operands)}
@@ -170,20 +170,23 @@ class Analysis:
     @functools.cached_property
     def beside_layers(self) -> set[Node]:
         """The nodes that use a layer's totals or sizes other than through the layer's output."""
-        sized = {*self.found.totals, *(self.twins.changed if self.twins else ())}
+        sized = {*self.ownership.totals, *(self.twins.changed if self.twins else ())}
         return self.graph.downstream(sized & self.of_layers, lambda x: x not in self.layers)
 
     @functools.cached_property
     def sealed(self) -> dict[Node, set[Node]]:
         """Maps each sealed call's result that depends on the batch's size to the call's nodes."""
-        causes = {*self.found.totals, *(self.twins.changed if self.twins else ())} - self.of_layers
+        causes = {
+            *self.ownership.totals,
+            *(self.twins.changed if self.twins else ()),
+        } - self.of_layers
         calls = (x for x in self.graph.nodes if x.op == "result" and not x.scope.is_sealed)
         return {x: inside for x in calls if not causes.isdisjoint(inside := _insides_of(x))}
 
     @functools.cached_property
     def totals(self) -> dict[Node, Total]:
         """The totals that can be edited. A sealed call's result stands for the totals inside."""
-        found = {x: total for x, total in self.found.totals.items() if not x.scope.is_sealed}
+        found = {x: total for x, total in self.ownership.totals.items() if not x.scope.is_sealed}
         for node in found:  # Every part would add an integer sum's starting value again.
             if node.terms and not node.is_floating and not is_zero(node.operands[0]):
                 found[node] = found[node]._replace(kind=None)
@@ -191,13 +194,13 @@ class Analysis:
 
     def _kind_of_sealed(self, result: Node) -> str | None:
         """Returns "sum" if one factor turns a part's result into its share of the whole."""
-        inside, totals = self.sealed[result], self.found.totals
+        inside, totals = self.sealed[result], self.ownership.totals
         own = inside & totals.keys() - self.of_layers
-        made_of = upstream([result], lambda x: x not in totals and x not in self.found.rows)
+        made_of = upstream([result], lambda x: x not in totals and x not in self.ownership.rows)
         is_apart = self._not_from_data_alone.isdisjoint(made_of & totals.keys() - inside)
         adds_up = all(totals[x].kind == "sum" for x in own) and not self.nonlinear_step(own, inside)
         has_factor = not self.twins or len(self.twins.growth(result, inside, exact=True) or ()) == 1
-        is_total = result.is_floating and result not in self.found.rows
+        is_total = result.is_floating and result not in self.ownership.rows
         return "sum" if is_total and is_apart and adds_up and has_factor else None
 
     @functools.cached_property
@@ -207,7 +210,7 @@ class Analysis:
         A total that needs a matrix product is estimated instead, to save a pass over the whole
         batch, unless it is one of the `statistics`.
         """
-        rows = self.found.rows
+        rows = self.ownership.rows
         products = (x for x in self.graph.nodes if x.op in flow.LAYERS and x in rows)
         optional = self.graph.downstream(products).difference(*self.statistics.values())
         found = self.totals.keys() - self._not_from_data_alone - self.of_layers - optional
@@ -242,7 +245,10 @@ class Analysis:
     def mixing(self, output: int = 0) -> tuple[Mixing, Node] | None:
         """The longest run of examples that must stay together, and the first node that needs it."""
         worst: tuple[Mixing, Node] | None = None
-        for found, traced in ((self.found, self.whole), (self._found_doubled, self._doubled)):
+        for found, traced in (
+            (self.ownership, self.whole),
+            (self._doubled_ownership, self._doubled),
+        ):
             if found and traced and found.mixing:
                 needed = _needed(traced.graph, output)
                 for node in (x for x in traced.graph.nodes if x in needed and x in found.mixing):
@@ -252,7 +258,7 @@ class Analysis:
         return worst
 
     @property
-    def run(self) -> int:
+    def run_length(self) -> int:
         """How many consecutive examples belong together: 2 for pairs, and 1 if none or all do."""
         mixing = self.mixing()
         return mixing[0].run if mixing and mixing[0].run < self.size else 1
@@ -263,8 +269,10 @@ class Analysis:
         node, doubled = self.outputs[output], self.twins.other.outputs[output].shape
         for axis, length in enumerate(node.shape):
             if doubled == (*node.shape[:axis], 2 * length, *node.shape[axis + 1 :]):
-                is_alike = node not in self.found.rows and self.found.labels[node][axis] is None
-                is_known = is_alike or self.found.example_axis(node) == axis
+                is_alike = (
+                    node not in self.ownership.rows and self.ownership.labels[node][axis] is None
+                )
+                is_known = is_alike or self.ownership.example_axis(node) == axis
                 is_taken = not in_order and self.mixing(output) is not None
                 return axis if (is_known or is_taken) and length % self.size == 0 else None
         return None

@@ -293,10 +293,8 @@ def scattered_by_row(node: Node) -> dict[int, int]:
 
 
 def _scatter(node: Node, position: int) -> Sequence[Target]:
-    numbers, (old, updates) = (
-        node.params["dimension_numbers"],
-        (_own_shape(node, i) for i in (0, 1)),
-    )
+    numbers = node.params["dimension_numbers"]
+    old, updates = _own_shape(node, 0), _own_shape(node, 1)
     by_row = scattered_by_row(node)
     of_index = [by_row.get(i, len(old) + i) for i in range(len(_own_shape(node, 2)) - 1)]
     if position > 1:

@@ -1,4 +1,4 @@
-"""What a batch is: arrays with a row for each example, and scalars that the examples share."""
+"""What a batch is: arrays with a row for each example, their weights, and shared scalars."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,9 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_sam._base import checks
 from optax_sam._base.trees import PyTree
+
+ExampleWeights = Callable[[Any], Any] | None
+WEIGHTS_EXAMPLE = "example_weights=lambda batch: batch['mask'].sum(1)"
+_NOT_NUMBERS = tuple("OSTUMm")  # NumPy's kinds for objects, strings and times.
 
 
 class _Absent:
@@ -123,9 +128,7 @@ def named_arrays(name: str, tree: PyTree) -> list[NamedArray]:
 
 def require_numbers(found: Sequence[NamedArray]) -> None:
     for array in found:
-        if checks.is_array(array.value) and getattr(array.value.dtype, "kind", "") in tuple(
-            "OSTUMm"
-        ):
+        if checks.is_array(array.value) and getattr(array.value.dtype, "kind", "") in _NOT_NUMBERS:
             raise TypeError(
                 f"{array}, which JAX cannot compute with. Turn it into numbers, or take it out of "
                 "the batch."
@@ -177,3 +180,33 @@ def with_rows(tree: PyTree, new_rows: Sequence[jax.Array]) -> PyTree:
     """The batch `tree`, with other examples in place of `rows(tree)`."""
     fresh = iter(new_rows)
     return jax.tree.map(lambda x: next(fresh) if has_rows(x) else x, tree)
+
+
+def check_weights(name: str, weights: Any) -> None:
+    """Requires real weights that, if they are known, are finite and not negative."""
+    if jnp.iscomplexobj(weights):
+        raise TypeError(
+            f"{name} must be real, got {checks.describe(weights)}. Take their absolute values."
+        )
+    if checks.is_traced(weights):
+        return
+    known = np.asarray(weights, float)
+    if not np.all(np.isfinite(known) & (known >= 0)):
+        raise ValueError(
+            f"{name} must be finite and not negative but have values from {known.min():g} to "
+            f"{known.max():g}. Use 0 for padding."
+        )
+
+
+def weights_of(example_weights: Callable[[Any], Any], batch: PyTree, size: int) -> Any:
+    """Calls the user's `example_weights` on `batch`, and checks the result."""
+    weights = example_weights(batch)
+    if isinstance(weights, (list, tuple)):
+        weights = jnp.asarray(weights)
+    if not checks.is_array(weights) or weights.shape != (size,) or jnp.iscomplexobj(weights):
+        raise ValueError(
+            f"example_weights must return {size} finite numbers, one real weight for each of the "
+            f"{size} examples, got {checks.describe(weights)}. Try {WEIGHTS_EXAMPLE}."
+        )
+    check_weights("example_weights", weights)
+    return weights

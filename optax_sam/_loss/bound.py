@@ -13,7 +13,6 @@ from optax_sam._base import checks, jaxprs, leaves, trees, varying
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
 from optax_sam._loss import batch as batches
-from optax_sam._loss import weights
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.call import Call, Slot, batch_slots, is_raw_key
 from optax_sam._loss.settings import Settings
@@ -133,8 +132,11 @@ def bind(call: Call, settings: Settings, devices: Devices, *, cuts: bool = True)
         return loss
     data = tuple(call.named(slots).values())
     data = batches.with_rows(data, batches.rows(data))
-    found = weights.of_batch(example_weights, data[0] if len(data) == 1 else data, size)
-    return dataclasses.replace(loss, weights=weights.as_floats(found))
+    found = batches.weights_of(example_weights, data[0] if len(data) == 1 else data, size)
+    # The widest float that is enabled, since float64 data needs the weights' ratios in float64.
+    found = jnp.asarray(found, trees.real_dtype(0.0))
+    # A traced weight cannot raise an error, so a negative one becomes NaN.
+    return dataclasses.replace(loss, weights=jnp.where(found < 0, jnp.nan, found))
 
 
 def _reject_raw_keys(call: Call, slots: Sequence[Slot]) -> None:

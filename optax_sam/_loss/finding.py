@@ -37,7 +37,7 @@ def readings(call: Call) -> Iterator[tuple[Slot, ...]]:
 
 def _holds_examples(loss: Loss, result: Analysis | Exception | None) -> bool:
     """Whether the loss pools the rows of these arguments, without mixing them all."""
-    if not isinstance(result, Analysis) or result.outputs[0] in result.found.rows:
+    if not isinstance(result, Analysis) or result.outputs[0] in result.ownership.rows:
         return False
     needed, inputs = result.needs(0), iter(result.whole.data)
     for argument in loss.call.named(loss.slots).values():

@@ -70,7 +70,7 @@ class Formula:
         self._devices = loss.devices if analysis.is_global else Devices()
         self._needed = upstream(analysis.outputs[i] for i in self._outputs) - analysis.of_layers
         self._twins: dict[Any, Twins] = {}
-        self.totals, self.is_linear = analysis.estimated(0), analysis.is_linear
+        self.estimated, self.is_linear = analysis.estimated(0), analysis.is_linear
         # The fixed totals are measured here, once, and not inside the loop over the parts.
         self._fixed = self._measure([x for x in analysis.graph.nodes if self._is_fixed(x)])
 
@@ -120,11 +120,8 @@ class Formula:
         """The fixed totals, from this device's data and the other devices' totals."""
         if not totals:
             return {}
-        params, batch, devices = (
-            leaves.trainable(self._loss.params),
-            self._loss.batch,
-            self._devices,
-        )
+        params, batch = leaves.trainable(self._loss.params), self._loss.batch
+        devices = self._devices
 
         def over_devices(total: Node, x: jax.Array) -> jax.Array:
             kind = self._analysis.totals[total].kind
@@ -150,7 +147,7 @@ class Formula:
         """A part's estimates of the loss's totals. `scale` is one over its share of the batch."""
         twins = self._traced_on(params, part)
         edits = self._part_edits(twins, part.size, scale)
-        wanted = _places(twins.of[x] for x in self.totals)
+        wanted = _places(twins.of[x] for x in self.estimated)
         found = _values_at(twins, self._inputs(params, part), edits, wanted)
 
         def estimate(total: Node, x: jax.Array) -> jax.Array:
@@ -159,20 +156,21 @@ class Formula:
             # `any` is decided by counting the parts that found a True, and `all` a False.
             return trees.scale(scale, ~x if self._analysis.totals[total].kind == "min" else x)
 
-        return list(map(estimate, self.totals, found))
+        return list(map(estimate, self.estimated, found))
 
     def on_part(
         self, params: PyTree, part: Batch, scale: Any, measured: Any, recorded: Sequence[Node]
     ) -> tuple[list[Any], list[Any]]:
         """The part's outputs, and its estimates of the `recorded` totals.
 
-        `measured` has the whole batch's `totals`, if the loss is not linear in them.
+        `measured` has the whole batch's values of the `estimated` totals, if the loss is not linear
+        in them.
         """
         twins, inputs = self._traced_on(params, part), self._inputs(params, part)
         if self._is_own_estimate(twins, part):  # Unedited, it can merge with the caller's pass.
             return jaxprs.evaluate(twins.other.program, inputs), []
         edits = self._part_edits(twins, part.size, scale)
-        for total, value in zip(self.totals, measured or (), strict=False):
+        for total, value in zip(self.estimated, measured or (), strict=False):
             lend = functools.partial(_lend_gradient, self._analysis.totals[total].kind)
             _then(edits, twins.of[total].place, lend, value)
         places = _places(map(twins.of.__getitem__, recorded))
@@ -203,9 +201,8 @@ class Formula:
         edits = {x.place: Edit(become, value) for x, value in totals.items() if x.place}
         # The formulas do not read the examples, so zeros stand in for the whole batch.
         data = [jnp.zeros(x.shape, x.dtype) for x in analysis.whole.data]
-        inputs = self._inputs(
-            leaves.trainable(self._loss.params), self._loss.batch._replace(data=data)
-        )
+        batch = self._loss.batch._replace(data=data)
+        inputs = self._inputs(leaves.trainable(self._loss.params), batch)
         found = replay(analysis.graph.program, inputs, edits, outputs=outputs)[0]
         return [jnp.asarray(found[i]) for i in outputs]
 
@@ -216,7 +213,7 @@ class Formula:
         """
         analysis, batch = self._analysis, self._loss.batch
         for count in filter(self._divides_all, self._fixed):
-            axis = analysis.found.example_axis(count.operands[0])
+            axis = analysis.ownership.example_axis(count.operands[0])
             params = leaves.trainable(self._loss.params)
             twins = self._traced_on(params, batch)
             terms = Place(twins.of[count].scope.path, 0, is_operand=True)
@@ -236,14 +233,14 @@ class Formula:
         analysis = self._analysis
         if count.op != "reduce_sum" or count.shape:
             return False
-        rows, learned = analysis.found.rows, analysis.learned
+        rows, learned = analysis.ownership.rows, analysis.learned
         counts = analysis.graph.downstream([count], lambda x: x not in rows and x not in learned)
 
         def is_unscaled(x: Node) -> bool:
             return x.op not in ("mul", "div") or counts.isdisjoint(x.operands)
 
         unscaled = filter(is_unscaled, upstream(analysis.outputs[:1], is_unscaled))
-        return count in analysis.needs(0) and not any(x in self.totals for x in unscaled)
+        return count in analysis.needs(0) and not any(x in self.estimated for x in unscaled)
 
 
 def _of_token_mean(loss: Loss, analysis: Analysis) -> Formula | None:

@@ -58,7 +58,7 @@ class Node:
     has_derivative: bool = False  # In the parameters. Set only if `Graph` has `backward=True`.
     is_constant: bool = False
     is_range: bool = False  # A constant that is made from `arange` or from an array.
-    name: int = 0  # A hash of the arithmetic that makes the node. It ignores the batch's size.
+    recipe: int = 0  # A hash of the arithmetic that makes the node, whatever the batch's size.
     source: Any = None  # The nearest node upstream that is more than a rearrangement.
 
     @property
@@ -86,8 +86,8 @@ class Node:
         """The operands, without index columns such as `arange(len(x))` that only locate rows."""
         return [x for x in self.operands if not (x.is_range and x in self.indices)]
 
-    def describe(self) -> None:
-        """Derives the node's name and flags from its operands'."""
+    def __post_init__(self) -> None:
+        """Derives the node's recipe and flags from its operands'."""
         operands, sources = self.operands, [x.source for x in self.computed_operands]
         self.has_data |= any(x.has_data for x in operands)
         if operands:
@@ -95,15 +95,15 @@ class Node:
             self.has_derivative |= is_smooth and any(x.has_derivative for x in operands)
             self.is_constant = all(x.is_constant for x in operands) and not self.is_random
             self.is_range = self.is_constant and any(x.is_range for x in operands)
-        names = [x.name for x in sources]
-        selects = self.op in _SELECTIONS or (self.op in JOINS and len(set(names)) == 1)
+        recipes = [x.recipe for x in sources]
+        selects = self.op in _SELECTIONS or (self.op in JOINS and len(set(recipes)) == 1)
         if self.op in _LAYOUTS or (selects and operands[0].has_data):
-            self.name, self.source = operands[0].name, operands[0].source
+            self.recipe, self.source = operands[0].recipe, operands[0].source
         elif self.op == "dot_general":  # `einsum` orders its products by the operands' sizes.
-            self.name, self.source = sum(names), self
+            self.recipe, self.source = sum(recipes), self
         else:
             numbers = (self.params.get(key) for key in ("y", "k"))  # Of `x**y` and `top_k`.
-            self.name, self.source = hash((self.op, self.name, *numbers, *names)), self
+            self.recipe, self.source = hash((self.op, self.recipe, *numbers, *recipes)), self
 
 
 def upstream(
@@ -143,13 +143,13 @@ class Graph:
         self.captured: dict[int, Node] = {}
         self._gradients: dict[Node, list[Node]] = {}
         self.inputs = [
-            self._add("input", [], atom, Enclosure(), name=i, has_data=i in data)
+            self._add("input", [], atom, Enclosure(), recipe=i, has_data=i in data)
             for i, atom in enumerate(program.inputs)
         ]
         for params in self.inputs[: data.start]:
             params.has_derivative = backward
         self.outputs = [
-            self._add("output", [x], x, Enclosure(), name=i, equation=x.equation)
+            self._add("output", [x], x, Enclosure(), recipe=i, equation=x.equation)
             for i, x in enumerate(self._run(program, self.inputs, Enclosure()))
         ]
         needed = upstream([*self.outputs, *self.rules_of(upstream(self.outputs))])
@@ -186,7 +186,6 @@ class Graph:
         dtype = like.dtype if is_node else jaxprs.dtype(like)
         own = {"equation": scope.call, "shape": shape} | own
         node = Node(op, list(operands), dtype=dtype, scope=scope, **own)
-        node.describe()
         self._made.append(node)
         return node
 
@@ -201,11 +200,10 @@ class Graph:
 
     def _constant(self, atom: Atom, value: Any, scope: Enclosure, place: Place | None) -> Node:
         if checks.is_traced(value) or jaxprs.is_reference(atom):
-            if (name := id(value)) not in self.captured:
-                self.captured[name] = self._add(
-                    "input", [], atom, Enclosure(), name=name, value=value
-                )
-            return self._enter(self.captured[name], scope, 0)
+            if (key := id(value)) not in self.captured:
+                node = self._add("input", [], atom, Enclosure(), recipe=key, value=value)
+                self.captured[key] = node
+            return self._enter(self.captured[key], scope, 0)
         own = {"value": value, "place": place, "is_range": bool(jaxprs.shape(atom))}
         return self._add("constant", [], atom, scope, is_constant=True, **own)
 
@@ -268,7 +266,7 @@ class Graph:
         results = self._results("result", ([x] for x in results), equation, scope)
         positions = [i for i, x in enumerate(operands) if x.has_derivative]
         if positions and jaxprs.uses(Program([], [], [equation], {}), {"custom_vjp_call"}):
-            rule = jaxprs.backward_rule(equation, positions)
+            rule = jaxprs.derivative_rule(equation, positions, forward=False)
             seeds = [self._add("cotangent", [x], x, sealed) for x in results if x.is_floating]
             ends = zip(positions, self._call(rule, operands + seeds, sealed, 1), strict=True)
             gradients = [self._add("gradient", [operands[i], x], x, sealed) for i, x in ends]
@@ -396,7 +394,7 @@ def _terms_of_python_sum(so_far: Node, term: Node) -> list[Node]:
     if is_zero(so_far) and not so_far.shape[len(so_far.scope.lengths) :]:
         return [term]
     terms = so_far.operands[0].operands if so_far.op == "reduce_sum" and so_far.axes else []
-    is_alike = terms and (terms[0].name, terms[0].shape) == (term.name, term.shape)
+    is_alike = terms and (terms[0].recipe, terms[0].shape) == (term.recipe, term.shape)
     return [*terms, term] if is_alike else []
 
 

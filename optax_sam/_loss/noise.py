@@ -24,12 +24,12 @@ from optax_sam._loss.graph import Graph, Node, upstream
 
 
 def _draws(graph: Graph) -> dict[int, list[Node]]:
-    """The random draws, by the name of their key."""
+    """The random draws, by the `recipe` of their key."""
     found = collections.defaultdict(list)
     forward = upstream(graph.outputs)
     for node in graph.nodes:
         if node.is_draw and node in forward:
-            found[node.operands[0].name].append(node)
+            found[node.operands[0].recipe].append(node)
     return found
 
 
@@ -56,7 +56,7 @@ def _distinct_entries(draw: Node) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class _WithOwnDraws(Loss):
-    # By the `Node.name` of a key: for each draw from it, whether to fold in the part's index.
+    # By the `Node.recipe` of a key: for each draw from it, whether to fold in the part's index.
     folded: Mapping[int, list[bool]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -74,8 +74,8 @@ class _WithOwnDraws(Loss):
             functools.partial(fold_in, index=jax.random.bits(part.keys[-1], dtype="uint32"))
         )
         edits: dict[Place, Any] = {}
-        for name, draws in _draws(graph).items():
-            flags = self.folded.get(name, [])
+        for recipe, draws in _draws(graph).items():
+            flags = self.folded.get(recipe, [])
             flags = flags if len(flags) == len(draws) else [any(flags)] * len(draws)
             edits |= {
                 Place(x.scope.path, 0, True): fold for x, y in zip(draws, flags, strict=True) if y
@@ -91,8 +91,8 @@ def with_own_draws(loss: Loss, analysis: Analysis) -> Loss:
     given = graph.downstream(graph.inputs[len(graph.inputs) - len(loss.batch.keys) :])
     from_data, doubled = graph.downstream(analysis.whole.data), _draws(twins.other) if twins else {}
     folded: dict[int, list[bool]] = {}
-    for name, draws in _draws(graph).items():
-        others = doubled.get(name, []) if loss.settings.keep_batch_dim else []
+    for recipe, draws in _draws(graph).items():
+        others = doubled.get(recipe, []) if loss.settings.keep_batch_dim else []
         for i, draw in enumerate(draws):
             key, twin = draw.operands[0], others[i] if len(others) == len(draws) else None
             # A draw that is no larger for more examples, such as noise on the weights, is shared.
@@ -106,7 +106,7 @@ def with_own_draws(loss: Loss, analysis: Analysis) -> Loss:
                     "without reduction=."
                 )
                 refusals.refuse(loss, refusals.Obstacle(what, draw), fix=fix)
-            folded.setdefault(name, []).append(folds)
+            folded.setdefault(recipe, []).append(folds)
     if not any(map(any, folded.values())):
         return loss
     return _WithOwnDraws(loss.call, loss.settings, loss.devices, loss.slots, loss.weights, folded)

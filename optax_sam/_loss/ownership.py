@@ -241,7 +241,7 @@ class Ownership:
         alike: dict[object, list[np.ndarray]] = {}
         for i in pieces:
             is_whole = self._covers([filled[i]], 1)
-            alike.setdefault(is_whole or _recipe(node.operands[i]), []).append(filled[i])
+            alike.setdefault(is_whole or _code_of(node.operands[i]), []).append(filled[i])
         self._require_run(node, lambda n: all(self._covers(x, n) for x in alike.values()))
         self.rows[node] = Rows(axes.compact(np.concatenate(filled, axis)))
         return True
@@ -333,7 +333,7 @@ def _row_finders(node: Node, first: Rows | None, where: Sequence[Target]) -> set
     return {x for x in node.indices if x.is_constant} - others
 
 
-def _recipe(node: Node) -> frozenset[object]:
+def _code_of(node: Node) -> frozenset[object]:
     """A key that is equal for arrays that the same code makes, from whichever examples."""
 
     def offset(x: Node) -> object:
@@ -342,8 +342,8 @@ def _recipe(node: Node) -> frozenset[object]:
         return tuple(filter(None, x.params["start_indices"][1:])) if x.op == "slice" else None
 
     made_of = upstream([node], ranges=False)
-    named = {(x.name, details(x)) for x in made_of if x.source is x}
-    return frozenset(named | {(x.name, offset(x)) for x in made_of if offset(x)})
+    named = {(x.recipe, details(x)) for x in made_of if x.source is x}
+    return frozenset(named | {(x.recipe, offset(x)) for x in made_of if offset(x)})
 
 
 def _is_alike(labels: np.ndarray, groups: np.ndarray) -> bool:

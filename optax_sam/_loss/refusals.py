@@ -87,7 +87,7 @@ def obstacle(analysis: Analysis, sizes: Sequence[int], output: int = 0) -> Obsta
     if found := _mixing(analysis, sizes, output):
         return found
     result, needed, totals = analysis.outputs[output], analysis.needs(output), analysis.totals
-    pooled = analysis.found.totals.keys() | totals.keys()
+    pooled = analysis.ownership.totals.keys() | totals.keys()
     for node, between in analysis.statistics.items():
         if (
             node in needed
@@ -95,7 +95,7 @@ def obstacle(analysis: Analysis, sizes: Sequence[int], output: int = 0) -> Obsta
             and not between & pooled <= analysis.fixed
         ):
             return Obstacle(_STATISTIC, node)
-    if result in analysis.found.rows and not (output and result.shape):
+    if result in analysis.ownership.rows and not (output and result.shape):
         return Obstacle("is made from some of the examples only", result.operands[0])
     estimated = analysis.estimated(output)
     if result in analysis.beside_layers and (output == 0 or {*estimated} - analysis.of_layers):
@@ -114,7 +114,9 @@ def obstacle(analysis: Analysis, sizes: Sequence[int], output: int = 0) -> Obsta
             return Obstacle("pools the examples in another way than by a sum", node)
         if node.scope.in_while and not is_linear:
             return Obstacle("pools the examples inside a while_loop", node, _SUM_OUTSIDE)
-    if output == 0 and (step := _first(analysis, analysis.in_rules - analysis.found.rows.keys())):
+    if output == 0 and (
+        step := _first(analysis, analysis.in_rules - analysis.ownership.rows.keys())
+    ):
         fix = "Apply that step to the gradient of the parameters instead."
         return Obstacle("has a custom backward rule that is not linear", step, fix)
     return other_code(analysis, analysis.unlike_doubled & needed, 2 * analysis.size)
@@ -172,7 +174,7 @@ def require_no_layer_statistics(loss: Loss, analysis: Analysis) -> None:
 
 def require_independent(loss: Loss, analysis: Analysis) -> None:
     """Requires that the loss of a batch of one is that example's term of the batch's loss."""
-    needed, totals = analysis.needs(0), analysis.found.totals
+    needed, totals = analysis.needs(0), analysis.ownership.totals
     for node, between in analysis.statistics.items():
         # Dividing the examples' terms by a count is the same as dividing their sum by it.
         counts = between & totals.keys()
@@ -181,7 +183,7 @@ def require_independent(loss: Loss, analysis: Analysis) -> None:
         )
         scaled = analysis.graph.downstream(counts, lambda x: x not in totals)
         weighs = node.op in ("mul", "div", "dot_general") and all(x.size == 1 for x in counts)
-        on_rows = (scaled & needed & analysis.found.rows.keys()) - {node}
+        on_rows = (scaled & needed & analysis.ownership.rows.keys()) - {node}
         is_linear = all(axes.is_linear(x, scaled) for x in on_rows)
         if node in needed and not (are_counts and weighs and is_linear):
             refuse(loss, Obstacle(_STATISTIC, node, _OWN_STATISTICS))

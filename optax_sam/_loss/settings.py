@@ -1,16 +1,20 @@
-"""What the user has said about a loss, for SAM and for the per-example functions alike."""
+"""The one record of the options that say how a call's batch is found, cut and put together."""
 
 import dataclasses
+import typing
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import jax
 
-from optax_sam._base import checks
+from optax_sam._base import checks, keywords
 from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree
-from optax_sam._loss import weights
+from optax_sam._loss.batch import WEIGHTS_EXAMPLE, ExampleWeights
 from optax_sam._loss.call import BatchArgnums, check_batch_argnums
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 Reduction = Literal["mean", "sum"] | None
 AuxReduce = PyTree
@@ -21,29 +25,44 @@ AUX_FIX = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    name: str  # Of the public function, for messages.
-    loss_fn: Callable[..., Any]
+    """The options, with their defaults. Making one checks them."""
+
     has_aux: bool | None = False  # None allows aux, and drops it.
     batch_argnums: BatchArgnums = None
     microbatch_size: int | None = None
-    example_weights: weights.ExampleWeights = None
+    reduction: Reduction = None
+    example_weights: ExampleWeights = None
     keep_batch_dim: bool = True
     axis_name: AxisName = None
-    factored: bool = False
+    factored: bool = True
     aux_reduce: AuxReduce = None
     # Multiplies the loss in each backward pass. Gradients come back unscaled, in float32 at least.
     loss_scale: Any = None
-    reduction: Reduction = None
+    in_chain: bool = False  # Whether the loss is the `value_fn` of an Optax update.
 
     def __post_init__(self) -> None:
-        checks.function("loss_fn", self.loss_fn, f"{self.name}(loss_fn)")
         checks.flag("has_aux", False if self.has_aux is None else self.has_aux)
         checks.flag("keep_batch_dim", self.keep_batch_dim)
+        checks.flag("factored", self.factored)
         check_batch_argnums(self.batch_argnums)
-        check_batching(self.microbatch_size, self.example_weights, self.factored)
-        check_reduction(self.reduction)
+        if self.microbatch_size is not None:
+            checks.static_count("microbatch_size", self.microbatch_size, "microbatch_size=8")
+        if self.example_weights is not None:
+            injected = "under optax.inject_hyperparams, pass static_args=('example_weights',)"
+            checks.function(
+                "example_weights", self.example_weights, f"{WEIGHTS_EXAMPLE}; {injected}"
+            )
+        if not isinstance(self.reduction, str | None) or self.reduction not in (
+            None,
+            "mean",
+            "sum",
+        ):
+            raise ValueError(
+                f'reduction must be None, "mean" or "sum", got {self.reduction!r}. Leave it out to '
+                "have the library read it from the loss."
+            )
         for mode in jax.tree.leaves(self.aux_reduce):
             if not (isinstance(mode, str) and mode in AUX_MODES):
                 raise ValueError(f"aux_reduce must hold only {AUX_MODES}, got {mode!r}. {AUX_FIX}")
@@ -55,25 +74,18 @@ class Settings:
             example = "loss_scale=dynamic_scale.scale"
             checks.number("loss_scale", self.loss_scale, example, open_low=True)
 
-    @property
-    def in_chain(self) -> bool:
-        return self.name == "update"
+    @classmethod
+    def of(cls, loss_fn: Any, **options: Any) -> "Settings":
+        """The settings of a public function, whose `loss_fn` is checked too."""
+        checks.function("loss_fn", loss_fn, "loss_fn=lambda params, batch: ...")
+        return cls(**options)
 
     @property
     def loss_name(self) -> str:
         return "value_fn" if self.in_chain else "loss_fn"
 
 
-def check_batching(microbatch_size: Any, example_weights: Any, factored: Any) -> None:
-    if microbatch_size is not None:
-        checks.static_count("microbatch_size", microbatch_size, "microbatch_size=8")
-    weights.check_function(example_weights)
-    checks.flag("factored", factored)
-
-
-def check_reduction(reduction: Any) -> None:
-    if not (reduction is None or (isinstance(reduction, str) and reduction in ("mean", "sum"))):
-        raise ValueError(
-            f'reduction must be None, "mean" or "sum", got {reduction!r}. Leave it out to have '
-            "the library read it from the loss."
-        )
+def takes_settings(fn: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Spells out `**options: Unpack[...]`, with the defaults of `Settings` or else `None`."""
+    (declared,) = typing.get_args(fn.__annotations__["options"])
+    return keywords.spell_out(fn, {x: getattr(Settings, x, None) for x in declared.__annotations__})

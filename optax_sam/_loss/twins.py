@@ -45,11 +45,11 @@ def as_number(constant: Node) -> Any:
 
 def _sources(node: Node) -> list[Node]:
     sources = [x.source for x in node.computed_operands]
-    return sorted(sources, key=lambda x: x.name) if node.op == "dot_general" else sources
+    return sorted(sources, key=lambda x: x.recipe) if node.op == "dot_general" else sources
 
 
 def details(node: Node) -> tuple[Any, ...]:
-    """A node's summed length and constant operands, which tell apart nodes of the same `name`."""
+    """A node's summed length and constant operands, which tell apart nodes of the same `recipe`."""
     constants = [_entries(x).tobytes() for x in _sources(node) if x.op == "constant"]
     return axes.summed_length(node), *constants
 
@@ -68,8 +68,8 @@ class Twins:
         self.of: dict[Node, Node] = {}
         self.changed: set[Node] = set()
         self.strangers: set[Node] = set()
-        theirs = self._by_name(other)
-        for key, nodes in self._by_name(one).items():
+        theirs = self._by_recipe(other)
+        for key, nodes in self._by_recipe(one).items():
             others = theirs.get(key, [])
             if len(nodes) == len(others):
                 for node, twin in zip(nodes, others, strict=True):
@@ -80,12 +80,14 @@ class Twins:
                 self.strangers.update(() if is_alike else nodes)
 
     @staticmethod
-    def _by_name(graph: Graph) -> dict[Any, list[Node]]:
+    def _by_recipe(graph: Graph) -> dict[Any, list[Node]]:
         found, forward = collections.defaultdict(list), upstream(graph.outputs)
         computed = upstream([*graph.outputs, *graph.rules_of(forward)], ranges=False)
         for node in graph.nodes:
             if node.source is node and node.op != "constant" and node in computed:
-                found[node in forward, node.name, *(x.name for x in _sources(node))].append(node)
+                found[node in forward, node.recipe, *(x.recipe for x in _sources(node))].append(
+                    node
+                )
         return found
 
     def _pair(self, node: Node, twin: Node) -> None:

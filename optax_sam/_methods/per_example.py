@@ -1,20 +1,17 @@
 """SAM's gradient for every example, where the SAM step and the per-example functions meet."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import optax
 
 from optax_sam._base import leaves
-from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import Scalar
 from optax_sam._batching.objective import Objective
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.bound import Pass
-from optax_sam._loss.call import BatchArgnums
-from optax_sam._loss.settings import Reduction, Settings
-from optax_sam._loss.weights import ExampleWeights
-from optax_sam._per_example.examples import Examples
+from optax_sam._loss.settings import takes_settings
+from optax_sam._per_example.examples import ExampleOptions, Examples
 from optax_sam._per_example.gradients import stacking
 from optax_sam._step import pure
 from optax_sam._step.ascent import Wanted, ascend
@@ -22,6 +19,7 @@ from optax_sam._step.method import descending
 from optax_sam._step.options import Options
 
 
+@takes_settings
 def per_example_sam_grad(
     loss_fn: Callable[..., Any],
     rho: Scalar = pure.DEFAULT_RHO,
@@ -30,13 +28,7 @@ def per_example_sam_grad(
     mask: leaves.Mask = None,
     second_order: bool = False,
     method: optax.GradientTransformation | None = None,
-    has_aux: bool = False,
-    batch_argnums: BatchArgnums = None,
-    microbatch_size: int | None = None,
-    reduction: Reduction = None,
-    example_weights: ExampleWeights = None,
-    keep_batch_dim: bool = True,
-    axis_name: AxisName = None,
+    **options: Unpack[ExampleOptions],
 ) -> Callable[..., Any]:
     r"""Each example's gradient at its own perturbed point, \(\nabla L_i(w + \hat\epsilon(g_i))\).
 
@@ -57,17 +49,15 @@ def per_example_sam_grad(
         Foret et al., [Sharpness-Aware Minimization for Efficiently Improving
         Generalization](https://arxiv.org/abs/2010.01412), 2021.
     """
-    batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings("per_example_sam_grad", loss_fn, has_aux, *batching, reduction=reduction)
     # Only what differs from its default is passed on, since `method` admits no options beside it.
-    options = Options()
+    of_ascent = Options()
     if not (isinstance(p, (int, float)) and p == 2):
-        options["p"] = p
+        of_ascent["p"] = p
     if mask is not None:
-        options["mask"] = mask
+        of_ascent["mask"] = mask
     if second_order is not False:
-        options["second_order"] = second_order
-    recipe = pure.stateless_method(rho, method, options)
+        of_ascent["second_order"] = second_order
+    recipe = pure.stateless_method(rho, method, of_ascent)
     if recipe.needs_batch:
         raise ValueError(
             "method has an option that splits the batch, but here each example is its own group. "
@@ -82,4 +72,4 @@ def per_example_sam_grad(
         outcome = ascend(recipe, objective, descending(examples.trainable), inputs, Wanted())
         return outcome.plain._replace(grads=leaves.merge(outcome.plain.scales, outcome.grads))
 
-    return stacking(settings, gradient)
+    return stacking("per_example_sam_grad", loss_fn, options, gradient)

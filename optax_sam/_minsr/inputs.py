@@ -1,40 +1,18 @@
 """Checks the user's arguments, and turns their model into a function to real numbers."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from optax_sam._base import checks, leaves, models, real_vectors
-from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree
 from optax_sam._loss import batch as batches
-from optax_sam._loss.weights import check_values
 
 # From the parameters and one sample to a vector of real numbers.
 Model = Callable[[PyTree, PyTree], jax.Array]
-
-
-@dataclasses.dataclass(frozen=True)
-class Batching:
-    microbatch_size: int | None
-    axis_name: AxisName
-    factored: bool
-
-    def __post_init__(self) -> None:
-        checks.flag("factored", self.factored)
-        if isinstance(self.microbatch_size, jax.Array):
-            raise TypeError(
-                "microbatch_size decides array shapes, so it must be a Python int, got the JAX "
-                f"value {checks.describe(self.microbatch_size)}. Try microbatch_size=32; under "
-                "optax.inject_hyperparams, add 'microbatch_size' to static_args."
-            )
-        if self.microbatch_size is not None:
-            checks.static_count("microbatch_size", self.microbatch_size, "microbatch_size=32")
 
 
 def hyperparameters(damping: Any, momentum: Any) -> tuple[Any, Any]:
@@ -46,21 +24,14 @@ def hyperparameters(damping: Any, momentum: Any) -> tuple[Any, Any]:
 
 def trainable(params: PyTree) -> PyTree:
     """The leaves to differentiate, of parameters that must be whole and plain."""
-
-    def is_special(x: Any) -> bool:
-        return isinstance(x, optax.MaskedNode) or models.is_model(x)
-
-    for node in filter(is_special, jax.tree.leaves(params, is_leaf=is_special)):
-        if models.is_model(node):
-            raise TypeError(
-                f"params holds the NNX model {type(node).__name__}. Pass its parameters alone, "
-                "from graph, params, rest = nnx.split(model, nnx.Param, ...), and call nnx.merge "
-                "in your function."
-            )
-        raise ValueError(
-            "params has leaves hidden by optax.masked or optax.partition, but the model needs them "
-            "all. To freeze a leaf, apply jax.lax.stop_gradient to it in your function."
+    for model in models.within(params):
+        raise TypeError(
+            f"params holds the NNX model {type(model).__name__}. Pass its parameters alone, from "
+            "graph, params, rest = nnx.split(model, nnx.Param, ...), and call nnx.merge in your "
+            "function."
         )
+    fix = "To freeze a leaf, apply jax.lax.stop_gradient to it in your function."
+    leaves.require_unmasked(params, fix)
     return leaves.require_trainable(params)
 
 
@@ -71,7 +42,7 @@ def sample_count(name: str, samples: PyTree, weights: Any = None, *, is_whole: b
     if not count:
         raise ValueError(f"{name} must have a leading size of at least 1, got 0. Skip this step.")
     if weights is not None:
-        check_values("weights", one_per_sample("weights", weights, count))
+        batches.check_weights("weights", one_per_sample("weights", weights, count))
         if is_whole and not checks.is_traced(weights) and not np.any(weights):
             raise ValueError("weights must be not all zero, but they are. Use 0 for padding only.")
     return count

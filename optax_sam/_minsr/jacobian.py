@@ -19,7 +19,8 @@ from optax_sam._batching import pairs, sweep
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss import batch as batches
 from optax_sam._loss.batch import Batch
-from optax_sam._minsr.inputs import Batching, Model
+from optax_sam._loss.settings import Settings
+from optax_sam._minsr.inputs import Model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Jacobian:
     samples: Batch  # This device's. Those of weight 0 have zero rows.
     outputs: int
     devices: Devices
-    batching: Batching
+    settings: Settings
     # For each output, the `(sample, output)` pair whose row is subtracted from that output's rows.
     origins: PyTree = None
 
@@ -41,9 +42,10 @@ class Jacobian:
         return rows._replace(data=self.devices.local((rows.data, which)))
 
     @property
-    def _most_at_once(self) -> int | None:
-        size = self.batching.microbatch_size
-        return size and size * self.outputs
+    def _for_rows(self) -> Settings:
+        """The settings, with `microbatch_size` counting rows and not samples."""
+        size = self.settings.microbatch_size
+        return dataclasses.replace(self.settings, microbatch_size=size and size * self.outputs)
 
     def _row(self, sample: PyTree, output: jax.Array) -> tuple[PyTree, jax.Array]:
         return self.pull_back(sample, jnp.arange(self.outputs, dtype=output.dtype) == output)
@@ -54,12 +56,11 @@ class Jacobian:
     def _everywhere(self, local: jax.Array) -> jax.Array:
         return self.devices.gather(local).reshape(-1, self.outputs)
 
-    def _sweep(self, fn: Callable[..., Outputs], batch: Batch, most: int | None) -> Outputs:
+    def _sweep(self, fn: Callable[..., Outputs], batch: Batch, settings: Settings) -> Outputs:
         def of_one(one: Batch) -> Outputs:
             return fn(*jax.tree.map(lambda x: x[0], one.data))
 
-        factored = self.batching.factored
-        return sweep.in_groups(of_one, batch, 1, self.devices, most_at_once=most, factored=factored)
+        return sweep.over_examples(of_one, batch, self.devices, settings)
 
     def _sweep_rows(self, fn: Callable[..., Outputs], *numbers: jax.Array) -> Outputs:
         """Runs `fn` on each row, its output's value and its entry of each of `numbers`."""
@@ -73,7 +74,7 @@ class Jacobian:
             return fn(row, value, *numbers)
 
         rows = self._rows
-        return self._sweep(of_row, rows._replace(data=(*rows.data, *numbers)), self._most_at_once)
+        return self._sweep(of_row, rows._replace(data=(*rows.data, *numbers)), self._for_rows)
 
     def map(self, fn: Callable[[PyTree, jax.Array], PyTree]) -> PyTree:
         """`fn(row, value)` on this device, with the leading axes `(samples, outputs)`."""
@@ -98,8 +99,9 @@ class Jacobian:
         """The inner products of all rows, and the model's outputs."""
         rows = self._rows
         references = self.origins and pairs.References(self.origins, rows.data[1])
-        options = self.devices, self._most_at_once, self.batching.factored, references
-        kernel, values = pairs.gram(self._row_of_batch, rows, *options)
+        kernel, values = pairs.gram(
+            self._row_of_batch, rows, self.devices, self._for_rows, references
+        )
         return self.devices.gather(kernel), self._everywhere(values)
 
     def times(self, direction: PyTree) -> jax.Array:
@@ -118,8 +120,9 @@ class Jacobian:
                 lambda row, _, c: Outputs(total=trees.scale(c, row)), mine.ravel()
             ).total
         samples = self.samples._replace(data=self.devices.local((self.samples.data, mine)))
-        size = self.batching.microbatch_size
-        return self._sweep(lambda *x: Outputs(total=self.pull_back(*x)[0]), samples, size).total
+        return self._sweep(
+            lambda *x: Outputs(total=self.pull_back(*x)[0]), samples, self.settings
+        ).total
 
 
 def of_model(
@@ -128,7 +131,7 @@ def of_model(
     samples: PyTree,
     weights: jax.Array | None,
     devices: Devices,
-    batching: Batching,
+    settings: Settings,
 ) -> Jacobian:
     """The Jacobian at `params`. Of `weights`, it matters only which are zero."""
     trainable = devices.local(leaves.trainable(params))
@@ -148,7 +151,7 @@ def of_model(
         return jaxprs.mark_gradient(trees.conj(grads)), value
 
     (outputs,) = jax.eval_shape(evaluate, trainable, jax.tree.map(lambda x: x[0], batch.data)).shape
-    return Jacobian(pull_back, batch, outputs, devices, batching)
+    return Jacobian(pull_back, batch, outputs, devices, settings)
 
 
 def shares(weights: Any, count: int, devices: Devices, dtype: Any) -> jax.Array:

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from optax_sam._base import devices, hardware, leaves, real_vectors, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss import batch as batches
+from optax_sam._loss.settings import Settings
 from optax_sam._minsr import jacobian
-from optax_sam._minsr.inputs import Batching, Model
+from optax_sam._minsr.inputs import Model
 
 # What is within this many machine epsilons of the kernel's scale is taken for rounding error.
 _NOISE = 4
@@ -87,9 +88,9 @@ class Solution(NamedTuple):
 def _energy_target(system: System, rows: jacobian.Jacobian, shares: jax.Array) -> jax.Array:
     """Twice the centred energies, as a column for the amplitude and perhaps one for the phase."""
     energies = rows.devices.gather(jnp.asarray(system.local_energies))
-    parts = jnp.stack([energies.real, energies.imag][: rows.outputs], axis=1)
-    parts = parts.astype(trees.real_dtype((parts, shares)))
-    return 2 * jacobian.center(parts, shares).astype(shares.dtype)
+    columns = jnp.stack([energies.real, energies.imag][: rows.outputs], axis=1)
+    columns = columns.astype(trees.real_dtype((columns, shares)))
+    return 2 * jacobian.center(columns, shares).astype(shares.dtype)
 
 
 def _in_sample_space(system: System, rows: jacobian.Jacobian, shares: jax.Array) -> Solution:
@@ -109,7 +110,7 @@ def _in_sample_space(system: System, rows: jacobian.Jacobian, shares: jax.Array)
         for _ in range(2):  # Its rows, then its columns. Each output has a mean of its own.
             by_sample = kernel.reshape(len(shares), -1)
             kernel = (by_sample - _dot(shares, by_sample)[None]).reshape(kernel.shape).T
-        # This lifts the zero eigenvalues that centring makes. No target has a part along them.
+        # This lifts the zero eigenvalues that centring makes. No target has a component along them.
         same_output = jnp.tile(jnp.eye(rows.outputs, dtype=roots.dtype), (len(shares),) * 2)
         kernel += jnp.mean(jnp.diagonal(kernel) * roots**2) * same_output
     kernel, right = kernel * jnp.outer(roots, roots), roots * target.ravel()
@@ -123,9 +124,9 @@ def _in_sample_space(system: System, rows: jacobian.Jacobian, shares: jax.Array)
 def _in_parameter_space(system: System, rows: jacobian.Jacobian, shares: jax.Array) -> Solution:
     """d − μp. Each device stores its part of X, which is smaller than XXᵀ would be."""
     mesh = rows.devices
-    if rows.batching.microbatch_size is None and hardware.is_cpu():
-        batching = dataclasses.replace(rows.batching, microbatch_size=_SAMPLES_IN_CACHE)
-        rows = dataclasses.replace(rows, batching=batching)
+    if rows.settings.microbatch_size is None and hardware.is_cpu():
+        settings = dataclasses.replace(rows.settings, microbatch_size=_SAMPLES_IN_CACHE)
+        rows = dataclasses.replace(rows, settings=settings)
     matrix, target = rows.map(lambda row, value: (real_vectors.of_tree(row), value))
     own_shares, target = jacobian.own(shares, mesh), target.astype(shares.dtype)
     if system.local_energies is not None:
@@ -145,13 +146,13 @@ def _in_parameter_space(system: System, rows: jacobian.Jacobian, shares: jax.Arr
     return Solution(real_vectors.to_tree(solution, leaves.trainable(system.params)), *status)
 
 
-def take(model: Model, batching: Batching, system: System) -> Solution:
+def take(model: Model, settings: Settings, system: System) -> Solution:
     params, samples, weights, *_ = system
-    mesh, trainable = devices.find(batching.axis_name, system), leaves.trainable(params)
+    mesh, trainable = devices.find(settings.axis_name, system), leaves.trainable(params)
     dtype = trees.real_dtype(trainable)
     damping, momentum = (jnp.asarray(x, dtype) for x in (system.damping, system.momentum))
     shares = jacobian.shares(weights, len(batches.rows(samples)[0]), mesh, dtype)
-    rows = jacobian.of_model(model, params, samples, weights, mesh, batching)
+    rows = jacobian.of_model(model, params, samples, weights, mesh, settings)
     is_tall = real_vectors.size(trainable) < len(shares) * rows.outputs
     direction, failed, fell_back = (_in_parameter_space if is_tall else _in_sample_space)(
         system._replace(damping=damping, momentum=momentum), rows, shares

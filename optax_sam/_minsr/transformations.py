@@ -15,6 +15,7 @@ from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._batching import explicit, schedule
 from optax_sam._loss import batch as batches
 from optax_sam._loss.call import Call
+from optax_sam._loss.settings import Settings
 from optax_sam._minsr import inputs, jacobian, record, step
 from optax_sam._minsr.record import SolverState
 
@@ -33,7 +34,7 @@ def _solver(
     names: tuple[str, ...],
     damping: optax.ScalarOrSchedule,
     momentum: Scalar,
-    batching: inputs.Batching,
+    settings: Settings,
 ) -> schedule.JacobianTransformation:
     """`names` are the keywords by which `update` takes the samples and, if any, their energies."""
     model = as_model(fn)
@@ -56,21 +57,21 @@ def _solver(
                 raise TypeError(f"{name} is missing or None. Call {call}.")
         checks.misplaced("The solver's update", extra_args, _MISPLACED)
         samples, weights = extra_args[names[0]], extra_args.get("weights")
-        count = inputs.sample_count(names[0], samples, weights, is_whole=not batching.axis_name)
+        count = inputs.sample_count(names[0], samples, weights, is_whole=not settings.axis_name)
         energies = (
             inputs.one_per_sample(names[1], extra_args[names[1]], count) if names[1:] else None
         )
         trainable = inputs.trainable(params)
         previous = record.previous_step(state, trainable if has_momentum else None)
         now = damping(state.solver_step) if callable(damping) else damping
-        settings = inputs.hyperparameters(now, momentum)
-        system = step.System(params, samples, weights, energies, *settings, previous)
+        numbers = inputs.hyperparameters(now, momentum)
+        system = step.System(params, samples, weights, energies, *numbers, previous)
 
         def out_specs() -> PyTree:
             return step.Solution._make([explicit.specs_of(trainable), *[PartitionSpec()] * 2])
 
         def take(call: Call, system: step.System) -> step.Solution:
-            return step.take(call.fn, batching, system)
+            return step.take(call.fn, settings, system)
 
         of_samples = Call(model, params, (samples,), {})
         solution = explicit.with_auto_axes(take, (of_samples, system), out_specs)
@@ -79,7 +80,7 @@ def _solver(
         return direction, record.next_state(state, solution)
 
     def trial_step(fn: Callable[..., Any], params: PyTree, samples: PyTree) -> Any:
-        alone = dataclasses.replace(batching, axis_name=None)
+        alone = dataclasses.replace(settings, axis_name=None)
         own = _solver(fn, as_model, names, damping, momentum, alone)
         given = samples, jnp.zeros(inputs.sample_count("the batch", samples))
         return own.update(None, init(params), params, **dict(zip(names, given, strict=False)))
@@ -150,9 +151,9 @@ def minsr(
         Goldshlager, Abrahamsen and Lin, [A Kaczmarz-inspired approach to accelerate the
         optimization of neural network wavefunctions](https://arxiv.org/abs/2401.10190), 2024.
     """
-    batching = inputs.Batching(microbatch_size, axis_name, factored)
+    settings = Settings(microbatch_size=microbatch_size, axis_name=axis_name, factored=factored)
     names = "samples", "local_energies"
-    return _solver(log_psi, inputs.wave_function, names, damping, momentum, batching)
+    return _solver(log_psi, inputs.wave_function, names, damping, momentum, settings)
 
 
 def gauss_newton(
@@ -196,8 +197,8 @@ def gauss_newton(
         Ren and Goldfarb, [Efficient Subsampled Gauss-Newton and Natural Gradient Methods for
         Training Neural Networks](https://arxiv.org/abs/1906.02353), 2019.
     """
-    batching = inputs.Batching(microbatch_size, axis_name, factored)
-    return _solver(residual_fn, inputs.residuals, ("batch",), damping, momentum, batching)
+    settings = Settings(microbatch_size=microbatch_size, axis_name=axis_name, factored=factored)
+    return _solver(residual_fn, inputs.residuals, ("batch",), damping, momentum, settings)
 
 
 def centered_jacobian(
@@ -236,17 +237,17 @@ def centered_jacobian(
         Reconfiguration](https://arxiv.org/abs/cond-mat/9803107), 1998.
     """
     model = inputs.wave_function(log_psi)
-    batching = inputs.Batching(microbatch_size, axis_name, factored=False)
+    settings = Settings(microbatch_size=microbatch_size, axis_name=axis_name, factored=False)
 
     def compute(call: Call, weights: Any) -> tuple[PyTree, PyTree]:
         model, params, (samples,), _ = call
         mesh = devices.find(axis_name, (params, samples, weights))
         trainable, count = leaves.trainable(params), len(batches.rows(samples)[0])
         shares = jacobian.shares(weights, count, mesh, trees.real_dtype(trainable))
-        rows = jacobian.of_model(model, params, samples, weights, mesh, batching)
+        rows = jacobian.of_model(model, params, samples, weights, mesh, settings)
         stored = rows.map(lambda row, _: trees.widen(row))
 
-        def part(output: int) -> PyTree:
+        def of_output(output: int) -> PyTree:
             def column(x: jax.Array) -> jax.Array:
                 x = x[:, output] if output < rows.outputs else jnp.zeros_like(x[:, 0])
                 return jacobian.center(x, jacobian.own(shares, mesh), mesh.sum)
@@ -254,7 +255,7 @@ def centered_jacobian(
             columns = trees.cast_like(jax.tree.map(column, stored), trainable)
             return leaves.fill_zeros(columns, params, (count,))
 
-        return part(0), part(1)
+        return of_output(0), of_output(1)
 
     def amplitude_and_phase(
         params: PyTree, samples: PyTree, weights: Any = None

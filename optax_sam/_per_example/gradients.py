@@ -1,20 +1,23 @@
 """Functions that return a gradient for every example."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 from jax.sharding import PartitionSpec
 
 from optax_sam._base import leaves, trees
-from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss.batch import Batch
-from optax_sam._loss.call import BatchArgnums
-from optax_sam._loss.settings import Reduction, Settings
-from optax_sam._loss.weights import ExampleWeights
-from optax_sam._per_example.examples import Examples, as_row, per_example_function
+from optax_sam._loss.bound import Pass
+from optax_sam._loss.settings import takes_settings
+from optax_sam._per_example.examples import (
+    ExampleOptions,
+    Examples,
+    as_row,
+    per_example_function,
+)
 
 
 def stacked_specs(specs: PyTree, axis: Any) -> PyTree:
@@ -27,7 +30,14 @@ def stacked_specs(specs: PyTree, axis: Any) -> PyTree:
     return jax.tree.map(stack, specs)
 
 
-def stacking(settings: Settings, gradient: Callable[[Examples, Batch], Any]) -> Callable[..., Any]:
+def stacking(
+    name: str,
+    loss_fn: Callable[..., Any],
+    options: ExampleOptions,
+    gradient: Callable[[Examples, Batch], Pass],
+) -> Callable[..., Any]:
+    """The public function `name`, which stacks the examples' results of `gradient`."""
+
     def compute(examples: Examples) -> tuple[PyTree, PyTree]:
         def of_example(example: Batch) -> Outputs:
             result = gradient(examples, example)
@@ -38,19 +48,13 @@ def stacking(settings: Settings, gradient: Callable[[Examples, Batch], Any]) -> 
         size = examples.loss.batch.size
         return leaves.fill_zeros(grads, examples.loss.params, (size,)), aux
 
-    return per_example_function(settings, compute, stacked_specs, is_local=True)
+    dense = {**options, "factored": False}
+    return per_example_function(name, loss_fn, dense, compute, stacked_specs, is_local=True)
 
 
+@takes_settings
 def per_example_grad(
-    loss_fn: Callable[..., Any],
-    *,
-    has_aux: bool = False,
-    batch_argnums: BatchArgnums = None,
-    microbatch_size: int | None = None,
-    reduction: Reduction = None,
-    example_weights: ExampleWeights = None,
-    keep_batch_dim: bool = True,
-    axis_name: AxisName = None,
+    loss_fn: Callable[..., Any], **options: Unpack[ExampleOptions]
 ) -> Callable[..., Any]:
     r"""Each example's gradient, \(g_i = \nabla L(w;\, \mathrm{batch}[i:i+1])\).
 
@@ -58,6 +62,8 @@ def per_example_grad(
 
     Args:
         loss_fn: The ordinary batch loss, of `(params, *args, **kwargs)`.
+
+    Keyword Args:
         has_aux: Whether `loss_fn` returns `(loss, aux)`. The function then returns
             `(result, aux)`, with one more leading axis on each leaf of aux.
         batch_argnums: The positions of the arguments that hold the batch. `None` is the first
@@ -86,6 +92,4 @@ def per_example_grad(
         >>> optax_sam.per_example_grad(loss_fn)(jnp.ones(2), x).tolist()
         [[1.0, 0.0], [0.0, 9.0]]
     """
-    batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings("per_example_grad", loss_fn, has_aux, *batching, reduction=reduction)
-    return stacking(settings, Examples.differentiate)
+    return stacking("per_example_grad", loss_fn, options, Examples.differentiate)

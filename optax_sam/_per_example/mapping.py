@@ -1,38 +1,26 @@
 """Any function of each example's gradient, stacked, summed or averaged."""
 
-import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from optax_sam._base import checks, leaves, trees
-from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree
-from optax_sam._batching import explicit
+from optax_sam._batching import aux_data, explicit
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss.batch import Batch
-from optax_sam._loss.call import BatchArgnums, Call
-from optax_sam._loss.settings import Reduction, Settings
-from optax_sam._loss.weights import ExampleWeights
-from optax_sam._per_example.examples import Examples, as_row, bind, evaluate
+from optax_sam._loss.call import Call
+from optax_sam._loss.settings import Settings, takes_settings
+from optax_sam._per_example.examples import EngineOptions, Examples, as_row, bind, evaluate
 from optax_sam._per_example.gradients import stacked_specs
 
 Function = Callable[[PyTree], PyTree]
 
 _MODES = ("stack", "sum", "mean")
 _FIX = "For an fn that returns (tree, norm), try reduce=('sum', 'stack')."
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Structure:
-    """Takes the structure of `fn`'s result through the loop."""
-
-    of_result: Any
 
 
 def check(fn: Function, reduce: PyTree) -> None:
@@ -56,8 +44,8 @@ def _modes(reduce: PyTree, result: PyTree) -> PyTree:
         ) from error
 
 
-def _file(path: Any, value: Any, mode: str) -> tuple[str, jax.Array]:
-    """A leaf of the result, in the dtype that `jnp.sum` or `jnp.mean` gives, and its reduction."""
+def _for_loop(path: Any, value: Any, mode: str) -> jax.Array:
+    """A leaf of the result as one row, or in the dtype that `jnp.sum` or `jnp.mean` gives."""
     name = f"fn(grads){jax.tree_util.keystr(path)}"
     if not (checks.is_array(value) or isinstance(value, (int, float, complex))):
         raise TypeError(
@@ -66,36 +54,24 @@ def _file(path: Any, value: Any, mode: str) -> tuple[str, jax.Array]:
         )
     x = jnp.asarray(value)
     if mode == "stack":
-        return "rows", x[None]
+        return x[None]
     if checks.is_key(x):
         raise TypeError(f"{name} is a random key, which has no {mode}. Give it reduce='stack'.")
-    if jnp.issubdtype(x.dtype, jnp.inexact):
-        return "total" if mode == "sum" else "mean", x
-    return ("count", x[None].sum(0)) if mode == "sum" else ("mean", x[None].mean(0))
-
-
-def _of_example(examples: Examples, fn: Function, reduce: PyTree, example: Batch) -> Outputs:
-    """One example's results, by their places among `fn`'s leaves."""
-    uphill, aux = examples.gradient_and_aux(example)
-    grads = trees.cast_like(trees.conj(uphill), examples.trainable)
-    result = fn(leaves.fill_zeros(grads, examples.loss.params))
-    named, structure = jax.tree.flatten_with_path(result)
-    modes = jax.tree.leaves(_modes(reduce, result))
-    filed = [_file(*leaf, mode) for leaf, mode in zip(named, modes, strict=True)]
-
-    def part(kind: str) -> dict[int, jax.Array]:
-        return {place: x for place, (k, x) in enumerate(filed) if k == kind}
-
-    rows = _Structure(structure), part("rows"), as_row(aux)
-    return Outputs(mean=part("mean"), total=part("total"), count=part("count"), rows=rows)
+    return x if trees.is_floating(x) else x[None].sum(0) if mode == "sum" else x[None].mean(0)
 
 
 def compute(examples: Examples, fn: Function, reduce: PyTree = "stack") -> tuple[PyTree, PyTree]:
     """The reduced results, and the examples' aux."""
-    results = examples.sweep(functools.partial(_of_example, examples, fn, reduce))
-    structure, rows, aux = results.rows
-    by_place = results.mean | results.total | results.count | rows
-    return jax.tree.unflatten(structure.of_result, map(by_place.get, sorted(by_place))), aux
+    modes = jax.tree.map(lambda mode: "concat" if mode == "stack" else mode, reduce), "concat"
+
+    def of_example(example: Batch) -> Outputs:
+        uphill, aux = examples.gradient_and_aux(example)
+        grads = trees.cast_like(trees.conj(uphill), examples.trainable)
+        result = fn(leaves.fill_zeros(grads, examples.loss.params))
+        result = jax.tree.map_with_path(_for_loop, result, _modes(reduce, result))
+        return aux_data.sort((result, as_row(aux)), modes)
+
+    return aux_data.unsort(examples.sweep(of_example))
 
 
 def _result_specs(
@@ -118,19 +94,13 @@ def _result_specs(
     )
 
 
+@takes_settings
 def per_example_map(
     loss_fn: Callable[..., Any],
     fn: Function,
     *,
     reduce: PyTree = "stack",
-    has_aux: bool = False,
-    batch_argnums: BatchArgnums = None,
-    microbatch_size: int | None = None,
-    reduction: Reduction = None,
-    example_weights: ExampleWeights = None,
-    keep_batch_dim: bool = True,
-    axis_name: AxisName = None,
-    factored: bool = True,
+    **options: Unpack[EngineOptions],
 ) -> Callable[..., Any]:
     r"""Any function of each example's gradient, \(f(g_i)\), without holding all the gradients.
 
@@ -162,10 +132,7 @@ def per_example_map(
         >>> print(*fn(jnp.ones(2), jnp.array([[4.0, 0.0], [0.0, 0.5]])))
         [1. 1.] [4.  0.5]
     """
-    batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings(
-        "per_example_map", loss_fn, has_aux, *batching, factored, reduction=reduction
-    )
+    settings = Settings.of(loss_fn, **options)
     check(fn, reduce)
     is_local = set(jax.tree.leaves(reduce)) == {"stack"}
 
@@ -181,7 +148,8 @@ def per_example_map(
             return _result_specs(jax.eval_shape(fn, grads), reduce, grads, specs, axis)
 
         # As a `Call`, `fn` too may name mesh axes or close over arrays on them.
-        result, aux = evaluate(settings, run, result_specs, call, Call(fn, grads, (), {}))
-        return (result, aux) if has_aux else result
+        return evaluate(
+            "per_example_map", settings, run, result_specs, call, Call(fn, grads, (), {})
+        )
 
     return per_example

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,22 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from optax_sam._base import checks, compiled, leaves, trees
-from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._batching import pairs
 from optax_sam._batching.outputs import Outputs
 from optax_sam._loss import batch as batches
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.call import BatchArgnums, Call, batch_slots, check_batch_argnums
-from optax_sam._loss.settings import Reduction, Settings
-from optax_sam._loss.weights import ExampleWeights
+from optax_sam._loss.settings import Settings, takes_settings
 from optax_sam._per_example import mapping
-from optax_sam._per_example.examples import Examples, as_row, bind, evaluate, per_example_function
+from optax_sam._per_example.examples import (
+    EngineOptions,
+    Examples,
+    as_row,
+    bind,
+    evaluate,
+    per_example_function,
+)
 
 _CALL = (
     "Call fn(params, batch, other_batch, ...) or, with batch_argnums=(1, 2), "
@@ -30,21 +35,17 @@ _CALL = (
 )
 
 
+def _like_params(specs: PyTree, axis: Any) -> PyTree:
+    return specs
+
+
 def _by_example(specs: PyTree, axis: Any) -> PartitionSpec:
     return PartitionSpec(axis)
 
 
+@takes_settings
 def per_example_grad_norms(
-    loss_fn: Callable[..., Any],
-    *,
-    has_aux: bool = False,
-    batch_argnums: BatchArgnums = None,
-    microbatch_size: int | None = None,
-    reduction: Reduction = None,
-    example_weights: ExampleWeights = None,
-    keep_batch_dim: bool = True,
-    axis_name: AxisName = None,
-    factored: bool = True,
+    loss_fn: Callable[..., Any], **options: Unpack[EngineOptions]
 ) -> Callable[..., Any]:
     r"""The norms \(\|g_i\|_2\) of the examples' gradients, over all leaves.
 
@@ -67,12 +68,10 @@ def per_example_grad_norms(
         Goodfellow, [Efficient Per-Example Gradient
         Computations](https://arxiv.org/abs/1510.01799), 2015.
     """
-    batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings(
-        "per_example_grad_norms", loss_fn, has_aux, *batching, factored, reduction=reduction
-    )
     norms = functools.partial(mapping.compute, fn=lambda g: trees.norm(leaves.trainable(g)))
-    return per_example_function(settings, norms, _by_example, is_local=True)
+    return per_example_function(
+        "per_example_grad_norms", loss_fn, options, norms, _by_example, is_local=True
+    )
 
 
 def _check_dtype(dtype: DTypeLike) -> None:
@@ -92,19 +91,13 @@ def _in_dtype(total: PyTree, dtype: DTypeLike) -> PyTree:
     return jax.tree.map(lambda x: x.astype(as_complex if jnp.iscomplexobj(x) else dtype), total)
 
 
+@takes_settings
 def clipped_grad_sum(
     loss_fn: Callable[..., Any],
     clip_norm: Scalar,
     *,
     dtype: DTypeLike | None = None,
-    has_aux: bool = False,
-    batch_argnums: BatchArgnums = None,
-    microbatch_size: int | None = None,
-    reduction: Reduction = None,
-    example_weights: ExampleWeights = None,
-    keep_batch_dim: bool = True,
-    axis_name: AxisName = None,
-    factored: bool = True,
+    **options: Unpack[EngineOptions],
 ) -> Callable[..., Any]:
     r"""The sum of clipped gradients, \(\sum_i g_i \min(1, C / \|g_i\|_2)\): the core of DP-SGD.
 
@@ -134,10 +127,6 @@ def clipped_grad_sum(
         Abadi et al., [Deep Learning with Differential
         Privacy](https://arxiv.org/abs/1607.00133), 2016.
     """
-    batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings(
-        "clipped_grad_sum", loss_fn, has_aux, *batching, factored, reduction=reduction
-    )
     checks.number("clip_norm", clip_norm, "clip_norm=1.0", high=math.inf, open_high=False)
     if dtype is not None:
         _check_dtype(dtype)
@@ -156,20 +145,15 @@ def clipped_grad_sum(
         total = total if dtype is None else _in_dtype(total, dtype)
         return leaves.fill_zeros(total, examples.loss.params), results.rows
 
-    return per_example_function(settings, compute, lambda specs, _: specs)
+    # Whether an example counts must not depend on the other examples' tokens.
+    return per_example_function(
+        "clipped_grad_sum", loss_fn, options, compute, _like_params, counts_tokens=False
+    )
 
 
+@takes_settings
 def per_example_gram(
-    loss_fn: Callable[..., Any],
-    *,
-    has_aux: bool = False,
-    batch_argnums: BatchArgnums = None,
-    microbatch_size: int | None = None,
-    reduction: Reduction = None,
-    example_weights: ExampleWeights = None,
-    keep_batch_dim: bool = True,
-    axis_name: AxisName = None,
-    factored: bool = True,
+    loss_fn: Callable[..., Any], **options: Unpack[EngineOptions]
 ) -> Callable[..., Any]:
     r"""The inner products \(K_{ij} = g_i \cdot g_j\): the empirical neural tangent kernel.
 
@@ -194,43 +178,28 @@ def per_example_gram(
         Jacot et al., [Neural Tangent Kernel: Convergence and Generalization in Neural
         Networks](https://arxiv.org/abs/1806.07572), 2018.
     """
-    batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings(
-        "per_example_gram", loss_fn, has_aux, *batching, factored, reduction=reduction
-    )
 
     def compute(examples: Examples) -> tuple[PyTree, PyTree]:
         batch, devices = examples.loss.batch, examples.loss.devices
-        matrix, aux = pairs.gram(
-            examples.gradient_and_aux, batch, devices, microbatch_size, factored
-        )
+        matrix, aux = pairs.gram(examples.gradient_and_aux, batch, devices, examples.loss.settings)
         # Where an example's tokens cancel entirely, its squared norm can round to below zero.
         row, column = (jax.lax.broadcasted_iota(jnp.int32, matrix.shape, axis) for axis in (0, 1))
         on_diagonal = column == row + devices.index * batch.size
         return jnp.where(on_diagonal & (matrix < 0), 0, matrix), aux
 
-    return per_example_function(settings, compute, _by_example)
+    return per_example_function("per_example_gram", loss_fn, options, compute, _by_example)
 
 
+@takes_settings
 def per_example_grad_moments(
-    loss_fn: Callable[..., Any],
-    *,
-    has_aux: bool = False,
-    batch_argnums: BatchArgnums = None,
-    microbatch_size: int | None = None,
-    reduction: Reduction = None,
-    example_weights: ExampleWeights = None,
-    keep_batch_dim: bool = True,
-    axis_name: AxisName = None,
-    factored: bool = True,
+    loss_fn: Callable[..., Any], **options: Unpack[EngineOptions]
 ) -> Callable[..., Any]:
     r"""The mean and the population variance of the examples' gradients, entry by entry.
 
     \[ \bar g = \sum_i w_i\, g_i, \qquad \sigma^2 = \sum_i w_i\, |g_i - \bar g|^2 \]
 
     The \(w_i\) are `example_weights`, or a token mean's counts, scaled to sum to 1.
-    The arguments are those of
-    `per_example_grad_norms`.
+    The arguments are those of `per_example_grad_norms`.
 
     Returns:
         A function of `loss_fn`'s arguments that returns `(mean, variance)`, trees like the
@@ -245,10 +214,6 @@ def per_example_grad_moments(
         >>> print(*optax_sam.per_example_grad_moments(loss_fn)(jnp.ones(2), x))
         [2. 2.] [1. 4.]
     """
-    batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings(
-        "per_example_grad_moments", loss_fn, has_aux, *batching, factored, reduction=reduction
-    )
 
     def compute(examples: Examples) -> tuple[PyTree, PyTree]:
         def of_example(example: Batch) -> Outputs:
@@ -259,7 +224,9 @@ def per_example_grad_moments(
         moments = tuple(leaves.fill_zeros(x, examples.loss.params) for x in results.moments)
         return moments, results.rows
 
-    return per_example_function(settings, compute, lambda specs, _: (specs, specs))
+    return per_example_function(
+        "per_example_grad_moments", loss_fn, options, compute, lambda specs, _: (specs, specs)
+    )
 
 
 def _take_other(both: Call, batch_argnums: BatchArgnums) -> tuple[Call, tuple[Any, ...]]:
@@ -294,17 +261,9 @@ def _calls(both: Call, batch_argnums: BatchArgnums) -> tuple[Call, Call]:
     return call, other_call
 
 
+@takes_settings
 def per_example_cross_gram(
-    loss_fn: Callable[..., Any],
-    *,
-    has_aux: bool = False,
-    batch_argnums: BatchArgnums = None,
-    microbatch_size: int | None = None,
-    reduction: Reduction = None,
-    example_weights: ExampleWeights = None,
-    keep_batch_dim: bool = True,
-    axis_name: AxisName = None,
-    factored: bool = True,
+    loss_fn: Callable[..., Any], **options: Unpack[EngineOptions]
 ) -> Callable[..., Any]:
     r"""The inner products \(K_{ij} = g_i \cdot g'_j\) between the gradients of two batches.
 
@@ -331,24 +290,19 @@ def per_example_cross_gram(
         Pruthi et al., [Estimating Training Data Influence by Tracing Gradient
         Descent](https://arxiv.org/abs/2002.08484), 2020.
     """
-    batching = batch_argnums, microbatch_size, example_weights, keep_batch_dim, axis_name
-    settings = Settings(
-        "per_example_cross_gram", loss_fn, has_aux, *batching, factored, reduction=reduction
-    )
+    settings = Settings.of(loss_fn, **options)
 
     def run(*calls: Call) -> tuple[PyTree, PyTree]:
         both = [bind(settings, call) for call in calls]
 
         def at(trainable: PyTree) -> tuple[PyTree, PyTree]:
             sides = [(x._replace(trainable=trainable).gradient_and_aux, x.loss.batch) for x in both]
-            options = both[0].loss.devices, microbatch_size, factored
-            return pairs.cross_gram(sides[0], sides[1], *options)
+            return pairs.cross_gram(sides[0], sides[1], both[0].loss.devices, settings)
 
         return compiled.run(at, both[0].trainable)
 
     def cross_gram(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        calls = _calls(Call(loss_fn, params, args, kwargs), batch_argnums)
-        result, aux = evaluate(settings, run, lambda _, axis: PartitionSpec(axis), *calls)
-        return (result, aux) if has_aux else result
+        calls = _calls(Call(loss_fn, params, args, kwargs), settings.batch_argnums)
+        return evaluate("per_example_cross_gram", settings, run, _by_example, *calls)
 
     return cross_gram

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_sam._base import checks, devices, jaxprs, leaves, models, trees, varying
+from optax_sam._base import compiled, devices, jaxprs, leaves, models, trees, varying
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss.call import BatchArgnums, Call
 from optax_sam._loss.settings import AuxReduce, Settings
@@ -55,7 +55,7 @@ def _evaluate(method: Method, call: Call, settings: Settings) -> tuple[jax.Array
     mesh = devices.find(method.options["axis_name"], call._replace(params=None))
     axes = mesh.local_axes.difference(mesh.names) | (mesh.local_axes & varying.axes_of(params))
     params = varying.over(axes, params)
-    templates = []  # Aux, with `...` for its arrays, once the loss has been traced.
+    traced_aux = []  # It shows how to rebuild aux from its arrays.
 
     def at(params: list[jax.Array]) -> Call:
         return call._replace(
@@ -63,11 +63,11 @@ def _evaluate(method: Method, call: Call, settings: Settings) -> tuple[jax.Array
         )
 
     def arrays(loss: Any, aux: PyTree) -> list[jax.Array]:
-        return [varying.over(axes, loss), *filter(checks.is_array, jax.tree.leaves(aux))]
+        return [varying.over(axes, loss), *compiled.pack(aux).arrays]
 
     def plain(params: list[jax.Array]) -> list[jax.Array]:
         loss, aux = step.value(method, at(params), settings)
-        templates.append(jax.tree.map(lambda x: ... if checks.is_array(x) else x, aux))
+        traced_aux.append(compiled.pack(aux))
         return arrays(loss, aux)
 
     plain_program, _ = jaxprs.trace(plain, params)
@@ -88,8 +88,7 @@ def _evaluate(method: Method, call: Call, settings: Settings) -> tuple[jax.Array
     sam_program, _ = jaxprs.trace(sam, params, plain_program.outputs[0].aval)
     check = _frozen_check(method, call.params)
     loss, *results = backward_rule.attach(plain_program, sam_program, params, check)
-    fresh = map(jnp.asarray, results)
-    return jnp.asarray(loss), jax.tree.map(lambda x: next(fresh) if x is ... else x, templates[0])
+    return jnp.asarray(loss), traced_aux[0].unpack(map(jnp.asarray, results))
 
 
 @takes_options
@@ -137,7 +136,7 @@ def sam_loss(
     """
     recipe = pure.stateless_method(rho, method, options)
     own = {"has_aux": has_aux, "batch_argnums": batch_argnums, "aux_reduce": aux_reduce}
-    settings = recipe.settings("sam_loss", loss_fn, **own)
+    settings = recipe.settings(loss_fn, **own)
 
     def run(call: Call, settings: Settings) -> tuple[Any]:
         return (_evaluate(recipe, call, settings),)
@@ -145,9 +144,8 @@ def sam_loss(
     @functools.wraps(loss_fn, updated=())  # Trainers inspect the loss's signature.
     def loss(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         if models.is_model(params):
-            return models.snapshot(params, wrt, args, kwargs).step(loss_fn, recipe, settings, run)[
-                0
-            ]
+            snapshot = models.snapshot(params, wrt, args, kwargs)
+            return snapshot.step(loss_fn, recipe, settings, run)[0]
         params = models.split(params, wrt).params
         models.reject_stateful(params, "sam_value_and_grad")
         result = _evaluate(recipe, Call(loss_fn, params, args, kwargs), settings)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from optax_sam._base import leaves, trees
 from optax_sam._base.trees import PyTree, Scalar
-from optax_sam._batching import stride
 from optax_sam._batching.objective import Objective
 from optax_sam._loss.bound import Pass
 from optax_sam._step import formula, response, rounding
@@ -78,7 +77,7 @@ def ascend(
         grads = needs_plain_gradient(method, wanted)
         takes_pass = grads or (wanted.value and not method.from_history)
         plain = whole.evaluate(params, aux=wanted.value, grads=grads) if takes_pass else Pass()
-    sample = stride.sample(whole, method.stride) if method.stride else whole
+    sample = whole.sample(method.stride) if method.stride else whole
     bound = _BoundMethod(method, whole, sample, params, inputs)
     return (
         bound.along_history(plain, wanted) if method.from_history else bound.along_gradient(plain)

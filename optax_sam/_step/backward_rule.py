@@ -164,15 +164,14 @@ def substitute(
     Then `step(params, *others)` runs in its place, and gives `((loss, aux), grads)`. The step gives
     only the loss's gradient in all of `params`. Any other derivative raises an error with `fix`.
     """
-    skeleton, arrays = compiled.split(others)
 
-    def forward(params: PyTree, arrays: list[Any]) -> tuple[Any, PyTree]:
-        if any(x.perturbed for x in arrays):
+    def forward(params: PyTree, others: compiled.Packed) -> tuple[Any, PyTree]:
+        if any(x.perturbed for x in others.arrays):
             raise TypeError(f"The loss is differentiated in more than SAM's parameters. {fix}")
         if not all(x.perturbed for x in jax.tree.leaves(params)):
             raise TypeError(f"The loss is differentiated in only some of SAM's parameters. {fix}")
-        params, arrays = jax.tree.map(lambda x: x.value, (params, arrays))
-        return step(params, *skeleton.fill(arrays))
+        params, others = jax.tree.map(lambda x: x.value, (params, others))
+        return step(params, *others.unpack())
 
     def backward(grads: PyTree, cotangents: Any) -> tuple[PyTree, None]:
         of_loss, of_aux = cotangents
@@ -180,6 +179,6 @@ def substitute(
             raise TypeError(f"Another result than the loss is differentiated. {fix}")
         return jax.tree.map(lambda g: (of_loss * g).astype(g.dtype), grads), None
 
-    fn = jax.custom_vjp(lambda params, arrays: plain(params, *skeleton.fill(arrays)))
+    fn = jax.custom_vjp(lambda params, others: plain(params, *others.unpack()))
     fn.defvjp(forward, backward, symbolic_zeros=True)
-    return fn(params, arrays)
+    return fn(params, compiled.pack(others))

@@ -13,7 +13,7 @@ from optax_sam._base import checks, leaves, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._loss.settings import Settings
 from optax_sam._step import formula, radius, rounding
-from optax_sam._step.options import Options, complete
+from optax_sam._step.options import Options, complete, of_batch
 
 
 def ball(p: Any = 2) -> optax.GradientTransformation:
@@ -114,11 +114,9 @@ class Method:
             return (step + 1) % _HISTORY_PERIOD == 0, _HISTORY_PERIOD
         return (step % _STRIDE_PERIOD == 0, _STRIDE_PERIOD) if self.stride else (True, 1)
 
-    def settings(self, name: str, loss_fn: Any, **of_function: Any) -> Settings:
-        """The `Settings` for the public function `name`: its own options and this method's."""
-        shared = ("microbatch_size", "reduction", "example_weights", "axis_name", "factored")
-        options: Any = self.options
-        return Settings(name, loss_fn, **{x: options[x] for x in shared}, **of_function)
+    def settings(self, loss_fn: Any, **of_function: Any) -> Settings:
+        """The `Settings` of a public function: its own options and this method's."""
+        return Settings.of(loss_fn, **of_batch(self.options), **of_function)
 
     @property
     def has_round_ball(self) -> bool:

@@ -1,6 +1,5 @@
 """The options that every method and every way to call it share, declared once."""
 
-import difflib
 import functools
 import inspect
 import textwrap
@@ -8,10 +7,11 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ParamSpec, TypedDict, TypeVar
 
-from optax_sam._base import checks, leaves
+from optax_sam._base import checks, keywords, leaves
 from optax_sam._base.devices import AxisName
 from optax_sam._base.trees import Scalar
-from optax_sam._loss import settings, weights
+from optax_sam._loss.batch import ExampleWeights
+from optax_sam._loss.settings import Reduction, Settings
 from optax_sam._step.formula import check_p
 
 _P = ParamSpec("_P")
@@ -44,13 +44,13 @@ class Options(TypedDict, total=False):
         "step costs `1 + 1/n` gradients. The descent, the value and aux are the whole batch's.",
     ]
     reduction: Annotated[
-        settings.Reduction,
+        Reduction,
         None,
         '`"mean"` or `"sum"` is your word that the examples are independent, and that the loss is '
         "their mean or their sum. By default the library proves that, or raises an error.",
     ]
     example_weights: Annotated[
-        weights.ExampleWeights,
+        ExampleWeights,
         None,
         "A function from the batch to `(B,)` weights, by which groups, microbatches and devices "
         "are averaged. A part of weight 0 drops out. A token mean needs no weights.",
@@ -73,10 +73,7 @@ _DECLARED = {
 
 def complete(given: Mapping[str, Any]) -> Options:
     """Checks the options given, and fills in the others."""
-    for name in given.keys() - _DECLARED.keys():
-        close = difflib.get_close_matches(name, _DECLARED, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(_DECLARED)}."
-        raise TypeError(f"There is no option {name} (given {checks.describe(given[name])}). {hint}")
+    keywords.require_known(given, _DECLARED)
     options: Any = {name: given.get(name, default) for name, (_, default, _) in _DECLARED.items()}
     check_p(options["p"])
     leaves.check_mask(options["mask"])
@@ -84,9 +81,13 @@ def complete(given: Mapping[str, Any]) -> Options:
         if options[name] is not None:
             checks.static_count(name, options[name], f"{name}={8 if name == 'm' else 4}")
     checks.flag("second_order", options["second_order"])
-    settings.check_batching(*map(options.get, ("microbatch_size", "example_weights", "factored")))
-    settings.check_reduction(options["reduction"])
+    Settings(**of_batch(options))  # Checks the rest.
     return options
+
+
+def of_batch(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the options that are fields of `Settings`."""
+    return {name: value for name, value in options.items() if hasattr(Settings, name)}
 
 
 def value_at(name: str, value: Any, step: Any) -> Scalar:
@@ -99,15 +100,9 @@ def value_at(name: str, value: Any, step: Any) -> Scalar:
 def takes_options(fn: Callable[_P, _R]) -> Callable[_P, _R]:
     """Spells out `**options` in a function's signature and docstring.
 
-    `help()` and `optax.inject_hyperparams` read the signature at run time. With complex
-    parameters, `inject_hyperparams` makes every number complex, so the wrapper makes them real.
+    With complex parameters, `optax.inject_hyperparams` makes every number complex, so the wrapper
+    makes them real.
     """
-    signature = inspect.signature(fn)
-    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-    shared = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
-        for name, (_, default, _) in _DECLARED.items()
-    ]
     lines = [
         textwrap.fill(f"{name}: {meaning}", 92, initial_indent=" " * 4, subsequent_indent=" " * 8)
         for name, (_, _, meaning) in _DECLARED.items()
@@ -118,8 +113,6 @@ def takes_options(fn: Callable[_P, _R]) -> Callable[_P, _R]:
         named = {name: checks.as_real(value) for name, value in kwargs.items()}
         return fn(*map(checks.as_real, args), **named)
 
-    spelled_out = signature.replace(parameters=own + shared)
-    with_real_numbers.__signature__ = spelled_out  # type: ignore[attr-defined]
     doc = inspect.cleandoc(fn.__doc__ or "")
     with_real_numbers.__doc__ = doc.replace("    **options: See `Options`.", "\n".join(lines))
-    return with_real_numbers
+    return keywords.spell_out(with_real_numbers, {name: x[1] for name, x in _DECLARED.items()})

@@ -132,7 +132,7 @@ def sam_value_and_grad(
     """
     recipe = stateless_method(rho, method, options)
     own = {"has_aux": has_aux, "batch_argnums": batch_argnums, "aux_reduce": aux_reduce}
-    settings = recipe.settings("sam_value_and_grad", loss_fn, **own)
+    settings = recipe.settings(loss_fn, **own)
 
     def value_and_grad(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
         models.reject_stateful(params, "sam_value_and_grad")
@@ -174,7 +174,7 @@ def sam_grad(
     """
     recipe = stateless_method(rho, method, options)
     own = {"has_aux": has_aux, "batch_argnums": batch_argnums, "aux_reduce": aux_reduce}
-    settings = recipe.settings("sam_grad", loss_fn, **own)
+    settings = recipe.settings(loss_fn, **own)
 
     def grad(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         models.reject_stateful(params, "sam_value_and_grad")
@@ -226,7 +226,7 @@ def stateful_value_and_grad(
     """
     recipe = transformation.method_of(method)
     own = {"has_aux": has_aux, "batch_argnums": batch_argnums, "aux_reduce": aux_reduce}
-    settings = recipe.settings("stateful_value_and_grad", loss_fn, loss_scale=loss_scale, **own)
+    settings = recipe.settings(loss_fn, loss_scale=loss_scale, **own)
 
     def value_and_grad(
         state: State, params: PyTree, /, *args: Any, validation_loss: Any = ABSENT, **kwargs: Any

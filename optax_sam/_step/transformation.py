@@ -26,6 +26,10 @@ from optax_sam._step.stateful import State
 _CALL = "tx.update(grads, state, params, value_fn=loss_fn, batch=batch)"
 # The extra arguments of Optax's own transformations, such as line searches.
 _OF_OPTAX = frozenset({"value", "grad", "obj_fn"})
+_MASK_INSTEAD = (
+    "Put sam first and choose leaves with mask=, as in "
+    "optax.chain(sam(0.05, mask=mask), optax.partition(...))."
+)
 _MISPLACED = {
     name: f"Give it to the method itself, as in sam({name}=...)."
     for name in ("rho", *Options.__annotations__)
@@ -79,7 +83,7 @@ def assemble(rho: Any, options: Options, **blocks: Any) -> optax.GradientTransfo
     method = make(rho, options, **blocks)
 
     def init(params: PyTree) -> State:
-        _check_params(params)
+        leaves.require_unmasked(params, _MASK_INSTEAD)
         return stateful.init(method, params)
 
     def update(
@@ -95,7 +99,7 @@ def assemble(rho: Any, options: Options, **blocks: Any) -> optax.GradientTransfo
         if params is None:
             raise ValueError(f"params is None, but SAM evaluates the loss near it. Call {_CALL}.")
         value_fn = _require_value_fn(value_fn, extra_args)
-        _check_params(params)
+        leaves.require_unmasked(params, _MASK_INSTEAD)
         if isinstance(value_fn, Rewinds):
             params = value_fn.before_first_pass(params)
         args = () if batch is ABSENT else (batch,)
@@ -106,7 +110,7 @@ def assemble(rho: Any, options: Options, **blocks: Any) -> optax.GradientTransfo
         given = _given_gradient(updates, trainable) if jax.tree.leaves(updates) else None
         if isinstance(value_fn, StandsIn):
             return value_fn.gradient(method, updates, params), state
-        settings = method.settings("update", value_fn, has_aux=None)
+        settings = method.settings(value_fn, has_aux=None, in_chain=True)
         wanted = Wanted(value=False, gradient=given is not None)
         try:
             outcome, state = stateful.advance(
@@ -156,18 +160,6 @@ def method_of(transformation: Any) -> Method:
             f"{checks.describe(transformation)}. Try method=optax_sam.asam(0.5)."
         )
     return transformation.method
-
-
-def _check_params(params: PyTree) -> None:
-    def is_masked(x: Any) -> bool:
-        return isinstance(x, optax.MaskedNode)
-
-    if any(map(is_masked, jax.tree.leaves(params, is_leaf=is_masked))):
-        raise ValueError(
-            "params has leaves hidden by optax.masked or optax.partition, but SAM needs them all "
-            "to evaluate the loss. Put it first and choose leaves with mask=, as in "
-            "optax.chain(sam(0.05, mask=mask), optax.partition(...))."
-        )
 
 
 def _named_extras(value_fn: Any, count: int, extras: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_sam._base import compiled
+from optax_sam._loss.batch import has_rows
 from optax_sam.attribution._data import Reader, WeightedBatch
 from optax_sam.attribution._layout import Layout
 from optax_sam.attribution._model import Arrays, Model
@@ -115,20 +116,12 @@ def _as_row(arrays: Arrays) -> np.ndarray:
     return as_rows({name: np.asarray(x)[None] for name, x in arrays.items()})
 
 
-def _products(
-    model: Model, skeleton: Any, params: Any, batch: Any, directions: Arrays
-) -> tuple[Arrays, Arrays]:
+def _products(model: Model, params: Any, batch: Any, directions: Arrays) -> tuple[Arrays, Arrays]:
     """The gradient of a batch's weighted sum of losses, and its Hessian times each direction."""
     (arrays, fixed), (data, weights) = params, batch
 
-    def example_loss(arrays: Arrays, example: list[Any]) -> jax.Array:
-        if model.options.keep_batch_dim:
-            example = [x[None] if whole.ndim else x for x, whole in zip(example, data, strict=True)]
-        return model.call(arrays, fixed, skeleton.fill(example))
-
     def loss_fn(arrays: Arrays) -> jax.Array:
-        axes = [0 if x.ndim else None for x in data]
-        return jnp.sum(weights * jax.vmap(example_loss, (None, axes))(arrays, data))
+        return jnp.sum(weights * model.on_each(arrays, fixed, data))
 
     def multiply(direction: Arrays) -> Arrays:
         # The zeros give the direction the gradient's sharding.
@@ -139,6 +132,10 @@ def _products(
     with jax.default_matmul_precision("highest"):
         gradient, backward = jax.vjp(jax.grad(loss_fn), arrays)
         return gradient, jax.lax.map(multiply, directions, batch_size=_DIRECTIONS)
+
+
+def _rows_from(start: int, count: int, x: Any) -> Any:
+    return x[start : start + count] if has_rows(x) else x
 
 
 _add = jax.jit(functools.partial(jax.tree.map, jnp.add), donate_argnums=0)
@@ -159,7 +156,7 @@ class Hessian:
             {n: np.full(x.shape, n not in cancelled) for n, x in model.arrays.items()}
         )
         self._read = functools.partial(data.sample, data.size, left_out)
-        self._products = jax.jit(functools.partial(_products, self.model), static_argnums=0)
+        self._products = compiled.jit(functools.partial(_products, self.model))
 
     def gradient_and_products(
         self, rows: np.ndarray, batches: Iterable[WeightedBatch] | None = None
@@ -169,12 +166,11 @@ class Hessian:
         params = model.arrays, model.fixed
         directions = jax.device_put(unflat(rows.astype(model.dtype, copy=False), model.arrays))
         for batch in batches or self._read():
-            skeleton, data = compiled.split(batch.data)
-            width = model.options.microbatch_size or _ROWS
+            width = model.settings.microbatch_size or _ROWS
+            whole = batch.data, batch.weights.astype(model.dtype)
             for start in range(0, batch.size, width):
-                weights = batch.weights[start : start + width].astype(model.dtype)
-                part = [x[start : start + width] if x.ndim else x for x in data], weights
-                found = self._products(skeleton, params, part, directions)
+                part = jax.tree.map(functools.partial(_rows_from, start, width), whole)
+                found = self._products(params, part, directions)
                 total = jax.block_until_ready(found if total is None else _add(total, found))
             weight += float(batch.weights.sum())
         gradient, products = jax.device_get(total)

@@ -6,7 +6,6 @@ older pickles then get.
 
 import contextlib
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,12 +16,12 @@ import numpy as np
 
 from optax_sam._base import checks
 from optax_sam._base.trees import PyTree
-from optax_sam._batching.data_set import DataSet
+from optax_sam._batching.data_set import DataSet, RunningMean
 from optax_sam.attribution import _curvature, _data, _layout
 from optax_sam.attribution._curvature import RISE, Hessian, NotConvexMinimum, Sample
 from optax_sam.attribution._data import Reader, WeightedBatch
 from optax_sam.attribution._layout import Layout
-from optax_sam.attribution._model import Arrays, Keywords, Model, warn_not_finite
+from optax_sam.attribution._model import Arrays, Model, warn_not_finite
 from optax_sam.attribution._preconditioner import (
     Basis,
     Preconditioner,
@@ -86,28 +85,6 @@ class Fisher:
         return not self.curvature.startswith(_COVARIANCE)
 
 
-class _Mean:
-    def __init__(self) -> None:
-        self.value: PyTree = None
-        self.weight, self.count = 0.0, 0
-
-    def add(self, value: PyTree, batch: WeightedBatch) -> None:
-        if weight := float(np.nansum(batch.weights)):
-            self.weight += weight
-            self.count += int(np.sum(batch.weights > 0))
-            is_first = self.value is None
-            self.value = value if is_first else _towards(self.value, value, weight / self.weight)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _towards(old: PyTree, new: PyTree, share: float) -> PyTree:
-    return jax.tree.map(lambda x, y: x + share * (y - x), old, new)
-
-
-@jax.tree_util.register_static
-class _MaxSide(int): ...
-
-
 def _tempered(grads: Arrays, norm: jax.Array, power: Any = 1) -> Arrays:
     """A gradient's square grows with the square of its example's error, and the curvature by far
     less. Weighing it by one over its norm keeps a few large errors from deciding the fit."""
@@ -161,13 +138,14 @@ def _fit_bases(
 ) -> tuple[dict[str, Basis], np.ndarray, int, list[int]]:
     """Each side's eigenvectors, the coordinates whose eigenvalues promise most variance, how many
     examples count, and which are left out because their gradients are not finite."""
-    mean, left_out = _Mean(), []
+    mean, count, left_out = RunningMean(), 0, []
     for batch in data.read("Fitting, 1 of 2"):
-        covariances, _, batch = model.map(_covariances, (layouts, _MaxSide(max_side)), batch)
-        mean.add(covariances, batch)
+        covariances, _, batch = model.map(_covariances, (layouts, max_side), batch)
+        mean.add(covariances, float(np.nansum(batch.weights)))
+        count += int(np.sum(batch.weights > 0))
         left_out += (batch.start + np.flatnonzero(np.isnan(batch.weights))).tolist()
         del covariances
-    if not mean.count:
+    if not count:
         raise ValueError("No example has a finite gradient. optax_sam.diagnose may show why.")
     warn_not_finite("examples", left_out, "They are left out of the fit.")
 
@@ -183,15 +161,11 @@ def _fit_bases(
             expected[name] *= rows / (rows.sum(1, keepdims=True) + np.finfo(rows.dtype).tiny)
     if any(x.any() for x in expected.values()):
         expected = {name: expected[name] / unit for name, unit in _units(expected).items()}
-    return bases, largest(expected, JOINT), mean.count, left_out
+    return bases, largest(expected, JOINT), count, left_out
 
 
 def _whitening(
-    variances: Arrays,
-    added: Arrays,
-    joint: np.ndarray,
-    covariance: np.ndarray,
-    count: int,
+    variances: Arrays, added: Arrays, joint: np.ndarray, covariance: np.ndarray, count: int
 ) -> tuple[Arrays, np.ndarray]:
     """The gains and the mixing matrix of a `Preconditioner`."""
     gains = {name: (x + added[name]) ** -0.5 for name, x in variances.items()}
@@ -222,19 +196,19 @@ def _witnesses(sample: Sample) -> tuple[PyTree, np.ndarray, np.ndarray]:
 
 def _fit_covariance(
     model: Model, data: Reader, damping: float, max_side: int
-) -> tuple[Preconditioner, _Mean, dict[str, str], list[int]]:
-    """The covariance's inverse, the mean of `_moments`, the coarse leaves, and the examples that
-    are left out."""
+) -> tuple[Preconditioner, RunningMean, dict[str, str], int, list[int]]:
+    """The covariance's inverse, the mean of `_moments`, the coarse leaves, how many examples
+    count, and which are left out."""
     layouts, coarse, tables = _layout.find(model.on(data.first().data), model.arrays, max_side)
     bases, joint, count, left_out = _fit_bases(model, data, layouts, max_side)
     # With many examples for each parameter, the plain covariance is good enough.
     scarcity = min(max(sum(x.size for x in model.arrays.values()) / count, 0.01), 1.0)
 
-    bases, mean = jax.device_put(bases), _Mean()
+    bases, mean = jax.device_put(bases), RunningMean()
     covariance = np.zeros((len(joint), len(joint)))
     for batch in data.read("Fitting, 2 of 2"):
         moments, rows, batch = model.map(_moments, (bases, joint, scarcity), batch)
-        mean.add(moments, batch)
+        mean.add(moments, float(np.nansum(batch.weights)))
         rows = rows * np.sqrt(np.nan_to_num(batch.weights, nan=0), dtype=float)[:, None]
         covariance += rows.T @ rows
         del moments
@@ -242,15 +216,21 @@ def _fit_covariance(
     units = _units(variances)
     # In a table, a row's variance is small because the row is rare, so it is damped less.
     added = {n: x * damping * scarcity / (10 if n in tables else 1) for n, x in units.items()}
-    gains, mixing = _whitening(variances, added, joint, covariance / mean.weight, mean.count)
-    return jax.device_put(Preconditioner(bases, gains, joint, mixing)), mean, coarse, left_out
+    gains, mixing = _whitening(variances, added, joint, covariance / mean.weight, count)
+    return (
+        jax.device_put(Preconditioner(bases, gains, joint, mixing)),
+        mean,
+        coarse,
+        count,
+        left_out,
+    )
 
 
 def fit(
     model: Model, data: Reader, damping: float | None = None, max_side: int = MAX_SIDE
 ) -> tuple[Fisher, Sample]:
     """The covariance, or the Hessian in its place. Also the sample that set the former's size."""
-    by, mean, coarse, left_out = _fit_covariance(model, data, damping or DAMPING, max_side)
+    by, mean, coarse, count, left_out = _fit_covariance(model, data, damping or DAMPING, max_side)
     (variances, typical), sample = mean.value, Sample.draw(model, data, left_out)
 
     # The covariance has the shape of the curvature but not its size, which depends on the units
@@ -284,7 +264,7 @@ def fit(
 
     coarse |= {n: "no example has a gradient for it" for n, x in variances.items() if not x.any()}
     coarse |= dict.fromkeys(model.not_floating, "it is not floating, so it has no gradient")
-    known = tuple(model.dtypes), coarse, mean.count, damping, max_side, model.digest
+    known = tuple(model.dtypes), coarse, count, damping, max_side, model.digest
     fitted = by, _units(variances), scale / mean.weight, used, _witnesses(sample), solved_on
     return Fisher(*known, *fitted), sample
 
@@ -303,7 +283,7 @@ def warn_if_approximate(fitted: Fisher) -> None:
 
 
 def bind(
-    loss_fn: Callable[..., Any], params: PyTree, fitted: Fisher | None, options: Keywords
+    loss_fn: Callable[..., Any], params: PyTree, fitted: Fisher | None, options: dict[str, Any]
 ) -> Model:
     """The model, with the leaves of `fitted` if that is given."""
     if fitted is None:
@@ -332,7 +312,7 @@ def require_own_loss(fitted: Fisher | None, model: Model, entries: int | None = 
         batch = WeightedBatch(data, np.ones(len(weights)), len(weights))
         found = model.moved(model.arrays, _NUDGE).losses(batch)
         with contextlib.suppress(LookupError):  # The weights may come from a key that is new.
-            ((_, given),) = DataSet([data], model.options.example_weights)
+            ((_, given),) = DataSet([data], model.settings.example_weights)
             now = weights if entries else model.weighed(batch._replace(weights=given)).weights
             found, is_compared = found * now / weights, is_compared & (now > 0)
     found, expected = found[is_compared], expected[is_compared]
@@ -403,5 +383,5 @@ def fisher(
     if damping is not None:
         checks.number("damping", damping, f"damping={DAMPING}", open_low=True)
     checks.static_count("max_side", max_side, f"max_side={MAX_SIDE}")
-    model = Model(loss_fn, params, Keywords.of(options))
+    model = Model(loss_fn, params, options)
     return fit(model, model.data(batches), damping and float(damping), max_side)[0]

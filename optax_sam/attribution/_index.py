@@ -20,7 +20,7 @@ from optax_sam.attribution import _fisher
 from optax_sam.attribution._data import Reader, WeightedBatch
 from optax_sam.attribution._fisher import Fisher
 from optax_sam.attribution._influence import read_queries, report
-from optax_sam.attribution._model import Arrays, Keywords, Model
+from optax_sam.attribution._model import Arrays, Model
 from optax_sam.attribution._preconditioner import (
     Basis,
     Projection,
@@ -150,10 +150,8 @@ def _unwritten(data: Reader, store: Store, written: Manifest) -> Iterator[Weight
     reached = not written.examples
     for batch in data.read("Indexing"):
         if not reached:
-            reached = (batch.start + batch.size, batch.checksum) == (
-                written.examples,
-                written.checksum,
-            )
+            is_last = batch.start + batch.size == written.examples
+            reached = is_last and batch.checksum == written.checksum
         elif written.complete:
             reached = False
             break
@@ -262,9 +260,9 @@ def index(
         if store and is_written:
             manifest = store.manifest()  # Another writer may have gone on before the lock was ours.
         if manifest and not fisher:
-            model = Model(loss_fn, params, Keywords.of(options), manifest.leaves)
+            model = Model(loss_fn, params, options, manifest.leaves)
         else:
-            model = _fisher.bind(loss_fn, params, fisher, Keywords.of(options))
+            model = _fisher.bind(loss_fn, params, fisher, options)
         if manifest:
             model.require(f"The index at {path}", manifest.parameters, manifest.leaves, _FIX)
             if size not in (None, manifest.size):

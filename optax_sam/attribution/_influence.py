@@ -21,7 +21,7 @@ from optax_sam.attribution import _data, _fisher
 from optax_sam.attribution._curvature import Hessian, as_rows
 from optax_sam.attribution._data import Reader, WeightedBatch
 from optax_sam.attribution._fisher import Fisher
-from optax_sam.attribution._model import Arrays, Keywords, Model, warn_not_finite
+from optax_sam.attribution._model import Arrays, Model, settings_of, warn_not_finite
 from optax_sam.attribution._preconditioner import Preconditioner, precondition, unflat
 
 _QUERY_BYTES = 2**30  # Queries beyond this take another pass over the data.
@@ -197,7 +197,7 @@ def influence(
         Functions](https://arxiv.org/abs/1703.04730), 2017.
     """
     checks.static_count("ensemble", ensemble, "ensemble=5")
-    model = _fisher.bind(loss_fn, params, fisher, Keywords.of(options))
+    model = _fisher.bind(loss_fn, params, fisher, options)
     measure, data = model.measuring(measure_fn), model.data(batches)
     asked = measure.queries(queries, like=data.first().data)
     _fisher.require_own_loss(fisher, model)
@@ -231,7 +231,7 @@ def self_influence(
         >>> int(attribution.self_influence(loss_fn, np.zeros(1), batches).argmax())
         0
     """
-    model = _fisher.bind(loss_fn, params, fisher, Keywords.of(options))
+    model = _fisher.bind(loss_fn, params, fisher, options)
     data = model.data(batches)
     _fisher.require_own_loss(fisher, model)
     fisher = fisher or _fisher.fit(model, data)[0]
@@ -247,20 +247,11 @@ def self_influence(
     return fisher._scale * report("examples", np.concatenate(rows))[:, 0]
 
 
-def _derivatives(
-    model: Model, skeleton: Any, arrays: Arrays, fixed: Arrays, directions: Arrays, data: Any
-) -> jax.Array:
+def _derivatives(model: Model, params: Any, directions: Arrays, data: PyTree) -> jax.Array:
     """The derivatives of the losses along each direction, on a last axis."""
-
-    def losses_fn(arrays: Arrays) -> jax.Array:
-        def of_data(data: Any) -> jax.Array:
-            return trees.widen(model.call(arrays, fixed, skeleton.fill(data)))
-
-        axes = [0 if x.ndim else None for x in data]
-        return of_data(data) if model.options.keep_batch_dim else jax.vmap(of_data, (axes,))(data)
-
+    (arrays, fixed), call = params, model.call if model.settings.keep_batch_dim else model.on_each
     # The transpose of the backward pass is the forward derivative, even through `custom_vjp`.
-    losses, backward = jax.vjp(losses_fn, arrays)
+    losses, backward = jax.vjp(lambda arrays: trees.widen(call(arrays, fixed, data)), arrays)
     _, forward = jax.vjp(lambda cotangent: backward(cotangent)[0], jnp.zeros_like(losses))
     return jnp.moveaxis(jax.lax.map(lambda direction: forward(direction)[0], directions), 0, -1)
 
@@ -306,13 +297,13 @@ def token_influence(
         [[-4.0, -2.0], [1.0, 5.0]]
     """
     checks.function("losses_fn", losses_fn, "losses_fn(params, batch)")
-    settings = Keywords.of(options)
+    settings = settings_of(losses_fn, options)
 
     def loss_fn(*args: Any) -> jax.Array:
         output = losses_fn(*args)
         return jnp.mean(checks.without_aux(output) if settings.has_aux else output)
 
-    model = _fisher.bind(loss_fn, params, fisher, settings)
+    model = _fisher.bind(loss_fn, params, fisher, options)
     measure, size = model.measuring(measure_fn), count_examples({"batch": batch})
     width = settings.microbatch_size or size
     parts = [_data.take(batch, slice(i, i + width)) for i in range(0, size, width or 1)]
@@ -320,13 +311,10 @@ def token_influence(
     entries = model.measuring(losses_fn).trace(batch).size
     _fisher.require_own_loss(fisher, model, entries // size if settings.keep_batch_dim else entries)
     fisher = fisher or _fisher.fit(model, data)[0]
-    derivatives = jax.jit(
-        functools.partial(_derivatives, model.measuring(losses_fn)), static_argnums=0
-    )
+    derivatives = compiled.jit(functools.partial(_derivatives, model.measuring(losses_fn)))
 
     def of_batch(directions: Arrays, batch: WeightedBatch) -> np.ndarray:
-        skeleton, arrays = compiled.split(batch.data)
-        rows = np.asarray(derivatives(skeleton, model.arrays, model.fixed, directions, arrays))
+        rows = np.asarray(derivatives((model.arrays, model.fixed), directions, batch.data))
         if rows.ndim < 2 or len(rows) != len(batch.weights):
             raise ValueError(
                 f"losses_fn must return a row for each of the {len(batch.weights)} examples, got "

@@ -1,12 +1,10 @@
 """The user's loss over named real arrays, and compiled functions of each example's gradient."""
 
 import copy
-import dataclasses
 import functools
 import hashlib
-import sys
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_sam._base import checks, compiled, flow, jaxprs, leaves, models, trees
+from optax_sam._base import checks, compiled, flow, jaxprs, keywords, leaves, models, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._batching.data_set import DataSet
-from optax_sam._loss.batch import count_examples, has_rows, require_splittable
-from optax_sam._loss.call import Call
-from optax_sam._loss.settings import Reduction, Settings, check_reduction
+from optax_sam._loss.batch import count_examples, has_rows, require_splittable, rows, with_rows
+from optax_sam._loss.call import Call, check_batch_argnums
+from optax_sam._loss.settings import Settings
 from optax_sam._per_example import examples
+from optax_sam._per_example.examples import EngineOptions
 from optax_sam._per_example.mapping import per_example_map
 from optax_sam.attribution import _data
 from optax_sam.attribution._data import Reader, WeightedBatch
@@ -30,55 +29,27 @@ Arrays = dict[str, Any]
 Function = Callable[[Any, Arrays, jax.Array], tuple[PyTree, PyTree]]
 
 _DRAWS = frozenset({"random_bits", "random_gamma", "rng_bit_generator", "threefry2x32"})
+_OF_THE_MODEL = ("mask", "wrt", "progress")
+_OF_THE_BATCH = tuple(x for x in EngineOptions.__annotations__ if x != "axis_name")
+_ELSEWHERE = (
+    "Give damping and max_side to attribution.fisher, and pass its result as fisher=. Sharded "
+    "batches need no axis_name."
+)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Keywords:
-    """The keywords that every function takes; `fisher` describes them."""
-
-    mask: leaves.Mask = None
-    wrt: Any = None
-    has_aux: bool = False
-    batch_argnums: int | Sequence[int] | None = None
-    microbatch_size: int | None = None
-    example_weights: Callable[[Any], Any] | None = None
-    reduction: Reduction = None
-    keep_batch_dim: bool = True
-    factored: bool = True
-    progress: bool | None = None
-
-    @classmethod
-    def of(cls, keywords: dict[str, Any]) -> "Keywords":
-        known = [field.name for field in dataclasses.fields(cls)]
-        if unknown := sorted(keywords.keys() - set(known)):
-            raise TypeError(
-                f"{unknown[0]}= is not among the options, which are {', '.join(known)}. Give "
-                "damping and max_side to attribution.fisher, and pass its result as fisher=. "
-                "Sharded batches need no axis_name."
-            )
-        return cls(**keywords)
-
-    @property
-    def positions(self) -> list[int]:
-        return np.ravel(1 if self.batch_argnums is None else self.batch_argnums).tolist()
-
-    def __post_init__(self) -> None:
-        for name in ("has_aux", "keep_batch_dim", "factored"):
-            checks.flag(name, getattr(self, name))
-        if self.progress is not None:
-            checks.flag("progress", self.progress)
-        if self.microbatch_size is not None:
-            checks.static_count("microbatch_size", self.microbatch_size, "microbatch_size=32")
-        if self.example_weights is not None:
-            checks.function("example_weights", self.example_weights, "lambda batch: batch['real']")
-        leaves.check_mask(self.mask)
-        check_reduction(self.reduction)
-        if not self.positions or self.positions != list(range(1, len(self.positions) + 1)):
-            raise ValueError(
-                f"batch_argnums must name the arguments after params in order, got "
-                f"{self.batch_argnums}. For loss_fn(params, x, y) pass (1, 2), and bind any other "
-                "argument with functools.partial."
-            )
+def settings_of(loss_fn: Callable[..., Any], options: Mapping[str, Any]) -> Settings:
+    """Checks the options that every function takes. `fisher` describes them."""
+    keywords.require_known(options, _OF_THE_MODEL + _OF_THE_BATCH, _ELSEWHERE)
+    leaves.check_mask(options.get("mask"))
+    settings = Settings.of(loss_fn, **{x: options[x] for x in options.keys() & _OF_THE_BATCH})
+    positions = check_batch_argnums(settings.batch_argnums)
+    if positions != tuple(range(1, len(positions) + 1)):
+        raise ValueError(
+            "batch_argnums must name the arguments after params in order, got "
+            f"{settings.batch_argnums}. For loss_fn(params, x, y) pass (1, 2), and bind any other "
+            "argument with functools.partial."
+        )
+    return settings
 
 
 def _named(tree: PyTree) -> Arrays:
@@ -96,31 +67,6 @@ def warn_not_finite(what: str, numbers: Sequence[int], outcome: str) -> None:
             f"The gradient is not finite for {len(numbers)} of the {what}: {listed}. {outcome}"
         )
         warnings.warn(message, RuntimeWarning, stacklevel=3)
-
-
-def _as_tree(params: Any, wrt: Any) -> tuple[PyTree, PyTree, Callable[..., Any]]:
-    """All of a model's variables, those that are trained, and `apply(fn, variables, *args)`, which
-    calls `fn` on the model with these variables and leaves the user's own as it is."""
-    keras: Any = sys.modules.get("keras")  # Whoever holds a Keras model has imported it.
-    if hasattr(keras, "Layer") and isinstance(params, keras.Layer):
-        if wrt is not None:
-            raise TypeError(f"wrt={wrt!r} is for NNX. In Keras, set a layer's trainable=False.")
-        if keras.config.backend() != "jax" or not params.trainable_weights:
-            raise ValueError(
-                f"params is a Keras model on the {keras.config.backend()} backend, with "
-                f"{len(params.trainable_weights)} trainable weights. Set KERAS_BACKEND=jax, build "
-                "the model, and leave a layer trainable."
-            )
-        weights = params.weights
-
-        def apply_keras(fn: Callable[..., Any], values: list[Any], *args: Any) -> Any:
-            with keras.StatelessScope(list(zip(weights, values, strict=True)), collect_losses=True):
-                return fn(params, *args)
-
-        trained = [x.value if x.trainable else None for x in weights]
-        return [x.value for x in weights], trained, apply_keras
-    split = models.split(params, wrt)
-    return split.whole, split.params, lambda fn, whole, *args: fn(split.rebuild(whole), *args)
 
 
 def _mark_suspects(equation: jaxprs.Equation, marks: Sequence[flow.Marks]) -> flow.Marks | None:
@@ -146,19 +92,20 @@ class Model:
         self,
         loss_fn: Callable[..., Any],
         params: PyTree,
-        options: Keywords,
+        options: Mapping[str, Any],
         names: Collection[str] | None = None,
     ) -> None:
         """`names` are the leaves that counted in an earlier fit."""
-        checks.function("loss_fn", loss_fn, "loss_fn(params, batch)")
-        self._loss_fn, self._name, self.options = loss_fn, "loss_fn", options
-        params, trained, self._apply = _as_tree(params, options.wrt)
+        self._loss_fn, self._name = loss_fn, "loss_fn"
+        self.settings = settings_of(loss_fn, options)
+        mask, wrt, self._progress = map(options.get, _OF_THE_MODEL)
+        params, trained, self._apply = models.variables(params, wrt)
         self._leaves, self._structure = _named(params), jax.tree.structure(params)
         if any(map(checks.is_traced, self._leaves.values())):
             raise TypeError("params is traced. Attribution compiles itself: call it outside jit.")
         floating = _named(leaves.require_trainable(params))
-        chosen = _named(leaves.select(trained, options.mask))
-        if names is not None and options.mask is None and options.wrt is None:
+        chosen = _named(leaves.select(trained, mask))
+        if names is not None and mask is None and wrt is None:
             chosen = {name: x for name, x in floating.items() if name in names}
         self.dtypes = {name: x.dtype for name, x in chosen.items() if x.size}
         self.dtype = trees.real_dtype(chosen)
@@ -176,8 +123,8 @@ class Model:
         self._compile()
 
     def _compile(self) -> None:
-        self._map = jax.jit(self._traced_map, static_argnums=(0, 1))
-        self._token_counts = jax.jit(self._traced_token_counts, static_argnums=0)
+        self._map = compiled.jit(self._traced_map)
+        self._token_counts = compiled.jit(self._traced_token_counts)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -224,32 +171,30 @@ class Model:
         model._compile()
         return model
 
-    def _traced_token_counts(self, skeleton: Any, data: Any, params: Any) -> jax.Array | None:
+    def _traced_token_counts(self, data: PyTree, params: Any) -> jax.Array | None:
         def loss_fn(params: Any, data: PyTree) -> Any:
             return self.call(params[0], params[1], data)
 
-        settings = Settings("attribution", loss_fn, keep_batch_dim=self.options.keep_batch_dim)
-        call = Call(loss_fn, params, (skeleton.fill(data),), {})
-        return examples.bind(settings, call).loss.weights
+        settings = Settings(keep_batch_dim=self.settings.keep_batch_dim)
+        return examples.bind(settings, Call(loss_fn, params, (data,), {})).loss.weights
 
     def weighed(self, batch: WeightedBatch) -> WeightedBatch:
         """Under a token mean, an example weighs by its tokens, unless the user has said how."""
-        if self.options.example_weights or self.options.reduction:
+        if self.settings.example_weights or self.settings.reduction:
             return batch
         # One example alone does not show what the loss sums over.
-        rows = len(batch.weights)
-        data = batch.data if rows > 1 else _data.take(batch.data, [0, 0])
-        counts = self._token_counts(*compiled.split(data), (self.arrays, self.fixed))
-        factors = 1 if counts is None else np.asarray(counts)[:rows]
+        size = len(batch.weights)
+        data = batch.data if size > 1 else _data.take(batch.data, [0, 0])
+        counts = self._token_counts(data, (self.arrays, self.fixed))
+        factors = 1 if counts is None else np.asarray(counts)[:size]
         return batch._replace(weights=batch.weights * factors)
 
     def data(self, batches: Iterable[PyTree]) -> Reader:
         """The training data, once the function has been checked on it as a loss."""
-        options = self.options
-        data_set = DataSet(batches, options.example_weights, options.progress)
+        data_set = DataSet(batches, self.settings.example_weights, self._progress)
         reader = Reader(data_set, self.losses, self.parameters, self.weighed)
         first, _ = next(iter(data_set))
-        may_be_sum = options.keep_batch_dim and options.reduction != "mean"
+        may_be_sum = self.settings.keep_batch_dim and self.settings.reduction != "mean"
         if "penalty" in self._check(first) and may_be_sum:
             self._require_mean(first)
         return reader
@@ -265,9 +210,9 @@ class Model:
 
     def _require_mean(self, data: PyTree) -> None:
         """In a sum, each example's loss would hold the whole penalty, and not its share of it."""
-        rows = list(range(min(count_examples({"the batch": data}), 4)))
+        few = list(range(min(count_examples({"the batch": data}), 4)))
         once, twice = (
-            jax.jit(self.on(_data.take(data, x)))(self.arrays, self.fixed) for x in (rows, 2 * rows)
+            jax.jit(self.on(_data.take(data, x)))(self.arrays, self.fixed) for x in (few, 2 * few)
         )
         rounding = max(1e-3, 4 * jnp.finfo(once.dtype).eps) * abs(once)
         # With every example twice, a mean stays as it is, and a sum without a penalty doubles.
@@ -282,21 +227,21 @@ class Model:
         """Traces the function on a batch, so that a mistake shows before the fit. Returns the
         marks of its result."""
         require_splittable({"the batch": data}, count_examples({"the batch": data}))
-        skeleton, given = compiled.split(data)
 
-        def differentiate(given: Any, cotangent: Any, arrays: Arrays, fixed: Arrays) -> Any:
-            rows = [x[0] if x.ndim and not self.options.keep_batch_dim else x for x in given]
-
+        def differentiate(packed: Any, cotangent: Any, arrays: Arrays, fixed: Arrays) -> Any:
             def loss_fn(arrays: Arrays) -> Any:
-                loss = self.call(arrays, fixed, skeleton.fill(rows))
+                loss = self.on(packed.unpack())(arrays, fixed)
                 checks.scalar_loss(self._name, loss)
                 return jnp.asarray(loss, self.dtype)
 
             loss, backward = jax.vjp(loss_fn, arrays)
             return loss, backward(cotangent)
 
-        program, _ = jaxprs.trace(differentiate, given, self.dtype.type(1), self.arrays, self.fixed)
-        marks = [flow.mark("examples") if has_rows(x) else flow.UNMARKED for x in given]
+        packed = compiled.pack(data)
+        program, _ = jaxprs.trace(
+            differentiate, packed, self.dtype.type(1), self.arrays, self.fixed
+        )
+        marks = [flow.mark("examples") if has_rows(x) else flow.UNMARKED for x in packed.arrays]
         marks += [flow.mark("cotangent"), *[flow.mark("params")] * len(self.arrays)]
         marks += [flow.UNMARKED] * len(self.fixed)
         loss, *grads = flow.follow(program, marks, _mark_suspects)
@@ -325,19 +270,25 @@ class Model:
                 pair = arrays[f"{name}.real"], arrays[f"{name}.imag"]
                 values[name] = jax.lax.complex(*pair).astype(dtype)
         params = jax.tree.unflatten(self._structure, values.values())
-        arguments = data if len(self.options.positions) > 1 else (data,)
+        arguments = data if len(check_batch_argnums(self.settings.batch_argnums)) > 1 else (data,)
         output = self._apply(self._loss_fn, params, *arguments)
-        return checks.without_aux(output) if self.options.has_aux else output
+        return checks.without_aux(output) if self.settings.has_aux else output
 
     def on(self, data: PyTree) -> Callable[..., Any]:
         """The function of `arrays`, and optionally `fixed`, on this batch."""
-        data = data if self.options.keep_batch_dim else _data.take(data, 0)
+        data = data if self.settings.keep_batch_dim else with_rows(data, [x[0] for x in rows(data)])
         data = jax.tree.map(lambda x: jnp.asarray(x) if checks.is_array(x) else x, data)
         return lambda arrays, fixed=self.fixed: self.call(arrays, fixed, data)
 
-    def _traced_map(
-        self, fn: Function | None, skeleton: Any, params: Any, operands: Any, batch: Any
-    ) -> Any:
+    def on_each(self, arrays: Arrays, fixed: Arrays, data: PyTree) -> Any:
+        """The function's results on each example alone, stacked."""
+
+        def of_example(example: list[jax.Array]) -> Any:
+            return self.on(with_rows(data, [x[None] for x in example]))(arrays, fixed)
+
+        return jax.vmap(of_example)(rows(data))
+
+    def _traced_map(self, fn: Function | None, params: Any, operands: Any, batch: Any) -> Any:
         def loss_fn(params: Any, batch: Any) -> tuple[Any, Any]:
             loss = self.call(params[0], params[1], batch[0])
             return loss, None if fn else loss
@@ -346,26 +297,25 @@ class Model:
             if fn is None:
                 return None, None
             norm = optax.tree.norm(grads[0])
-            mean, rows = fn(operands, grads[0], norm)
-            return mean, (rows, norm)
+            mean, stacked = fn(operands, grads[0], norm)
+            return mean, (stacked, norm)
 
         return per_example_map(
             loss_fn,
             of_gradient,
             reduce=("mean", "stack"),
             has_aux=True,
-            microbatch_size=self.options.microbatch_size,
+            microbatch_size=self.settings.microbatch_size,
             example_weights=lambda batch: batch[1],
             # The losses alone are cheap to compile without the analysis, which the gradients get.
-            reduction=self.options.reduction if fn else "mean",
-            keep_batch_dim=self.options.keep_batch_dim,
-            factored=self.options.factored and fn is not None,
-        )(params, (skeleton.fill(batch[0]), batch[1]))
+            reduction=self.settings.reduction if fn else "mean",
+            keep_batch_dim=self.settings.keep_batch_dim,
+            factored=self.settings.factored and fn is not None,
+        )(params, batch)
 
     def _run(self, fn: Function | None, operands: Any, batch: WeightedBatch) -> Any:
-        skeleton, arrays = compiled.split(batch.data)
-        weighted = arrays, batch.weights.astype(self.dtype)
-        return self._map(fn, skeleton, (self.arrays, self.fixed), operands, weighted)
+        weighted = batch.data, batch.weights.astype(self.dtype)
+        return self._map(fn, (self.arrays, self.fixed), operands, weighted)
 
     def losses(self, batch: WeightedBatch) -> np.ndarray:
         """The loss of each row, and 0 where its weight is."""
@@ -376,22 +326,22 @@ class Model:
     ) -> tuple[PyTree, PyTree, WeightedBatch]:
         """`fn`'s mean and rows over the examples whose gradients are finite, and a batch in which
         the others' weights are NaN."""
-        (mean, (rows, norms)), _ = self._run(fn, operands, batch)
+        (mean, (stacked, norms)), _ = self._run(fn, operands, batch)
         finite = np.isfinite(np.asarray(norms))
         if not finite.all() and batch.shorter is not None:  # The added padding may be to blame.
             return self.map(fn, operands, batch._replace(data=batch.shorter, shorter=None))
         if not finite.all():
-            (mean, (rows, _)), _ = self._run(
+            (mean, (stacked, _)), _ = self._run(
                 fn, operands, batch._replace(weights=batch.weights * finite)
             )
-        rows = jax.tree.map(lambda x: np.asarray(x)[: batch.size], rows)
+        stacked = jax.tree.map(lambda x: np.asarray(x)[: batch.size], stacked)
         weights = np.where(finite, batch.weights, np.nan)[: batch.size].astype(self.dtype)
-        return mean, rows, batch._replace(weights=weights)
+        return mean, stacked, batch._replace(weights=weights)
 
     def weighted_rows(self, fn: Function, operands: Any, batch: WeightedBatch) -> np.ndarray:
         """Each example's vector times its weight, or NaN if its gradient is not finite."""
-        _, rows, batch = self.map(fn, operands, batch)
-        return rows * batch.weights[:, None]
+        _, stacked, batch = self.map(fn, operands, batch)
+        return stacked * batch.weights[:, None]
 
 
 @jax.jit

@@ -134,13 +134,8 @@ class _BackwardPasses(NamedTuple):
         return scores, is_exact
 
 
-def _check_arguments(losses_fn: Any, optimizer: Any, params: Any, batches: Any) -> None:
+def _check_arguments(losses_fn: Any, params: Any, batches: Any) -> None:
     checks.function("losses_fn", losses_fn, "losses_fn(params, batch)")
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"optimizer must be an Optax transformation, got {checks.describe(optimizer)}. Try "
-            "optax.adam(1e-3), or for an nnx.Optimizer or a TrainState its .tx."
-        )
     if any(map(checks.is_traced, jax.tree.leaves(params))):
         raise TypeError("params is traced. Attribution compiles itself: call it outside jit.")
     if hasattr(params, "stateless_call"):
@@ -216,7 +211,8 @@ def through_training(
         Ilyas and Engstrom, [MAGIC: Near-Optimal Data Attribution for Deep
         Learning](https://arxiv.org/abs/2504.16430), 2025.
     """
-    _check_arguments(losses_fn, optimizer, params, batches)
+    optimizer = checks.optimizer(optimizer)
+    _check_arguments(losses_fn, params, batches)
     if measure_fn is not None:
         checks.function("measure_fn", measure_fn, "measure_fn(params, queries)")
     if ids is not None:

@@ -6,7 +6,6 @@ the optimizer needs no change, and training never sees those rules.
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +28,9 @@ _STAIRS = frozenset({"sign", "round", "floor", "ceil"})
 _NO_REVERSE_MODE = frozenset({"while", "pure_callback", "io_callback", "pallas_call", "ffi_call"})
 _OPENED = jaxprs.INLINE_CALLS | jaxprs.CHECKPOINTS | {"cond", "scan"}
 
+# What a step reads and does not change: the pair of the frozen leaves and a batch.
+StepInputs = compiled.Packed
+
 
 class RunState(NamedTuple):
     """What a step changes. A cotangent has the same form, with `None` for integers and keys."""
@@ -36,20 +38,6 @@ class RunState(NamedTuple):
     params: PyTree  # The leaves that are trained.
     variables: PyTree  # An NNX model's statistics and random streams.
     opt_state: PyTree
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class StepInputs:
-    """What a step reads and does not change: the frozen leaves, and a batch."""
-
-    frozen: list[Any]
-    arrays: list[Any]
-    skeleton: compiled.Skeleton = dataclasses.field(metadata={"static": True})
-
-    @property
-    def batch(self) -> PyTree:
-        return self.skeleton.fill(self.arrays)
 
 
 @jax.tree_util.register_dataclass
@@ -83,10 +71,8 @@ def _shardings(tree: PyTree) -> PyTree:
 
 
 def _update(optimizer: Any, *args: Any, **extras: Any) -> tuple[PyTree, PyTree]:
-    # The signature is asked, since `MultiSteps` passes extras on although its type does not say so.
-    takes_extras = inspect.getfullargspec(optimizer.update).varkw is not None
     try:
-        return optimizer.update(*args, **(extras if takes_extras else {}))
+        return optimizer.update(*args, **extras)
     except TypeError as error:
         error.add_note(
             f"through_training gives optimizer.update no extra arguments but {', '.join(extras)}. "
@@ -115,9 +101,8 @@ class Trainer:
         # Parameters that `wrt` leaves out are frozen. A call may write to any other variable.
         written = dict(jax.tree.leaves_with_path(models.split(params).others))
         variables = jax.tree.map_with_path(lambda path, _: written.get(path), others)
-        rest = leaves.complement((chosen, others), (trained, variables))
-        self._frozen_skeleton, frozen = compiled.split(rest)
-        self.frozen = [jnp.asarray(x) for x in frozen]
+        frozen = compiled.pack(leaves.complement((chosen, others), (trained, variables)))
+        self.frozen = frozen.unpack(map(jnp.asarray, frozen.arrays))
         self.first = RunState(trained, variables, optimizer.init(trained))
 
         placed: dict[str, Any] = {"out_shardings": (_shardings(leaves.trainable(self.first)), None)}
@@ -133,21 +118,22 @@ class Trainer:
             donate_argnums=0,
             **placed,
         )
-        self._gradient = jax.jit(jax.grad(lambda *args: self._losses(*args).mean()))
+        self._gradient = compiled.jit(jax.grad(lambda *args: self._losses(*args).mean()))
 
     def inputs(self, batch: PyTree) -> StepInputs:
         # Python numbers count as arrays, as under `jit`, so that a step number compiles nothing.
         batch = jax.tree.map(lambda x: jnp.asarray(x) if type(x) in (int, float) else x, batch)
-        skeleton, arrays = compiled.split(batch)
-        return StepInputs(self.frozen, arrays, skeleton)
+        return compiled.pack((self.frozen, batch))
 
-    def model(self, params: PyTree, variables: PyTree, frozen: list[Any]) -> PyTree:
+    def model(self, params: PyTree, variables: PyTree, frozen: PyTree) -> PyTree:
         """The parameters or the NNX model, as the user's functions take them."""
-        return self._rebuild(*leaves.merge((params, variables), self._frozen_skeleton.fill(frozen)))
+        return self._rebuild(*leaves.merge((params, variables), frozen))
 
-    def _losses(self, params: PyTree, variables: PyTree, inputs: StepInputs) -> jax.Array:
-        losses = self._losses_fn(self.model(params, variables, inputs.frozen), inputs.batch)
-        sizes = {len(x) for x in inputs.arrays if has_rows(x)}
+    def _losses(
+        self, params: PyTree, variables: PyTree, frozen: PyTree, batch: PyTree
+    ) -> jax.Array:
+        losses = self._losses_fn(self.model(params, variables, frozen), batch)
+        sizes = {len(x) for x in jax.tree.leaves(batch) if has_rows(x)}
         if not (has_rows(losses) and trees.is_floating(losses) and len(losses) in sizes - {0}):
             raise TypeError(
                 "losses_fn must return an array with a loss for each example of the batch, got "
@@ -155,11 +141,11 @@ class Trainer:
             )
         return losses
 
-    def _after_call(self, state: RunState, inputs: StepInputs) -> tuple[PyTree, PyTree]:
+    def _after_call(self, state: RunState, frozen: PyTree, batch: PyTree) -> tuple[PyTree, PyTree]:
         """The parameters and the variables, with what one call of an NNX model writes to them."""
         if not self._is_model:
             return state.params, state.variables
-        self._losses_fn(model := self.model(*state[:2], inputs.frozen), inputs.batch)
+        self._losses_fn(model := self.model(*state[:2], frozen), batch)
         written = dict(jax.tree.leaves_with_path(models.split(model, self._wrt)[:2]))
         return jax.tree.map_with_path(lambda path, _: written[path], state[:2])
 
@@ -167,36 +153,37 @@ class Trainer:
         self, state: RunState, inputs: StepInputs, weights: jax.Array | None = None
     ) -> tuple[RunState, jax.Array]:
         """The next state and the examples' losses. Without `weights` it is the user's own step."""
+        frozen, batch = inputs.unpack()
 
         def loss_and_losses(params: PyTree, batch: Any) -> tuple[jax.Array, jax.Array]:
-            if weights is not None:
+            if weights is None:
+                losses = self._losses(params, state.variables, frozen, batch)
+            else:
                 params = checkpoint_name(params, _ENTERS_LOSS)
-            skeleton, arrays = compiled.split(batch if weights is None else batch.batch)
-            losses = self._losses(
-                params, state.variables, StepInputs(inputs.frozen, arrays, skeleton)
-            )
-            if weights is not None:
+                losses = self._losses(params, state.variables, frozen, batch.batch)
                 losses *= jnp.expand_dims(batch.weights, range(1, losses.ndim)).astype(losses.dtype)
             return jnp.mean(losses), losses
 
         def loss_fn(params: PyTree, batch: Any) -> jax.Array:
             return loss_and_losses(params, batch)[0]
 
-        batch = inputs.batch if weights is None else _WithWeights(inputs.batch, weights)
+        params, variables = self._after_call(state, frozen, batch)
+        batch = batch if weights is None else _WithWeights(batch, weights)
         (loss, losses), grads = jax.value_and_grad(loss_and_losses, has_aux=True)(state[0], batch)
-        grads, (params, variables) = trees.conj(grads), self._after_call(state, inputs)
+        grads = trees.conj(grads)
         extras = {"value": loss, "grad": grads, "value_fn": loss_fn, "batch": batch}
         updates, opt_state = _update(self._optimizer, grads, state.opt_state, params, **extras)
         return RunState(optax.apply_updates(params, updates), variables, opt_state), losses
 
     def measure(self, state: RunState, queries: StepInputs) -> jax.Array:
-        model = self.model(state.params, state.variables, queries.frozen)
+        frozen, batch = queries.unpack()
+        model = self.model(state.params, state.variables, frozen)
         if self._measure_fn is not None:
-            checks.scalar_loss("measure_fn", value := self._measure_fn(model, queries.batch))
+            checks.scalar_loss("measure_fn", value := self._measure_fn(model, batch))
             return value
         if self._is_model:
             model.eval()
-        return jnp.mean(self._losses_fn(model, queries.batch))
+        return jnp.mean(self._losses_fn(model, batch))
 
     def _direction(self, state: RunState, query: StepInputs) -> tuple[RunState, jax.Array]:
         """The measure's gradient over its norm in the parameters, and that norm."""
@@ -272,7 +259,7 @@ class Trainer:
         spacing = trees.add(moved(way, _SPACING), state.params, -1)
         fourth = first = trees.scale(0, spacing)
         for place, weight in {-2: 1, -1: -4, 0: 6, 1: -4, 2: 1}.items():
-            grads = self._gradient(moved(spacing, place), state.variables, inputs)
+            grads = self._gradient(moved(spacing, place), state.variables, *inputs.unpack())
             fourth, first = trees.add(fourth, grads, weight), trees.add(first, grads, place / 2)
         return float(trees.norm(fourth) / trees.as_divisor(trees.norm(first)))
 
@@ -299,16 +286,6 @@ def _with_finite_slopes(equation: jaxprs.Equation, operands: Sequence[Any]) -> j
     return guarded(*operands)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_slope(slope: float, x: jax.Array) -> jax.Array:
-    return x
-
-
-@_with_slope.defjvp
-def _with_slope_jvp(slope: float, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return primals[0], slope * tangents[0] if slope else jnp.zeros_like(tangents[0])
-
-
 def _run_with_rules(
     curvature: float, equation: jaxprs.Equation, operands: Sequence[Any]
 ) -> list[Any]:
@@ -316,7 +293,9 @@ def _run_with_rules(
     name = equation.primitive.name
     if name == "name" and equation.params["name"] == _ENTERS_LOSS:
         # The step's own gradients are taken already, so this scales second derivatives only.
-        return [_with_slope(curvature, operands[0])]
+        # A slope of 0 would let a NaN through.
+        (x,) = operands
+        return [trees.with_slope(x, curvature) if curvature else jax.lax.stop_gradient(x)]
     if name == "stop_gradient":  # It has shaped those gradients, but its value moves with the run.
         return list(operands)
     # Adam's second moment may well be 0, and so may the norm by which clipping divides.

@@ -130,7 +130,7 @@ def stateful_loss(
         model.sam_state = nnx.data(jax.tree.map(nnx.Variable, first))
 
     recipe = transformation.method_of(method)
-    settings = recipe.settings("stateful_loss", loss_fn, has_aux=True, batch_argnums=batch_argnums)
+    settings = recipe.settings(loss_fn, has_aux=True, batch_argnums=batch_argnums)
     steers = recipe.rule.reads_validation
     evaluations = 0  # Those that were traced.
 

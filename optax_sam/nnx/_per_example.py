@@ -2,35 +2,28 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from optax_sam._base import devices
+from optax_sam._base import devices, keywords
 from optax_sam._base.trees import Scalar
 from optax_sam._methods import per_example as per_example_sam
 from optax_sam._per_example import gradients, mapping, reductions
 from optax_sam._step import pure
 from optax_sam.nnx._model import Snapshot
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
-def _options_of(original: Callable[..., Any]) -> Callable[[_Function], _Function]:
-    """Spells out `**options` for `help()`, as the keywords of the function that gets them."""
-
-    def spell_out(fn: _Function) -> _Function:
-        signature = inspect.signature(fn)
-        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        more = [
-            p for p in inspect.signature(original).parameters.values() if p.kind is p.KEYWORD_ONLY
-        ]
-        fn.__signature__ = signature.replace(parameters=own + more)  # type: ignore[attr-defined]
-        return fn
-
-    return spell_out
+def _options_of(original: Callable[..., Any]) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Spells out `**options` as the keywords of the function that gets them."""
+    parameters = inspect.signature(original).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+    return lambda fn: keywords.spell_out(fn, defaults)
 
 
 def _for_models(

@@ -53,7 +53,7 @@ def sam_value_and_grad(
     """
     recipe = pure.stateless_method(rho, method, options)
     own = {"has_aux": has_aux, "batch_argnums": batch_argnums, "aux_reduce": aux_reduce}
-    settings = recipe.settings("sam_value_and_grad", loss_fn, **own)
+    settings = recipe.settings(loss_fn, **own)
 
     def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         snapshot = Snapshot(model, wrt, args, kwargs, warns=recipe.options["mask"] is None)
@@ -129,7 +129,7 @@ def stateful_value_and_grad(
     """
     recipe = transformation.method_of(method)
     own = {"has_aux": has_aux, "batch_argnums": batch_argnums, "aux_reduce": aux_reduce}
-    settings = recipe.settings("stateful_value_and_grad", loss_fn, loss_scale=loss_scale, **own)
+    settings = recipe.settings(loss_fn, loss_scale=loss_scale, **own)
 
     def value_and_grad(
         state: Any, model: Any, /, *args: Any, validation_loss: Any = ABSENT, **kwargs: Any
@@ -221,7 +221,7 @@ def value_and_grad_with_fn(
         >>> loss, grads, value_fn = optax_sam.nnx.value_and_grad_with_fn(loss_fn)(model, x)
         >>> _ = optimizer.update(model, grads, value_fn=value_fn, batch=x)
     """
-    Settings("value_and_grad_with_fn", loss_fn, has_aux, batch_argnums)
+    Settings.of(loss_fn, has_aux=has_aux, batch_argnums=batch_argnums)  # Checks them.
 
     def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         snapshot = Snapshot(model, wrt, args, kwargs)

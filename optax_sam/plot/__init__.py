@@ -5,17 +5,12 @@ them the same `ax` and different `label`s. A note on the picture counts the valu
 drawn.
 """
 
-try:
-    import matplotlib  # noqa: F401
-except ImportError as error:
-    raise ImportError(
-        "optax_sam.plot needs matplotlib. Run `pip install 'optax_sam[plot]'`."
-    ) from error
+from optax_sam._base import checks
 
-from optax_sam.plot._attribution import influence, token_influence
-from optax_sam.plot._sharpness import loss_contour, loss_line, loss_surface, spectrum
-from optax_sam.plot._steering import steering
-from optax_sam.plot._tuning import norm_histogram, probe
+with checks.needs_extra("optax_sam.plot", "plot"):
+    from optax_sam.plot._attribution import influence, token_influence
+    from optax_sam.plot._sharpness import loss_contour, loss_line, loss_surface, spectrum
+    from optax_sam.plot._tuning import norm_histogram, probe, steering
 
 __all__ = [
     "influence",

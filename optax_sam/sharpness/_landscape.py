@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,11 @@ from optax_sam._base import checks, compiled, leaves, models, trees
 from optax_sam._base.devices import Devices
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import explicit, objective
-from optax_sam._batching.data_set import DataSet
-from optax_sam._loss import analysis, bound, formula, weights
-from optax_sam._loss.batch import ABSENT, Batch, count_examples, rows, with_rows
+from optax_sam._batching.data_set import DataSet, RunningMean
+from optax_sam._loss import analysis, bound, formula
+from optax_sam._loss.batch import ABSENT, Batch, ExampleWeights, count_examples, rows, with_rows
 from optax_sam._loss.call import Call
-from optax_sam._loss.settings import Reduction, Settings, check_reduction
-from optax_sam._loss.weights import ExampleWeights
+from optax_sam._loss.settings import Reduction, Settings
 from optax_sam.sharpness._coordinates import Coordinates
 
 VectorFunction = Callable[[jax.Array], jax.Array]
@@ -65,18 +64,6 @@ def _widen_floats(x: Any) -> Any:
     return trees.widen(x) if narrow else x
 
 
-def _hessian_product(loss: VectorFunction, origin: jax.Array, vector: jax.Array) -> jax.Array:
-    return hessian_at(loss, origin)(vector)
-
-
-@jax.jit
-def _move_towards(mean: PyTree, value: PyTree, share: float) -> PyTree:
-    # Without the guard, one infinite loss would turn the mean into NaN.
-    return jax.tree.map(
-        lambda old, new: old + share * jnp.where(jnp.isinf(old), new, new - old), mean, value
-    )
-
-
 def _require_known(value: PyTree) -> PyTree:
     if any(map(checks.is_traced, jax.tree.leaves(value))):
         raise TypeError(
@@ -94,61 +81,39 @@ def _by_path(tree: PyTree) -> dict[str, jax.Array]:
     }
 
 
-class _Problem(NamedTuple):
-    """A measurement without its arrays, which is the static argument of what is compiled."""
+class DataOptions(TypedDict, total=False):
+    """The keywords that every measurement takes. `top_eigenvalues` describes them."""
 
-    call: compiled.Skeleton  # Of the loss, the parameters and the one batch.
-    coordinates: Coordinates
-    microbatch_size: int | None
+    batches: Iterable[PyTree] | None
     example_weights: ExampleWeights
     reduction: Reduction
+    progress: bool | None
+    wrt: Any
 
-    def evaluate(
-        self, quantity: Any, arrays: list[Any], batch: tuple[PyTree, ...], *args: Any
-    ) -> PyTree:
-        call = self._call(arrays, batch)
-        # Accelerators otherwise round products to about three digits.
-        with jax.default_matmul_precision("highest"):
-            if self.microbatch_size:
-                return self._in_microbatches(quantity, call, *args)
-            return quantity(functools.partial(self._loss, call), *args)
 
-    def token_counts(self, arrays: list[Any], batch: PyTree) -> jax.Array | None:
-        def count(call: Call) -> jax.Array | None:
-            # One example alone does not show what the loss sums over.
-            copies = 2 if count_examples({"batch": call.args}) == 1 else 1
-            args = with_rows(call.args, [jnp.concat([x] * copies) for x in rows(call.args)])
-            settings = Settings("sharpness", call.fn, None, 1)
-            loss = bound.bind(call._replace(args=args), settings, Devices(), cuts=False)
-            found = analysis.analyse(loss, loss.batch.size)
-            if not isinstance(found, analysis.Analysis):
-                return None
-            counts = formula.token_counts(loss, found)
-            return None if counts is None else counts / copies
+class _Problem(NamedTuple):
+    """What a measurement is of. It is packed to be passed into what is compiled."""
 
-        return explicit.with_auto_axes(count, (self._call(arrays, (batch,)),), PartitionSpec)
+    call: Call  # With the one batch, or with none if there is a data set.
+    coordinates: Coordinates
+    settings: Settings
 
-    def _call(self, arrays: list[Any], batch: tuple[PyTree, ...]) -> Call:
-        loss_fn, params, arguments = self.call.fill(arrays)
-        params, arguments = jax.tree.map(_widen_floats, (params, arguments + batch))
-        return Call(loss_fn, params, arguments, {})
+    def on(self, batch: tuple[PyTree, ...]) -> Call:
+        params, args = jax.tree.map(_widen_floats, (self.call.params, self.call.args + batch))
+        return self.call._replace(params=params, args=args)
 
-    def _loss(self, call: Call, point: jax.Array) -> jax.Array:
+    def loss(self, call: Call, point: jax.Array) -> jax.Array:
         params = leaves.merge(self.coordinates.to_tree(point), call.params)
         value = checks.without_aux(call._replace(params=params)())
         checks.scalar_loss("loss_fn", value)
         return jnp.asarray(value, point.dtype)
 
-    def _in_microbatches(self, quantity: Callable[..., PyTree], call: Call, *args: Any) -> PyTree:
+    def in_microbatches(self, quantity: Callable[..., PyTree], call: Call, *args: Any) -> PyTree:
         # The mesh's axes are Auto in there, so the compiler places the parameters.
         coordinates = dataclasses.replace(self.coordinates, mesh=None)
 
         def average(call: Call, *args: Any) -> PyTree:
-            batching = self.microbatch_size, self.example_weights
-            settings = Settings(
-                "sharpness", call.fn, None, None, *batching, reduction=self.reduction
-            )
-            whole = objective.of_batch(bound.bind(call, settings, Devices()))
+            whole = objective.of_batch(bound.bind(call, self.settings, Devices()))
             whole.require_linear("microbatch_size")
 
             def of_part(part: Batch) -> PyTree:
@@ -163,8 +128,30 @@ class _Problem(NamedTuple):
         return explicit.with_auto_axes(average, (call, *args), PartitionSpec)
 
 
-_evaluate_cached = jax.jit(_Problem.evaluate, static_argnums=(0, 1))
-_token_counts_cached = jax.jit(_Problem.token_counts, static_argnums=0)
+def _evaluate(quantity: Any, packed: compiled.Packed, batch: Any, *args: Any) -> PyTree:
+    problem = packed.unpack()
+    # Accelerators otherwise round products to about three digits.
+    with jax.default_matmul_precision("highest"):
+        if problem.settings.microbatch_size:
+            return problem.in_microbatches(quantity, problem.on(batch), *args)
+        return quantity(functools.partial(problem.loss, problem.on(batch)), *args)
+
+
+_evaluate_product = functools.partial(_evaluate, lambda loss, at, x: hessian_at(loss, at)(x))
+
+
+def _token_counts(packed: compiled.Packed, batch: PyTree) -> jax.Array | None:
+    def count(call: Call) -> jax.Array | None:
+        # One example alone does not show what the loss sums over.
+        copies = 2 if count_examples({"batch": call.args}) == 1 else 1
+        args = with_rows(call.args, [jnp.concat([x] * copies) for x in rows(call.args)])
+        settings = Settings(has_aux=None, batch_argnums=1)
+        loss = bound.bind(call._replace(args=args), settings, Devices(), cuts=False)
+        found = analysis.analyse(loss, loss.batch.size)
+        counts = formula.token_counts(loss, found) if isinstance(found, analysis.Analysis) else None
+        return None if counts is None else counts / copies
+
+    return explicit.with_auto_axes(count, (packed.unpack().on((batch,)),), PartitionSpec)
 
 
 class Landscape:
@@ -175,34 +162,28 @@ class Landscape:
         loss_fn: Callable[..., Any],
         params: PyTree,
         batch: PyTree,
-        batches: Iterable[PyTree] | None,
-        example_weights: ExampleWeights | None,
-        reduction: Reduction,
-        progress: bool | None,
-        wrt: Any,
+        batches: Iterable[PyTree] | None = None,
+        progress: bool | None = None,
+        wrt: Any = None,
         mask: leaves.Mask = None,
-        microbatch_size: int | None = None,
+        **options: Any,
     ) -> None:
-        checks.function("loss_fn", loss_fn, "lambda params, batch: ...")
+        self._settings = settings = Settings.of(loss_fn, has_aux=None, **options)
         if batches is not None and batch is not ABSENT:
             raise TypeError("Got both batch and batches. Pass one batch, or one data set.")
-        if microbatch_size is not None:
-            checks.static_count("microbatch_size", microbatch_size, "microbatch_size=32")
-            if batches is None and batch is ABSENT:
-                raise TypeError(
-                    f"microbatch_size={microbatch_size} splits a batch, but there is none. Pass "
-                    "batch= or batches=, or leave microbatch_size out."
-                )
-        check_reduction(reduction)
-        unread = {"progress=True": progress}
-        if microbatch_size is None:
-            unread |= {"example_weights": example_weights is not None, "reduction": bool(reduction)}
+        if settings.microbatch_size and batches is None and batch is ABSENT:
+            raise TypeError(
+                f"microbatch_size={settings.microbatch_size} splits a batch, but there is none. "
+                "Pass batch= or batches=, or leave microbatch_size out."
+            )
+        unread: dict[str, Any] = {"progress=True": progress}
+        if not settings.microbatch_size:
+            unread |= {"example_weights": settings.example_weights, "reduction": settings.reduction}
         for name in filter(unread.get, unread) if batches is None else ():
             raise TypeError(
                 f"{name} applies to a data set, but batches is None. Leave it out, or pass "
                 "batches=[batch]."
             )
-        weights.check_function(example_weights)
         loss_fn, self.params = models.as_pure(loss_fn, params, wrt)
         self.trainable = leaves.require_trainable(self.params)
         if mask is not None:
@@ -213,17 +194,20 @@ class Landscape:
         self.coordinates = Coordinates.of(self.trainable)
         self.origin: jax.Array = self.coordinates.to_vector(self.trainable)
 
-        arguments = () if batch is ABSENT else (batch,)
-        params = leaves.merge(self.trainable, self.params)
-        call, self._arrays = compiled.split((loss_fn, params, arguments))
-        in_parts = example_weights if microbatch_size else None
-        self._problem = _Problem(call, self.coordinates, microbatch_size, in_parts, reduction)
-        # What a plain function reads from its closure may have changed since the last call.
-        traced = [fn for fn in (loss_fn, in_parts) if fn is not None]
-        self._is_jitted = all(isinstance(fn, jax.stages.Wrapped) for fn in traced)
-        cached = functools.partial(_token_counts_cached, self._problem)
-        counts = cached if self._is_jitted else jax.jit(self._problem.token_counts)
-        self._token_counts = functools.partial(counts, self._arrays)
+        args = () if batch is ABSENT else (batch,)
+        call = Call(loss_fn, leaves.merge(self.trainable, self.params), args, {})
+        example_weights = settings.example_weights
+        if not settings.microbatch_size:  # The weights are then read outside what is compiled.
+            settings = dataclasses.replace(settings, example_weights=None)
+        self._problem = compiled.pack(_Problem(call, self.coordinates, settings))
+        # JAX keeps programs by their function. What a plain loss reads from its closure may have
+        # changed since the last call, so then a new function is compiled.
+        traced = filter(None, (loss_fn, settings.example_weights))
+        is_jitted = all(isinstance(fn, jax.stages.Wrapped) for fn in traced)
+        self._product, self._token_counts = (
+            jax.jit(fn if is_jitted else functools.partial(fn))
+            for fn in (_evaluate_product, _token_counts)
+        )
         self._data = None if batches is None else DataSet(batches, example_weights, progress)
         self._total_weight = 0.0  # Of the first pass.
 
@@ -233,19 +217,16 @@ class Landscape:
     def _over_data(self, evaluate: Callable[..., PyTree], *args: Any) -> PyTree:
         """The batches' mean by weight, or their sum. They may be shuffled between passes."""
         if self._data is None:
-            return evaluate(self._arrays, (), self.origin, *args)
-        mean, total, count, reduction = None, 0.0, 0, self._problem.reduction
+            return evaluate(self._problem, (), self.origin, *args)
+        mean, total, reduction = RunningMean(), 0.0, self._settings.reduction
         for batch, each in self._data:
             if self._data.example_weights is None and reduction is None:
-                tokens = _require_known(self._token_counts(batch))
+                tokens = _require_known(self._token_counts(self._problem, batch))
                 each = each if tokens is None else np.asarray(tokens, float)
             if weight := float(each.sum()):
-                value = _require_known(evaluate(self._arrays, (batch,), self.origin, *args))
-                total, count = total + weight, count + 1
-                # Waiting keeps queued batches from filling memory, and the progress bar true.
-                jax.block_until_ready(mean)
-                share = 1 / count if reduction == "sum" else weight / total
-                mean = value if mean is None else _move_towards(mean, value, share)
+                value = _require_known(evaluate(self._problem, (batch,), self.origin, *args))
+                mean.add(value, 1 if reduction == "sum" else weight)
+                total += weight
         self._total_weight = self._total_weight or total
         if not math.isclose(total, self._total_weight):
             raise ValueError(
@@ -253,18 +234,14 @@ class Landscape:
                 f"from {self._total_weight:g} to {total:g}. Pass list(batches)."
             )
         self._data.require_weight(total)
-        return trees.scale(count, mean) if reduction == "sum" else mean
+        return trees.scale(mean.weight, mean.value) if reduction == "sum" else mean.value
 
     def averaged(self, quantity: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """Compiles `quantity(loss, origin, *args)`, linear in `loss`, as a function of `args`."""
-        evaluate = jax.jit(functools.partial(self._problem.evaluate, quantity))
-        return functools.partial(self._over_data, evaluate)
+        return functools.partial(self._over_data, jax.jit(functools.partial(_evaluate, quantity)))
 
-    def hessian_product(self) -> VectorFunction:
-        if not self._is_jitted:
-            return self.averaged(_hessian_product)
-        evaluate = functools.partial(_evaluate_cached, self._problem, _hessian_product)
-        return functools.partial(self._over_data, evaluate)
+    def hessian_product(self, vector: jax.Array) -> jax.Array:
+        return self._over_data(self._product, vector)
 
     def varied(self, tree: PyTree) -> dict[str, jax.Array]:
         """The leaves of `tree`, but for those that a mask holds fixed."""

@@ -1,8 +1,8 @@
 """The loss near the parameters: its mean under noise, and its values on a line or a plane."""
 
 import numbers
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from optax_sam._base import checks, real_vectors, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss.batch import ABSENT
-from optax_sam._loss.settings import Reduction
-from optax_sam._loss.weights import ExampleWeights
-from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key
+from optax_sam._loss.settings import takes_settings
+from optax_sam.sharpness._landscape import DataOptions, Landscape, VectorFunction, check_key
 from optax_sam.sharpness._spectrum import Estimate, estimate
 
 
+@takes_settings
 def average_case(
     loss_fn: Callable[..., Any],
     params: PyTree,
@@ -25,11 +25,7 @@ def average_case(
     rho: Scalar,
     adaptive: bool = False,
     samples: int = 100,
-    batches: Iterable[PyTree] | None = None,
-    example_weights: ExampleWeights = None,
-    reduction: Reduction = None,
-    progress: bool | None = None,
-    wrt: Any = None,
+    **options: Unpack[DataOptions],
 ) -> Estimate:
     r"""The mean rise of the loss under Gaussian noise on the parameters.
 
@@ -63,9 +59,7 @@ def average_case(
     checks.number("rho", rho, "rho=0.01")
     checks.flag("adaptive", adaptive)
     checks.static_count("samples", samples, "samples=100", low=2)
-    landscape = Landscape(
-        loss_fn, params, batch, batches, example_weights, reduction, progress, wrt
-    )
+    landscape = Landscape(loss_fn, params, batch, **options)
 
     def rises(loss: VectorFunction, origin: jax.Array, key: jax.Array) -> jax.Array:
         base = loss(origin)
@@ -97,6 +91,7 @@ class Surface(NamedTuple):
     directions: PyTree
 
 
+@takes_settings
 def loss_surface(
     loss_fn: Callable[..., Any],
     params: PyTree,
@@ -107,11 +102,7 @@ def loss_surface(
     span: Scalar | tuple[Scalar, Scalar] = 1.0,
     points: int = 21,
     filter_axis: int | None = None,
-    batches: Iterable[PyTree] | None = None,
-    example_weights: ExampleWeights = None,
-    reduction: Reduction = None,
-    progress: bool | None = None,
-    wrt: Any = None,
+    **options: Unpack[DataOptions],
 ) -> Surface:
     r"""The loss on a line or plane through the parameters.
 
@@ -152,9 +143,7 @@ def loss_surface(
     """
     low, high = _ends(span)
     checks.static_count("points", points, "points=21", low=2)
-    landscape = Landscape(
-        loss_fn, params, batch, batches, example_weights, reduction, progress, wrt
-    )
+    landscape = Landscape(loss_fn, params, batch, **options)
     if isinstance(directions, numbers.Integral):
         vectors = _random_directions(landscape, key, directions, filter_axis)
     elif filter_axis is None:

@@ -1,8 +1,8 @@
 """The Hessian's eigenvalues: the largest, their distribution and their sum."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,16 @@ import numpy as np
 from optax_sam._base import checks, leaves, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss.batch import ABSENT
-from optax_sam._loss.settings import Reduction
-from optax_sam._loss.weights import ExampleWeights
+from optax_sam._loss.settings import takes_settings
 from optax_sam.sharpness import _lanczos
-from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key, hessian_at, repeat
+from optax_sam.sharpness._landscape import (
+    DataOptions,
+    Landscape,
+    VectorFunction,
+    check_key,
+    hessian_at,
+    repeat,
+)
 
 # The rounding error of one product, in units of the precision times the Hessian's norm.
 _ROUNDING = 32
@@ -40,6 +46,7 @@ class Eigenpairs(NamedTuple):
     products: jax.Array
 
 
+@takes_settings
 def top_eigenvalues(
     loss_fn: Callable[..., Any],
     params: PyTree,
@@ -54,11 +61,7 @@ def top_eigenvalues(
     preconditioner: PyTree = None,
     mask: leaves.Mask = None,
     microbatch_size: int | None = None,
-    batches: Iterable[PyTree] | None = None,
-    example_weights: ExampleWeights = None,
-    reduction: Reduction = None,
-    progress: bool | None = None,
-    wrt: Any = None,
+    **options: Unpack[DataOptions],
 ) -> Eigenpairs:
     r"""The `k` largest eigenvalues of the Hessian, with their eigenvectors.
 
@@ -87,6 +90,8 @@ def top_eigenvalues(
             vectors and residuals those of the symmetric \(P^{-1/2} H P^{-1/2}\).
         mask: The leaves to vary, as `sam` takes it. The others are `None` in the vectors.
         microbatch_size: How many examples of a batch to differentiate at a time.
+
+    Keyword Args:
         batches: In place of `batch`, a data set that can be iterated many times. The loss is the
             mean over its batches, weighted by their sizes. Each product is one pass.
         example_weights: A function from a batch to its `(B,)` weights, by whose sums batches and
@@ -123,16 +128,7 @@ def top_eigenvalues(
     checks.whole_number("max_products", max_products, f"max_products={300 * k}", low=2 * k)
     checks.static_count("basis_size", basis_size, f"basis_size={8 * k + 8}", low=3 * k)
     landscape = Landscape(
-        loss_fn,
-        params,
-        batch,
-        batches,
-        example_weights,
-        reduction,
-        progress,
-        wrt,
-        mask,
-        microbatch_size,
+        loss_fn, params, batch, mask=mask, microbatch_size=microbatch_size, **options
     )
     origin, epsilon = landscape.origin, landscape.coordinates.epsilon
     if k > origin.size:
@@ -144,7 +140,7 @@ def top_eigenvalues(
         start = start.vectors if isinstance(start, Eigenpairs) else start
         advice = "Pass the .vectors of an earlier call, or start=None."
         given = landscape.given_vectors("start", start, k, f"hold at most {k=} vectors", advice)
-    multiply = landscape.hessian_product()
+    multiply: VectorFunction = landscape.hessian_product
     if preconditioner is not None:
         multiply = _preconditioned(multiply, landscape, preconditioner)
 
@@ -192,6 +188,7 @@ class SpectralDensity(NamedTuple):
     weights: jax.Array
 
 
+@takes_settings
 def spectral_density(
     loss_fn: Callable[..., Any],
     params: PyTree,
@@ -201,11 +198,7 @@ def spectral_density(
     samples: int = 8,
     steps: int = 64,
     mask: leaves.Mask = None,
-    batches: Iterable[PyTree] | None = None,
-    example_weights: ExampleWeights = None,
-    reduction: Reduction = None,
-    progress: bool | None = None,
-    wrt: Any = None,
+    **options: Unpack[DataOptions],
 ) -> SpectralDensity:
     r"""The distribution of the Hessian's eigenvalues, as nodes \(t_j\) and weights \(\omega_j\).
 
@@ -243,10 +236,8 @@ def spectral_density(
     check_key(key)
     checks.static_count("samples", samples, "samples=8")
     checks.static_count("steps", steps, "steps=64")
-    landscape = Landscape(
-        loss_fn, params, batch, batches, example_weights, reduction, progress, wrt, mask
-    )
-    multiply, origin = landscape.hessian_product(), landscape.origin
+    landscape = Landscape(loss_fn, params, batch, mask=mask, **options)
+    multiply, origin = landscape.hessian_product, landscape.origin
 
     def lanczos(sample: jax.Array, table: jax.Array) -> jax.Array:
         def step(index: jax.Array, state: Any) -> Any:
@@ -304,6 +295,7 @@ def estimate(samples: jax.Array) -> Estimate:
     return Estimate(mean, trees.norm(samples - mean) / math.sqrt(count * (count - 1)))
 
 
+@takes_settings
 def hessian_trace(
     loss_fn: Callable[..., Any],
     params: PyTree,
@@ -312,11 +304,7 @@ def hessian_trace(
     key: jax.Array,
     samples: int = 100,
     mask: leaves.Mask = None,
-    batches: Iterable[PyTree] | None = None,
-    example_weights: ExampleWeights = None,
-    reduction: Reduction = None,
-    progress: bool | None = None,
-    wrt: Any = None,
+    **options: Unpack[DataOptions],
 ) -> Estimate:
     r"""The trace of the Hessian, by Hutchinson's estimator.
 
@@ -341,9 +329,7 @@ def hessian_trace(
     """
     check_key(key)
     checks.static_count("samples", samples, "samples=100", low=2)
-    landscape = Landscape(
-        loss_fn, params, batch, batches, example_weights, reduction, progress, wrt, mask
-    )
+    landscape = Landscape(loss_fn, params, batch, mask=mask, **options)
 
     def quadratic_forms(loss: VectorFunction, origin: jax.Array, key: jax.Array) -> jax.Array:
         multiply = hessian_at(loss, origin)

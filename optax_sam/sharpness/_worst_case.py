@@ -6,8 +6,8 @@ that it climbs. No step therefore depends on how the parameters are scaled.
 
 import functools
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,9 @@ import jax.numpy as jnp
 from optax_sam._base import checks, trees
 from optax_sam._base.trees import PyTree, Scalar
 from optax_sam._loss.batch import ABSENT
-from optax_sam._loss.settings import Reduction
-from optax_sam._loss.weights import ExampleWeights
+from optax_sam._loss.settings import takes_settings
 from optax_sam.sharpness._coordinates import Coordinates
-from optax_sam.sharpness._landscape import Landscape, VectorFunction, check_key, repeat
+from optax_sam.sharpness._landscape import DataOptions, Landscape, VectorFunction, check_key, repeat
 
 _QUIET_STEPS = 10  # An ascent has converged if this many last steps gained next to nothing.
 _LONGEST_STEP = 1e4  # In radii: far enough that the projection alone decides where a step ends.
@@ -81,6 +80,7 @@ class _Ball(NamedTuple):
         return jnp.where((index == 0) & jnp.any(gradient != 0), steepest, random)
 
 
+@takes_settings
 def worst_case(
     loss_fn: Callable[..., Any],
     params: PyTree,
@@ -93,11 +93,7 @@ def worst_case(
     steps: int = 50,
     starts: int = 3,
     tolerance: Scalar = 1e-3,
-    batches: Iterable[PyTree] | None = None,
-    example_weights: ExampleWeights = None,
-    reduction: Reduction = None,
-    progress: bool | None = None,
-    wrt: Any = None,
+    **options: Unpack[DataOptions],
 ) -> WorstCase:
     r"""The largest rise of the loss within a ball around the parameters.
 
@@ -144,9 +140,7 @@ def worst_case(
     checks.static_count("steps", steps, "steps=50")
     checks.static_count("starts", starts, "starts=3")
     checks.number("tolerance", tolerance, "tolerance=1e-3", high=1, open_low=True)
-    landscape = Landscape(
-        loss_fn, params, batch, batches, example_weights, reduction, progress, wrt
-    )
+    landscape = Landscape(loss_fn, params, batch, **options)
     coordinates, origin = landscape.coordinates, landscape.origin
 
     def offset(origin: jax.Array, point: jax.Array) -> jax.Array:

@@ -152,7 +152,7 @@ def test_a_penalty_is_refused_beside_a_sum_and_taken_beside_a_mean():
         def loss_fn(params, batch):
             return reduce(errors(params, batch) ** 2) + params["w"] @ params["w"]
 
-        return _model.Model(loss_fn, PARAMS, _model.Keywords()).data([TRAIN])
+        return _model.Model(loss_fn, PARAMS, {}).data([TRAIN])
 
     assert read(jnp.mean).size == 40
     with pytest.raises(ValueError, match=r"losses\.mean\(\) \+ penalty / n"):
@@ -198,7 +198,7 @@ def language_model(reduce):
 )
 def test_sentences_are_lengthened_only_if_their_losses_stay(padding, reduce, lengths):
     table = np.random.default_rng(0).normal(size=(7, 3))
-    model = _model.Model(language_model(reduce), table, _model.Keywords())
+    model = _model.Model(language_model(reduce), table, {})
     assert [x.data["x"].shape[1] for x in model.data(sentences(padding)).read("")] == lengths
 
 

@@ -521,7 +521,7 @@ MISTAKES = {
     "queries must give the same examples": lambda train: {"queries": Shuffled(train)},
     "reduction must be None": lambda train: {"reduction": "max"},
     "fisher must be a Fisher": lambda train: {"fisher": True},
-    "damping= is not among the options": lambda train: {"damping": 0.1},
+    "no option damping .* to attribution.fisher": lambda train: {"damping": 0.1},
     "batch_argnums must name": lambda train: {"batch_argnums": 2},
     "ensemble must lie in": lambda train: {"ensemble": 0},
     "finite and not negative": lambda train: {"example_weights": lambda batch: batch["y"]},

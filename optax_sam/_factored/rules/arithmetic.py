@@ -45,7 +45,7 @@ def _can_be_scaled(site: Site, value: Value, by: Value) -> bool:
         return True
     # A broadcast number is cheap as it is, but zeros may be an unused weight's gradient.
     is_matrix = jnp.ndim(value.array) > 1 and (value.fill is None or value.is_zero)
-    return is_matrix and not value.varies and jnp.shape(value.array) == site.shape
+    return is_matrix and not value.varies and value.shape == site.shape
 
 
 @rule("mul")
@@ -59,7 +59,7 @@ def multiply(site: Site, first: Value, second: Value) -> Value:
 
 
 def _as_operand(site: Site, value: Value) -> Lazy:
-    if isinstance(value, Dense) and not value.varies and jnp.shape(value.array) == site.shape:
+    if isinstance(value, Dense) and not value.varies and value.shape == site.shape:
         value = lazy.of_shared(jnp.asarray(value.array))
     if not (isinstance(value, Lazy) and (value.shape, value.dtype) == (site.shape, site.dtype)):
         raise Unfactorable(lazy.ENTRY_BY_ENTRY)
@@ -79,7 +79,7 @@ def _divide(site: Site, value: Value, divisor: Value) -> Value:
 def _sum(site: Site, value: Lazy) -> Value | jax.Array:
     axes = list(site.params["axes"])
     if not site.shape:
-        return products.apply_to_parts(value, site.run, low_rank.sum_entries, site.dtype)
+        return products.apply_to_summands(value, site.run, low_rank.sum_entries, site.dtype)
     order = axes + [axis for axis in range(len(value.shape)) if axis not in axes]
     length = math.prod(value.shape[axis] for axis in axes)
 
@@ -113,9 +113,9 @@ def _round(site: Site, value: Lazy) -> Lazy:
 
 @rule("real")
 def _real(site: Site, value: Lazy) -> Lazy:
-    if any(jnp.iscomplexobj(part.coefficient) for part in value.shared):
+    if any(jnp.iscomplexobj(summand.coefficient) for summand in value.shared):
         raise site.needs_dense()
-    shared = tuple(part._replace(array=part.array.real) for part in value.shared)
+    shared = tuple(summand._replace(array=summand.array.real) for summand in value.shared)
     terms = tuple(real for term in value.terms for real in low_rank.real_part(term))
     return lazy.weigh(value.replace(shared=shared, terms=terms, dtype=site.dtype))
 
@@ -157,7 +157,11 @@ def _select(site: Site, which: Value, *cases: Value) -> Lazy:
         sizes = [
             (x.shape, jnp.issubdtype(x.dtype, jnp.integer)) for x in jax.tree.leaves(value.terms)
         ]
-        return jax.tree.structure(value.terms), sizes, [id(part.array) for part in value.shared]
+        return (
+            jax.tree.structure(value.terms),
+            sizes,
+            [id(summand.array) for summand in value.shared],
+        )
 
     if any(form(x) != form(lazies[0]) for x in lazies):
         raise site.needs_dense()
@@ -170,12 +174,14 @@ def _select(site: Site, which: Value, *cases: Value) -> Lazy:
         options = [next(pending).astype(dtype) if isinstance(x, Lazy) else zero for x in cases]
         return jax.lax.select_n(chosen, *options)
 
-    def coefficient(part: Shared) -> jax.Array:
-        return jnp.ones((), np.float32) if part.coefficient is None else part.coefficient
+    def coefficient(summand: Shared) -> jax.Array:
+        return jnp.ones((), np.float32) if summand.coefficient is None else summand.coefficient
 
-    parts = zip(*(x.shared for x in lazies), strict=True)
+    summands = zip(*(x.shared for x in lazies), strict=True)
     return lazies[0].replace(
-        shared=tuple(Shared(alike[0].array, select(*map(coefficient, alike))) for alike in parts),
+        shared=tuple(
+            Shared(alike[0].array, select(*map(coefficient, alike))) for alike in summands
+        ),
         terms=jax.tree.map(select, *(x.terms for x in lazies)),
         origins=frozenset().union(*(x.origins for x in lazies)),
     )

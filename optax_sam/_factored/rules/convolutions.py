@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_sam._base import hardware
-from optax_sam._factored import lazy, products
+from optax_sam._factored import products
 from optax_sam._factored.layout import Unfactorable
 from optax_sam._factored.lazy import Dense, Lazy, Value
 from optax_sam._factored.rules.matrices import multiply_matrices, precision_of_factors
@@ -115,8 +115,7 @@ def _convolve(site: Site, image: Value, kernel: Value) -> Value | jax.Array:
     if isinstance(kernel, Dense) and not kernel.varies:
         raise Unfactorable("")
     _, (_, *kernel_axes), out_axes = params["dimension_numbers"]
-    kernel_shape = kernel.shape if isinstance(kernel, Lazy) else jnp.shape(lazy.to_array(kernel))
-    window = [kernel_shape[axis] for axis in kernel_axes[1:]]
+    window = [kernel.shape[axis] for axis in kernel_axes[1:]]
     patches, (kept, summed) = _patches(site, jnp.asarray(image.array), window)
     pairs = sorted(zip(summed, kernel_axes, strict=True))
     dimensions = (tuple(zip(*pairs, strict=True)), ((), ()))

@@ -63,7 +63,9 @@ def _refuse() -> Unfactorable:
 
 
 def _given(value: Lazy) -> jax.Array | None:
-    is_given = not value.terms and [part.coefficient is None for part in value.shared] == [True]
+    is_given = not value.terms and [summand.coefficient is None for summand in value.shared] == [
+        True
+    ]
     return value.shared[0].array if is_given else None
 
 
@@ -132,7 +134,7 @@ def multiply(site: Site, first: Value, second: Value) -> Value:
         if isinstance(value, Product) and (number := scalar_of(factor)) is not None:
             pairs = [(lazy.scale(x, number, factor.varies), y) for x, y in _pairs(value)]
             return Product(tuple(pairs), site.dtype)
-        if isinstance(value, Lazy) and _can_scale_layers(value, jnp.shape(factor.array)):
+        if isinstance(value, Lazy) and _can_scale_layers(value, factor.shape):
             return _scale_layers(value, jnp.asarray(factor.array)).replace(dtype=site.dtype)
     return _multiply(first, second, site.shape, site.dtype)
 
@@ -204,7 +206,7 @@ def _move(site: Site, value: Product, *others: Value) -> Value:
 @jax.jit
 def _with_given(value: Lazy, given: jax.Array) -> jax.Array:
     """The inner product with each row of `given`. It is linear, so nothing cancels twice."""
-    summands = [value.replace(shared=(part,), terms=()) for part in value.shared]
+    summands = [value.replace(shared=(summand,), terms=()) for summand in value.shared]
     summands += [value.replace(shared=(), terms=(term,)) for term in value.terms]
 
     def inner(row: jax.Array) -> jax.Array:
@@ -234,7 +236,7 @@ def _sum_pair(site: Site, first: Lazy, second: Lazy, axes: Sequence[int]) -> jax
     kept.sort(key=lambda axis: first.shape[axis] == 1)
     if not are_stacked(first, kept) or not (given is not None or are_stacked(second, kept)):
         raise Unfactorable("it is summed along its rows or its columns only")
-    depth, size = (math.prod(first.shape[axis] for axis in part) for part in (kept, axes))
+    depth, size = (math.prod(first.shape[axis] for axis in own) for own in (kept, axes))
     count, order = math.prod(second.shape[axis] for axis in kept) // depth, [*kept, *axes]
     if given is None:
         sums, is_doubtful = _sums_by_layer(first, second, order, depth)
@@ -266,10 +268,6 @@ def _sum(site: Site, value: Product) -> jax.Array:
     return _sum_over(site, value, site.params["axes"])
 
 
-def _shape(value: Value) -> tuple[int, ...]:
-    return jnp.shape(value.array) if isinstance(value, Dense) else value.shape
-
-
 def is_inner(lhs: Value, rhs: Value, dimensions: products.Dimensions) -> bool:
     """Whether a `dot_general` is an entrywise product, perhaps summed within each layer."""
 
@@ -285,11 +283,11 @@ def is_inner(lhs: Value, rhs: Value, dimensions: products.Dimensions) -> bool:
 
 def inner(site: Site, lhs: Value, rhs: Value, dimensions: products.Dimensions) -> Value | jax.Array:
     """A `dot_general` that `is_inner`, as a product of operands with their axes lined up."""
-    contracted = [_shape(lhs)[axis] for axis in dimensions[0][0]]
-    stacked = [_shape(lhs)[axis] for axis in dimensions[1][0]]
+    contracted = [lhs.shape[axis] for axis in dimensions[0][0]]
+    stacked = [lhs.shape[axis] for axis in dimensions[1][0]]
 
     def line_up(side: int, value: Value) -> Value:
-        own, axes = _shape(value), (dimensions[0][side], dimensions[1][side])
+        own, axes = value.shape, (dimensions[0][side], dimensions[1][side])
         free = products.free_axes(len(own), *axes)
         others = [1] * (len(site.shape) - len(stacked) - len(free))
         sizes = [own[axis] for axis in free]

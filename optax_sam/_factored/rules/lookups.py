@@ -44,7 +44,7 @@ def _gather(site: Site, table: Value, indices: Value) -> jax.Array:
     ):
         raise site.needs_dense()
     rows = _lookup_rows(site, indices.array, table.shape[0])
-    out = products.apply_to_parts(
+    out = products.apply_to_summands(
         table,
         lambda x: site.run(x, indices.array, fill_value=0),
         lambda term: products.take_rows(term, table.shape, rows).reshape(site.shape),
@@ -92,7 +92,7 @@ def _scatter_factors(site: Site, updates: Lazy, indices: jax.Array) -> jax.Array
     def of_array(x: jax.Array) -> jax.Array:
         return site.run(jnp.zeros(site.shape, site.dtype), indices, x)
 
-    return products.apply_to_parts(updates, of_array, of_term, site.dtype)
+    return products.apply_to_summands(updates, of_array, of_term, site.dtype)
 
 
 @rule("scatter-add", "scatter_add")
@@ -102,7 +102,7 @@ def _scatter_add(site: Site, table: Value, indices: Value, updates: Value) -> La
     if not (isinstance(indices, Dense) and isinstance(updates, Dense)):
         raise site.needs_dense()
     index_rank = jnp.ndim(indices.array)
-    window = jnp.shape(updates.array)[index_rank - 1 :]
+    window = updates.shape[index_rank - 1 :]
     if window not in (site.shape[1:], (1, *site.shape[1:])) or not _looks_up_rows(
         site, index_rank, len(site.shape)
     ):

@@ -49,16 +49,12 @@ def _as_input(site: Site, value: Dense) -> jax.Array:
 def _start(site: Site, lhs: Value, rhs: Value, dimensions: products.Dimensions) -> Lazy:
     if site.makes_activation:
         raise Unfactorable("")
-    site.require_start(products.excess(_shape(lhs), _shape(rhs), dimensions))
+    site.require_start(products.excess(lhs.shape, rhs.shape, dimensions))
     reason = "it is multiplied by another perturbed matrix"
     left, right = (_as_input(site, site.densify(value, reason)) for value in (lhs, rhs))
     precision, _ = precision_of_factors(site)
     value = products.defer(left, right, dimensions, precision, site.origin, site.factors)
     return value.replace(dtype=site.dtype)
-
-
-def _shape(value: Value) -> tuple[int, ...]:
-    return value.shape if isinstance(value, Lazy) else jnp.shape(lazy.to_array(value))
 
 
 def multiply_matrices(

@@ -1,5 +1,6 @@
 """Rules for operations that only move entries."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -106,7 +107,7 @@ def _stack(site: Site, *values: Value) -> Lazy:
     lazies = [x for x in values if isinstance(x, Lazy)]
     alike = [x.anonymous for x in lazies]
     types = [jax.tree.map(lambda a: (a.shape, a.dtype), x) for x in alike]
-    scaled = any(part.coefficient is not None for x in lazies for part in x.shared)
+    scaled = any(summand.coefficient is not None for x in lazies for summand in x.shared)
     if len(lazies) < len(values) or scaled or any(x != types[0] for x in types):
         raise site.needs_dense()
     stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *alike).map(
@@ -147,15 +148,10 @@ def _pad(site: Site, value: Value, fill: Value) -> Lazy:
 
 @rule("concatenate")
 def _concatenate(site: Site, *values: Value) -> Lazy:
-    axis, start = site.params["dimension"], 0
-    padded = []
+    axis, start, padded = site.params["dimension"], 0, []
     for value in values:
-        shape = jnp.shape(value.array) if isinstance(value, Dense) else value.shape  # type: ignore[union-attr]
-        size = site.shape[axis]
-        widths = (start, size - start - shape[axis], 0)
-        padded.append(_pad_axis(as_summand(site, value, shape), axis, widths, size))
-        start += shape[axis]
-    result = padded[0]
-    for value in padded[1:]:
-        result = lazy.add(result, value)
-    return lazy.weigh(result)
+        widths = start, site.shape[axis] - start - value.shape[axis], 0
+        summand = as_summand(site, value, value.shape)
+        padded.append(_pad_axis(summand, axis, widths, site.shape[axis]))
+        start += value.shape[axis]
+    return lazy.weigh(functools.reduce(lazy.add, padded))
