@@ -8,7 +8,8 @@ import numpy as np
 import optax
 import pytest
 import scipy.special
-from helpers.attribution_problems import assert_refits, cut, rows, slow
+from helpers.attribution_problems import assert_refits, cut, rows
+from helpers.long_tail import slow
 
 from optax_sam import attribution
 from optax_sam.attribution import _index

@@ -8,7 +8,8 @@ import sys
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers.attribution_problems import cut, regression, rows, slow, squares
+from helpers.attribution_problems import cut, regression, rows, squares
+from helpers.long_tail import slow
 
 from optax_sam import attribution
 from optax_sam.attribution import _fisher, _index, _store

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers.attribution_problems import assert_close, cut, regression, rows, slow, squares
+from helpers.attribution_problems import assert_close, cut, regression, rows, squares
+from helpers.long_tail import slow
 
 from optax_sam import attribution
 from optax_sam._batching.data_set import DataSet

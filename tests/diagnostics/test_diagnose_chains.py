@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from helpers import long_tail
 from jax_privacy import noise_addition
 from optax import MultiSteps, adam, chain, sgd
 
@@ -45,10 +46,6 @@ def delay():
     return optax.GradientTransformation(optax.tree.zeros_like, lambda new, old, _: (old, new))
 
 
-def cases(table, quick):
-    return [pytest.param(x, marks=[] if x in quick else [pytest.mark.slow]) for x in table]
-
-
 WRONG = {
     "sam alone": (sam(), CLIMBS),
     "the optimizer first": (chain(adam(1e-3), sam("auto")), CLIMBS),
@@ -78,19 +75,17 @@ WRONG = {
 }
 
 
-@pytest.mark.parametrize(
+@long_tail.parametrize(
     "case",
-    cases(
-        WRONG,
-        [
-            "the optimizer first",
-            "a leaf passes by",
-            "guarded outside",
-            "zeroed",
-            "privacy",
-            "jax-privacy",
-        ],
-    ),
+    WRONG,
+    quick=[
+        "the optimizer first",
+        "a leaf passes by",
+        "guarded outside",
+        "zeroed",
+        "privacy",
+        "jax-privacy",
+    ],
 )
 def test_a_wrong_chain_is_named(case):
     optimizer, *phrases = WRONG[case]
@@ -125,7 +120,7 @@ RIGHT = {
 }
 
 
-@pytest.mark.parametrize("case", cases(RIGHT, ["accumulation and warm-up", "partition"]))
+@long_tail.parametrize("case", RIGHT, quick=["accumulation and warm-up", "partition"])
 def test_a_right_chain_is_ok(case):
     assert str(examine(RIGHT[case])) == "Diagnosis: ok"
 

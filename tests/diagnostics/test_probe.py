@@ -7,6 +7,7 @@ import optax
 import pytest
 from flax import nnx
 from helpers import long_tail
+from helpers.long_tail import slow
 from numpy.testing import assert_allclose
 
 import optax_sam
@@ -42,10 +43,6 @@ def by_hand(rho, m=8, stride=1, unit=lambda g: g / np.linalg.norm(g), chosen=1):
     base, plain = loss_and_gradient(W, np.arange(8))
     angle = np.degrees(np.arccos(step @ plain / np.linalg.norm(step) / np.linalg.norm(plain)))
     return loss - base, np.sqrt(change / first), angle, slopes[0] / slopes.sum()
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @long_tail.parametrize(

@@ -14,6 +14,7 @@ import optax
 import pytest
 from helpers import long_tail
 from helpers.device_layouts import make_mesh
+from helpers.long_tail import slow
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from jax_privacy.experimental.execution_plan import BandMFExecutionPlanConfig
@@ -27,7 +28,6 @@ PARAMS = jax.tree.map(np.float32, PARAMS)
 X = np.float32(RNG.normal(size=(8, 24)) * np.geomspace(0.01, 3, 8)[:, None])
 PADDING = np.arange(8) % 3 == 1
 KEY = jax.random.key(0)
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def loss_fn(w, x):

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from helpers import long_tail
 from helpers.architectures import ARCHITECTURES, BATCH, WIDTH, normal, score
 from helpers.compare import assert_close, flat
-from helpers.long_tail import quick_only
 from jax.flatten_util import ravel_pytree
 
 import optax_sam
@@ -55,9 +55,7 @@ def factored_leaves(*problem, **options):
     return [leaf.path for leaf in optax_sam.explain(*problem, **options).leaves if leaf.factored]
 
 
-@pytest.mark.parametrize(
-    "name", quick_only(ARCHITECTURES, "stacked_under_scan", "custom_derivatives")
-)
+@long_tail.parametrize("name", ARCHITECTURES, quick=["stacked_under_scan", "custom_derivatives"])
 def test_architectures_are_exact_and_factored(name, x64):
     build, wanted = ARCHITECTURES[name]
     problem = build()

@@ -3,9 +3,8 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
+from helpers import long_tail
 from helpers.compare import assert_close
-from helpers.long_tail import quick_only
 
 import optax_sam
 
@@ -21,7 +20,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", quick_only(FORMS, next(iter(FORMS))))
+@long_tail.parametrize("form", FORMS, quick=[0])
 def test_it_is_exact_and_stores_no_matrix_for_each_example(form, x64, on_cpu):
     def loss_fn(w, x):
         return jnp.sum(jnp.sin(FORMS[form](w, x[0])))

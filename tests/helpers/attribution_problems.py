@@ -3,11 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def assert_close(actual, expected, tolerance=1e-3):

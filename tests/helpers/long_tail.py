@@ -15,7 +15,6 @@ def parametrize(names, cases, *, quick, **options):
     return pytest.mark.parametrize(names, [marked(*x) for x in enumerate(cases)], **options)
 
 
-def quick_only(cases, *quick):
-    """The cases for `parametrize`, of which all but those named are slow."""
-    assert all(case in cases for case in quick)
-    return [pytest.param(case, marks=[] if case in quick else pytest.mark.slow) for case in cases]
+def slow(*values):
+    """One case that `make test` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import loss_pieces, random_losses
+from helpers import long_tail, loss_pieces, random_losses
 from helpers.compare import assert_close
 from helpers.interpreter import interpret
 from jax import lax
@@ -102,11 +102,8 @@ def may_be_refused(naming_reduction=True):
 
 def cases(table, quick):
     """Parametrises a test by the entries of `table`. All but those named in `quick` are slow."""
-    assert set(quick) <= set(table)
-    marks = {name: () if name in quick else pytest.mark.slow for name in table}
-    return pytest.mark.parametrize(
-        "case", [pytest.param(case, id=name, marks=marks[name]) for name, case in table.items()]
-    )
+    named = [pytest.param(case, id=name) for name, case in table.items()]
+    return long_tail.parametrize("case", named, quick=list(map(list(table).index, quick)))
 
 
 RIGHT, RIGHT_OR_REFUSED = {}, {}

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from helpers import long_tail
 from helpers.compare import assert_close
 from helpers.device_layouts import make_mesh, pmap
-from helpers.long_tail import quick_only
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -93,7 +93,7 @@ def one_step(tx, params, **arguments):
 
 
 @pytest.mark.parametrize("wide", [True, False], ids=["float64", "float32"])
-@pytest.mark.parametrize("case", quick_only(CASES, CASES[0]), ids=lambda case: case["name"])
+@long_tail.parametrize("case", CASES, quick=[0], ids=lambda case: case["name"])
 def test_matches_netket(case, wide):
     log_psi = {f.__name__: f for f in (real_mlp, amplitude_phase, complex_rbm)}[case["model"]]
     with jax.enable_x64(wide):

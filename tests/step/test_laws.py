@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import awkward, named_methods
+from helpers import awkward, long_tail, named_methods
 from helpers import device_layouts as layouts
 from helpers.awkward import ALL, BATCH, PARAMS, rows, sam_by_hand
 from helpers.compare import assert_close, assert_leaves_close
@@ -24,13 +24,6 @@ import optax_sam
 
 RHO = 0.3
 ADDS_UP = awkward.SEPARABLE | awkward.POOLED | awkward.BALANCED
-
-
-def cases(table, quick):
-    slow = [pytest.mark.slow]
-    return [
-        pytest.param(x, marks=[] if i < quick or x in QUICK else slow) for i, x in enumerate(table)
-    ]
 
 
 QUICK = {"BatchNorm", "interleaved pairs", "contrastive"}
@@ -62,7 +55,7 @@ OPTIONS = [{}, {"ascent_stride": 2}, {"m": 2}, {"microbatch_size": 3}, {"m": 2, 
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-@pytest.mark.parametrize("chain", cases(awkward.CHAINS, 1))
+@long_tail.parametrize("chain", awkward.CHAINS, quick=[0])
 def test_at_rho_zero_a_chain_is_unchanged(chain, options):
     make, loss = awkward.CHAINS[chain], ALL["two kinds of mean"]
     expected = stepped(make(optax.chain(optax.identity())), loss)
@@ -70,7 +63,7 @@ def test_at_rho_zero_a_chain_is_unchanged(chain, options):
 
 
 @pytest.mark.parametrize("options", [{}, {"ascent_stride": 2}], ids=str)
-@pytest.mark.parametrize("name", cases(named_methods.METHODS, 0))
+@long_tail.parametrize("name", named_methods.METHODS, quick=[])
 def test_at_rho_zero_every_method_is_the_plain_gradient(name, options):
     options = {} if name == "momentum_sam" else options
     make, loss = awkward.CHAINS["inside MultiSteps"], awkward.token_mean
@@ -88,7 +81,7 @@ def test_sam_adds_its_term_to_what_it_is_given():
     assert_close(updates, optax.tree.sub(by_hand("token mean")[1], halved), 1e-5)
 
 
-@pytest.mark.parametrize("name", cases(ALL, 2))
+@long_tail.parametrize("name", ALL, quick=[0, 1, *QUICK])
 def test_a_stride_cheapens_only_the_ascent(name):
     loss, run = ALL[name], awkward.IN_RUNS.get(name, [1])[0]
     sample = rows(BATCH, np.arange(8) // run % 2 == 0)
@@ -111,13 +104,13 @@ def test_a_sample_without_labels_gives_a_step_without_ascent(options):
 
 
 @pytest.mark.parametrize("size", [1, 3])
-@pytest.mark.parametrize("name", cases(ADDS_UP, 3))
+@long_tail.parametrize("name", ADDS_UP, quick=[0, 1, 2, *QUICK])
 def test_microbatches_give_the_whole_batch_s_step(name, size):
     fn = optax_sam.sam_value_and_grad(ALL[name], RHO, microbatch_size=size)
     assert_leaves_close(jax.jit(fn)(PARAMS, BATCH), by_hand(name))
 
 
-@pytest.mark.parametrize("name", cases(ADDS_UP, 1))
+@long_tail.parametrize("name", ADDS_UP, quick=[0, *QUICK])
 def test_devices_give_the_whole_batch_s_step(name):
     layout = list(layouts.MAPPED)[list(ADDS_UP).index(name) % len(layouts.MAPPED)]
     if "branch" in name or "scan" in name or "loop" in name:
@@ -129,7 +122,7 @@ def test_devices_give_the_whole_batch_s_step(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("m", [1, 3])
-@pytest.mark.parametrize("name", cases(ADDS_UP, 1))
+@long_tail.parametrize("name", ADDS_UP, quick=[0, *QUICK])
 def test_groups_add_up_to_the_whole_batch_s_gradient(name, m):
     fn = optax_sam.sam_value_and_grad(ALL[name], 0.0, m=m)
     assert_leaves_close(jax.jit(fn)(PARAMS, BATCH), plain(ALL[name]))
@@ -147,7 +140,7 @@ def test_each_group_ascends_its_own_token_mean():
     assert_close(jax.jit(optax_sam.sam_grad(loss, RHO, m=4))(PARAMS, BATCH), expected, 1e-3)
 
 
-@pytest.mark.parametrize("name", cases(awkward.SEPARABLE, 1))
+@long_tail.parametrize("name", awkward.SEPARABLE, quick=[0, *QUICK])
 def test_an_example_s_gradient_is_that_of_a_batch_of_one(name):
     batch = rows(BATCH, [0, 1, 4, 5])
     each = jax.vmap(jax.grad(lambda w, example: ALL[name](w, rows(example, None))), (None, 0))

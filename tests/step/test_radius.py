@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import device_layouts as layouts
+from helpers import long_tail
 from helpers import loop_oracle as oracle
 from helpers.compare import assert_leaves_close
 from helpers.loop_oracle import loss_fn, weights_of
@@ -17,12 +18,6 @@ from optax_sam import auto_rho, get_info, sam
 
 PARAMS, BATCH = oracle.make_problem(12)
 W = np.float32([0.6, 0.8])
-
-
-def first_is_quick(name, cases):
-    """Parametrises a test, with every case but the first among the slow tests."""
-    later = [pytest.param(case, marks=pytest.mark.slow) for case in cases[1:]]
-    return pytest.mark.parametrize(name, [cases[0], *later])
 
 
 def hold(tx, loss, params, *batch, steps=50):
@@ -52,8 +47,10 @@ def test_it_settles_in_fifty_steps_at_any_scale(strength, curvature, size):
     np.testing.assert_allclose(rho[-1], strength * size, rtol=0.1)
 
 
-@first_is_quick(
-    "options", [{}, {"m": 5}, {"ascent_stride": 4}, {"mask": {"w": True, "b": False, "v": False}}]
+@long_tail.parametrize(
+    "options",
+    [{}, {"m": 5}, {"ascent_stride": 4}, {"mask": {"w": True, "b": False, "v": False}}],
+    quick=[0],
 )
 def test_the_gradient_changes_by_the_strength(options):
     rho, _ = hold(sam(auto_rho(0.5), **options), loss_fn, PARAMS, BATCH, steps=150)
@@ -97,7 +94,9 @@ def test_it_holds_back_while_the_gradients_partly_agree(signal, share):
     np.testing.assert_allclose(rho[50], 0.5 * share, rtol=0.2)
 
 
-@first_is_quick("tx", [sam("auto"), sam("auto", m=1), sam("auto", ascent_stride=2)])
+@long_tail.parametrize(
+    "tx", [sam("auto"), sam("auto", m=1), sam("auto", ascent_stride=2)], quick=[0]
+)
 def test_it_backs_off_from_where_the_loss_is_not_finite(tx):
     def loss(variances, batch):
         return jnp.mean(batch * jnp.sum(jnp.log(variances / 1e-4) ** 2))
@@ -106,7 +105,7 @@ def test_it_backs_off_from_where_the_loss_is_not_finite(tx):
     assert np.isfinite(grads).all() and 1e-7 < rho[-1] < 6e-5
 
 
-@first_is_quick("scale", [1e6, 1e-3, 1e3])
+@long_tail.parametrize("scale", [1e6, 1e-3, 1e3], quick=[0])
 def test_the_radius_of_a_bowl_is_in_proportion_to_the_weights(scale):
     rho, _ = hold(sam("auto"), lambda w: w @ w, scale * W, steps=300)
     np.testing.assert_allclose(rho[-1], 0.75 * scale, rtol=0.02)
@@ -128,12 +127,14 @@ def test_a_schedule_is_followed_from_zero():
     ],
     ids=["linear", "dead", "saturating"],
 )
-@first_is_quick("make", [sam, functools.partial(optax_sam.momentum_sam, decay=0.9)])
+@long_tail.parametrize(
+    "make", [sam, functools.partial(optax_sam.momentum_sam, decay=0.9)], quick=[0]
+)
 def test_it_does_not_run_away(make, loss, most):
     assert hold(make("auto"), loss, W, steps=1000)[0].max() <= most
 
 
-@first_is_quick("options", [{}, {"m": 4}, {"ascent_stride": 4}])
+@long_tail.parametrize("options", [{}, {"m": 4}, {"ascent_stride": 4}], quick=[0])
 def test_a_step_without_sound_examples_leaves_it_alone(options):
     tx = sam("auto", example_weights=weights_of, **options)
     state = tx.init(PARAMS)
