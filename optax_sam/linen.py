@@ -47,13 +47,13 @@ class TrainState(train_state.TrainState):
         """Takes one training step.
 
         Args:
-            grads: The gradient of `value_fn` on this batch, or `None` to have it taken.
+            grads: The gradient of `value_fn` on this batch, or `None` to let `sam` compute it.
             value_fn: The loss, of `(params, batch)` or, without a batch, of `params`.
             batch: The batch.
             extra_args: More arguments for the optimizer, such as a dropout key that `value_fn`
                 names, or the `value` that `reduce_on_plateau` needs.
-            validation_loss: The latest one, or `None` or NaN for no news. Only `rho="validation"`
-                reads it.
+            validation_loss: The latest validation loss, or `None` or NaN if there is no new value.
+                Only `rho="validation"` reads it.
             **fields: New values for the state's own fields, such as `batch_stats`.
 
         Returns:

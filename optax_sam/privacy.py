@@ -21,7 +21,7 @@ with checks.needs_extra("optax_sam.privacy", "privacy"):
 
 __all__ = ["clipped_grad"]
 
-# Stands for the limit of a vanishing clip norm, in which rescaled gradients are normalized.
+# The least clip norm with `rescale_to_unit_norm`, so that 0 normalises each gradient without 0 / 0.
 _VANISHING = 2.0**-60
 
 
@@ -59,7 +59,7 @@ def clipped_grad(
         keep_batch_dim: Whether `fun` gets those rows with a leading axis of size 1.
         return_values: Whether to return each example's loss.
         return_grad_norms: Whether to return each gradient's norm, before it is transformed.
-        pre_clipping_transform: Makes the tree \(g_i\) of an example's gradient.
+        pre_clipping_transform: Maps an example's gradient to the tree \(g_i\) that is clipped.
         microbatch_size: The most examples to differentiate at once. By default, memory decides.
         nan_safe: Whether entries of \(g_i\) that are not finite count as 0. Otherwise they are
             NaN in the sum.
@@ -71,7 +71,7 @@ def clipped_grad(
     Returns:
         A function of `fun`'s arguments and of `is_padding_example=None`, with a `sensitivity()`.
         It returns the sum or, if anything more was asked for, the sum and
-        `(values, grad_norms, aux)`. Those have a row for each example, and are not private.
+        `(values, grad_norms, aux)`. These three have a row for each example, and are not private.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -145,7 +145,7 @@ def _refuse_what_cannot_be_honoured(dtype: DTypeLike | None, spmd_axis_name: str
 
 
 def _positions(**options: Any) -> dict[str, list[int]]:
-    """Each option's argument numbers, of which no two options may share one."""
+    """Returns each option's argument numbers as a list. Raises if a number appears twice."""
     places = {name: jax.tree.leaves(value) for name, value in options.items()}
     for name, numbers in places.items():
         for number in numbers or ([] if name == "prng_argnum" else [options[name]]):
@@ -160,7 +160,7 @@ def _positions(**options: Any) -> dict[str, list[int]]:
 def _separate(
     args: tuple[Any, ...], kwargs: dict[str, Any], is_padding: Any, places: dict[str, list[int]]
 ) -> tuple[dict[int, Any], PyTree, jax.Array]:
-    """The shared arguments by position, the examples' `(args, kwargs)`, and which are real."""
+    """Returns the shared arguments, the per-example `(args, kwargs)`, and `~is_padding`."""
     for name, numbers in places.items():
         if max(numbers, default=0) >= len(args):
             raise ValueError(
@@ -184,7 +184,7 @@ def _separate(
         )
     for i in places["prng_argnum"]:
         rows[i] = jax.tree.map(lambda key: jax.random.split(key, size), shared.pop(i))
-    # Under shard_map, the gradient in what all devices share would be summed over them.
+    # Under shard_map, JAX would sum a replicated argument's gradient over the devices.
     for i in places["argnums"]:
         shared[i] = varying.over(varying.axes_of(rows), shared[i])
     return shared, (rows, kwargs), is_real
@@ -192,7 +192,7 @@ def _separate(
 
 @jax.custom_vjp
 def _with_gradient(like: PyTree, gradient: PyTree) -> jax.Array:
-    """A loss whose gradient in `like` is `gradient`."""
+    """A loss of 0 whose gradient in `like` is `gradient`, so that any tree can be clipped."""
     return jnp.zeros(())
 
 
@@ -211,10 +211,11 @@ def _clipped_sum(
     nan_safe: bool,
     microbatch_size: int | None,
 ) -> tuple[PyTree, PyTree]:
-    """The clipped sum of the real examples' vectors, and every example's extras.
+    """Returns the clipped sum of the vectors of the examples in `is_real`, and all the extras.
 
-    Single entries of factors cannot be replaced. So a vector that is not finite is left out of
-    the factored sum, and added by a dense one, which runs only if there is such a vector.
+    `of_example(shared, row)` gives an example's vector, a tree like `like`, and its extras.
+    `nan_safe` zeroes single entries, which a factored vector does not have. So a vector that is not
+    finite is left out of the factored sum. A dense sum adds it, and runs only if there is one.
     """
 
     def is_operand(x: Any) -> bool:  # Keys stay in the closure, where the examples share them.

@@ -1,4 +1,4 @@
-"""Takes a method's own step at one radius after another, and keeps what each did."""
+"""Takes a method's step at one radius after another, and records each radius's effect."""
 
 import dataclasses
 import math
@@ -19,12 +19,12 @@ from optax_sam._step.method import Method
 
 
 class Effect(NamedTuple):
-    """What an ascent of one radius did."""
+    """The effect of an ascent at one radius. `Probe` describes the first three fields."""
 
     rise: float
     change: float
     angle: float
-    slopes: dict[str, float]  # Of the loss along the ascent, from each perturbed leaf.
+    slopes: dict[str, float]  # Each perturbed leaf's term of the loss's slope along the ascent.
 
 
 class Ascents:
@@ -44,7 +44,7 @@ class Ascents:
 
         dtype = trees.real_dtype(leaves.trainable(call.params))
         self._step = lambda rho: take_step(call, np.asarray(rho, dtype))
-        # With a stride, only the second pass sees every example.
+        # The plain loss is the second pass's at radius 0: with a stride, the first omits examples.
         self._plain = self._step(0.0)
         self.loss = float(self._plain.info.perturbed_loss)
         self.effects: dict[float, Effect] = {}
@@ -55,7 +55,7 @@ class Ascents:
             )
 
     def change(self, rho: float) -> float:
-        """Measures the radius, unless that has been done, and returns the gradient's change."""
+        """Returns the gradient's relative change at `rho`, and caches the effect in `effects`."""
         if rho not in self.effects:
             self.effects[rho] = self._effect(self._step(rho))
         return self.effects[rho].change
@@ -71,7 +71,7 @@ class Ascents:
 
 
 def _with_slopes(perturbation: optax.GradientTransformationExtraArgs) -> Any:
-    """The same perturbation, with each leaf's slope in its state, which groups average."""
+    """Adds each leaf's slope to `perturbation`'s state, which a step averages over its groups."""
 
     def init(params: PyTree) -> PyTree:
         zeros = jax.tree.map(lambda x: jnp.zeros((), trees.real_dtype(x)), params)
@@ -86,7 +86,7 @@ def _with_slopes(perturbation: optax.GradientTransformationExtraArgs) -> Any:
 
 @jax.jit
 def _degrees_between(tree: PyTree, other: PyTree) -> jax.Array:
-    """Unlike the arc cosine, this resolves small angles. A zero tree is at 90° to any other."""
+    """The angle, accurate even when small, unlike an arc cosine. It is 90° if one tree is zero."""
     a, b = trees.normalize(tree), trees.normalize(other)
     return jnp.degrees(
         2 * jnp.arctan2(trees.norm(trees.add(a, b, -1.0)), trees.norm(trees.add(a, b)))

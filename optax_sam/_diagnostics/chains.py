@@ -16,7 +16,7 @@ from optax_sam._diagnostics.report import Diagnosis, listed
 from optax_sam._diagnostics.trial import Routes, Trial
 from optax_sam._step.stateful import AutoSamState, SamState
 
-# How long a warm-up from zero and an accumulation together may hold the first update back.
+# The most trial steps to take while a warm-up from zero or `MultiSteps` delays the first update.
 _MOST_STEPS = 1024
 _SAM_STATES = (SamState, AutoSamState)
 
@@ -48,6 +48,7 @@ def check(
     batch: Sequence[PyTree],
     report: Diagnosis,
 ) -> None:
+    """Takes trial steps with `optimizer`, and adds the faults that they show to `report`."""
     if not (all(np.isfinite(x).all() for x in grads) and any(np.asarray(x).any() for x in grads)):
         report.skipped.append(
             "The optimizer: a trial step needs a gradient that is finite and not zero."
@@ -119,21 +120,21 @@ def _check_updates(
     elif climbing:
         report.warnings.append(
             f"The chain climbs the loss in {named(climbing)}, whose update points along the "
-            "gradient. optax.masked hands on unchanged what it leaves out; to freeze leaves, use "
-            "optax.partition with set_to_zero."
+            "gradient. optax.masked passes on the gradient of the leaves that it leaves out; to "
+            "freeze leaves, use optax.partition with set_to_zero."
         )
     used = {*routes.follow_sam, *routes.bypass_sam}
     if frozen := [i for i in routes.perturbed if i not in used]:
         report.notes.append(
             f"The optimizer freezes {named(frozen)}, but SAM perturbs them, and spends some of its "
-            "radius there. To leave them out, give it mask=."
+            "radius there. To leave them out, give sam mask=."
         )
 
 
 class _Slopes(NamedTuple):
     """The slope of the loss along one leaf's update, for its gradient and for the negated one.
 
-    Weight decay and noise add the same to both, so their difference is the gradient's own doing.
+    Weight decay and noise add the same to both slopes, so only the gradient makes them differ.
     """
 
     along: float
@@ -149,7 +150,7 @@ def _compare(grads: Arrays, updates: Arrays, opposite: Arrays) -> list[tuple[jax
 
 
 def _first_responses(trial: Trial, grads: Arrays, awaited: Sequence[int]) -> dict[int, _Slopes]:
-    """For each leaf, at the first step on which its update depends on the gradient's sign."""
+    """Each `awaited` leaf's slopes, at the first step where negating `grads` alters its update."""
     negated = [-x for x in grads]
     state = mirrored = trial.first_state
     found: dict[int, _Slopes] = {}
@@ -162,12 +163,13 @@ def _first_responses(trial: Trial, grads: Arrays, awaited: Sequence[int]) -> dic
             differs, along, against = compared[i]
             if differs and i not in found:
                 found[i] = _Slopes(float(along), float(against))
-                last = min(last, 2 * step)  # Leaves that are still waiting by then are frozen.
+                last = min(last, 2 * step)  # Leaves with no response by then count as frozen.
     return dict(sorted(found.items()))
 
 
 def _climbing(responses: dict[int, _Slopes]) -> list[int]:
     if sum(x.along - x.against for x in responses.values()) > 0:
         return [i for i, x in responses.items() if x.along > x.against]
-    # Global clipping and line searches tie a leaf to the others, so one alone takes more proof.
+    # The update as a whole descends. Global clipping and line searches couple the leaves, so a
+    # single leaf counts as climbing only if its update follows the gradient for both signs.
     return [i for i, x in responses.items() if x.along > 0 > x.against]

@@ -98,7 +98,7 @@ def _examine(call: Call, settings: Settings, rho: float, optimizer: Any) -> Diag
     loss = flat_loss.flatten(call)
     backward = flat_loss.differentiate(loss)
     reasons = dataflow.disconnected(loss, backward)
-    # A broadcast mixes the examples, so its warning replaces the less specific one about that.
+    # A wrong broadcast mixes the examples, so its warning replaces the one about independence.
     report.warnings = dataflow.broadcasts(loss) or report.warnings
     if loss.untrainable:
         report.skipped.append(f"Leaves that are not floating: {', '.join(loss.untrainable)}.")
@@ -106,11 +106,11 @@ def _examine(call: Call, settings: Settings, rho: float, optimizer: Any) -> Diag
     zero, non_finite = list[int](), list[int]()
     if backward is None:
         report.warnings.append(_WHILE_LOOP)
-        report.skipped.append("Everything that takes the gradient's values: there is none.")
+        report.skipped.append("The checks that need a gradient: jax.grad fails on this loss.")
     else:
         value, grads = backward.value_and_grad(loss.params, loss.data)
         zero, non_finite = values.check(loss, backward, value, grads, rho, report)
-        # A custom rule may return a gradient that ignores its cotangent.
+        # A custom_vjp that ignores its cotangent looks disconnected, yet may give a gradient.
         reasons = {i: reason for i, reason in reasons.items() if i in zero}
         zero = [i for i in zero if i not in reasons]
         if optimizer is not None:
@@ -122,7 +122,7 @@ def _examine(call: Call, settings: Settings, rho: float, optimizer: Any) -> Diag
 
 
 def _check_examples(call: Call, settings: Settings, report: Diagnosis) -> list[PyTree]:
-    """Reports what cutting the batch would meet, and returns the arguments that seem to hold it."""
+    """Reports any obstacle to cutting the batch. Returns the arguments that seem to hold it."""
     batches.require_numbers(call.arrays_beside(()))
     call = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, call)
     loss = bound.bind(call, settings, Devices(), cuts=False)

@@ -15,7 +15,7 @@ from optax_sam._diagnostics.report import Reason
 
 _STEP_FUNCTIONS = frozenset({"round", "floor", "ceil", "sign"})
 _LEARNED, _DATA = "learned", "data"
-# Calls are included for the likes of jnp.where, which broadcast their operands inside.
+# Call primitives are included because functions such as jnp.where broadcast inside a call.
 _BROADCASTING = jaxprs.INLINE_CALLS | {"add", "sub", "mul", "div", "max", "min", "pow"}
 
 
@@ -43,7 +43,7 @@ def _is_copy(leaf: Any, constant: Any) -> bool:
 
 
 def disconnected(loss: FlatLoss, backward: Backward | None) -> dict[int, Reason]:
-    """The reason for each disconnected leaf, by its index."""
+    """Maps the index of each leaf that no gradient can reach to the reason."""
     indices = range(len(loss.params))
     inputs = [flow.mark(i) for i in indices] + [flow.UNMARKED] * len(loss.data)
     (used,) = flow.follow(loss.traced, inputs)
@@ -70,14 +70,14 @@ def disconnected(loss: FlatLoss, backward: Backward | None) -> dict[int, Reason]
 
 
 class _Outer(NamedTuple):
-    """Marks what is computed from an operation on every pair of prediction and target."""
+    """The mark of values computed from an `(n, n)` table of all predictions against all targets."""
 
     size: int
     source: str
 
 
 def _outer(equation: Equation, operands: Sequence[Marks]) -> _Outer | None:
-    """The finding, if the equation's arrays are a column and a row, and its result their table."""
+    """Returns a mark if the equation broadcasts `n` predictions and `n` targets to `(n, n)`."""
     arrays = [
         (jaxprs.shape(atom), marks)
         for atom, marks in zip(equation.invars, operands, strict=True)
@@ -89,11 +89,11 @@ def _outer(equation: Equation, operands: Sequence[Marks]) -> _Outer | None:
     table = [size for size in jaxprs.shape(equation.outvars[0]) if size != 1]
     if table != [n, n] or any(math.prod(shape) != n for shape, _ in arrays):
         return None
-    # Masks have no learned side, and pairwise distances have two.
+    # Exactly one operand must depend on the parameters: in a mask none does, in distances both do.
     learned = [(shape, marks) for shape, marks in arrays if _LEARNED in marks]
     if len(learned) != 1:
         return None
-    # Bare parameters against data are a layer that happens to be as wide as the batch is long.
+    # A learned operand that reads no data is usually the weight of a layer whose width equals n.
     ((shape, marks),) = learned
     if _DATA not in marks and not (shape == (n, 1) and equation.primitive.name == "sub"):
         return None
@@ -104,7 +104,8 @@ def _mark_outer(equation: Equation, operands: Sequence[Marks]) -> Marks | None:
     name = equation.primitive.name
     if name == "stop_gradient":  # It turns a prediction into a target.
         return operands[0] - {_LEARNED}
-    if name in flow.LAYERS:  # What feeds another layer is a feature, unless it is being squared.
+    # A table that feeds a layer is a feature, and loses its mark. A table times itself keeps it.
+    if name in flow.LAYERS:
         one_sided = operands[0] ^ operands[1]
         return flow.union(operands) - {x for x in one_sided if isinstance(x, _Outer)}
     if name in _BROADCASTING and (outer := _outer(equation, operands)):
@@ -117,7 +118,7 @@ def broadcasts(loss: FlatLoss) -> list[str]:
     data = flow.mark(_DATA)
     inputs = [flow.mark(_LEARNED)] * len(loss.params) + [data] * len(loss.data)
     (marks,) = flow.follow(loss.traced, inputs, _mark_outer, captured=data)
-    # A loss such as cross-entropy makes the one mistake in several operations.
+    # Keeps one warning for each size, since a loss such as cross-entropy repeats its broadcast.
     sources = dict(sorted((x for x in marks if isinstance(x, _Outer)), reverse=True))
     return [
         f"An array of shape ({n}, 1) is broadcast against one of shape ({n},), giving ({n}, {n}), "

@@ -29,7 +29,7 @@ def _run_sam(call: Call, method: Any, batch_argnums: BatchArgnums, options: Any)
     if recipe.options["m"] is None:
         raise ValueError("method has m=None, so no groups to explain. Try method=asam(0.5, m=1).")
     leaves.require_trainable(call.params)
-    recipe = dataclasses.replace(recipe, has_warned=True)  # The report says what is rounded.
+    recipe = dataclasses.replace(recipe, has_warned=True)  # The report mentions rounding itself.
     settings = recipe.settings(call.fn, has_aux=None, batch_argnums=batch_argnums)
     step.step(recipe, call, settings, Inputs(0.05, recipe.init(call.params)), Wanted())
     return descending(call.params)
@@ -83,7 +83,7 @@ def _run(call: Call, fn: mapping.Function | None, wrt: Any, given: dict[str, Any
 def _trace(
     call: Call, fn: mapping.Function | None, wrt: Any, given: dict[str, Any]
 ) -> tuple[PyTree, schedule.Loop]:
-    """The types of the differentiated leaves, and the loop that makes their gradients."""
+    """Returns the differentiated leaves' types, and the last Gram loop or else the last loop."""
     packed = compiled.pack(call, lambda x: isinstance(x, jax.ShapeDtypeStruct))
     with schedule.recorded() as loops:
         trainable = jax.eval_shape(lambda x: _run(packed.unpack(x), fn, wrt, given), packed.arrays)
@@ -115,8 +115,8 @@ class Explanation:
         leaves: For each trainable leaf, its `path`, its `shape`, whether it is `factored`, the
             `reason`, and the memory of one group's gradient: `bytes_per_group`, and `dense_bytes`.
         groups: The number of groups in the batch.
-        groups_at_once: How many of them are computed side by side.
-        bytes_in_flight: An estimate of the memory that those take, activations included.
+        groups_at_once: How many groups are computed side by side.
+        bytes_in_flight: An estimate of the memory that those groups take, activations included.
     """
 
     leaves: tuple[LeafPlan, ...]
@@ -149,7 +149,7 @@ class Explanation:
 
 
 def _leaf_plan(path: Any, leaf: Any, forms: list[engine.Form], loop: schedule.Loop) -> LeafPlan:
-    """`forms` has one entry for each pass that needs the leaf's gradient."""
+    """Returns a leaf's row of the table. `forms` says how each pass holds the leaf's gradient."""
     size = trees.size_in_bytes(leaf)
     dense = [form.why_dense for form in forms if form.rank is None]
     held, factored = size, False
@@ -201,12 +201,12 @@ def explain(
         reduce: With `fn`, as for `per_example_map`.
         keep_batch_dim: With `fn`, as for `per_example_map`.
         wrt: For an NNX model, the variables that are trained; `None` is `nnx.Param`.
-        device_memory: Shows the plan for a GPU or TPU on which JAX may use so many bytes, in place
-            of that for the device at hand.
+        device_memory: The bytes that JAX may use on a GPU or TPU. If given, the plan is for that
+            device, and not for the one at hand.
         **options: See `Options`.
 
     Returns:
-        What it printed, as data.
+        An `Explanation`, which holds the printed table as data.
 
     Examples:
         >>> import jax.numpy as jnp

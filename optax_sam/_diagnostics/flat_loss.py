@@ -18,7 +18,7 @@ Arrays = Sequence[Any]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _OnCopies:
-    """The loss, given fresh copies of any models. As a pytree, it shows the first one's state."""
+    """Calls the loss on fresh copies of NNX models. It is a pytree, so `others` can be traced."""
 
     loss_fn: Callable[..., Any]
     rebuild: Callable[..., Any]
@@ -26,7 +26,7 @@ class _OnCopies:
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """Its signature says which keyword argument is the batch."""
+        """Gives `inspect.signature` the loss's signature, which orders the keyword arguments."""
         return self.loss_fn
 
     def __call__(self, params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,7 +41,7 @@ class _OnCopies:
 
 
 def call_of(caller: str, loss_fn: Any, model: models.Split, args: Any, kwargs: Any) -> Call:
-    """The call that `caller` measures, which leaves the user's objects as they are."""
+    """Returns a `Call` that runs on copies of any NNX models. Errors name `caller`."""
     args, kwargs = jax.tree.map(
         lambda x: Unsplit(x) if models.is_model(x) else x, (args, kwargs), is_leaf=models.is_model
     )
@@ -59,14 +59,14 @@ def call_of(caller: str, loss_fn: Any, model: models.Split, args: Any, kwargs: A
 class FlatLoss(NamedTuple):
     """`fn(params, data)`, with every array that was passed in as an explicit input.
 
-    Whatever else its program holds was therefore captured in a closure.
+    Any other array in the traced program was therefore captured in a closure.
     """
 
     fn: Callable[[Arrays, Arrays], jax.Array]
     traced: jaxprs.Program
     params: Arrays  # The floating leaves of the parameters.
-    structure: Any  # Of the tree that they make.
-    paths: Sequence[str]  # One for each of those.
+    structure: Any  # The tree structure of `params`.
+    paths: Sequence[str]  # The path of each leaf in `params`.
     data: Arrays  # All other arrays: arguments, integer leaves and an NNX model's state.
     untrainable: Sequence[str]  # Paths of the parameters' arrays that are not floating.
 

@@ -20,7 +20,7 @@ from optax_sam._step.method import Method
 from optax_sam._step.options import Options
 
 WEAK_CHANGE = 0.1
-# Up to this change, the two gradients cannot point apart, so the step descends the loss.
+# Below this relative change, the two gradients are less than 90° apart, so the step descends.
 HARMFUL_CHANGE = 1.0
 _MOST_LEAVES_PRINTED = 6
 # How many powers of ten are searched on each side, if the gradient hardly ever changes.
@@ -44,7 +44,7 @@ class Probe:
         shares: Each perturbed leaf's share of the ascent, by its path: its term of
             \(g_0 \cdot \epsilon\), the first-order rise. They sum to 1, unless all are 0.
         auto_radius: The radius at which `change` equals the strength of `"auto"`, or of the
-            `auto_rho` that was given. `None` if the radii do not reach to both sides of it.
+            `auto_rho` that was given. `None` if the radii tried do not bracket that radius.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -149,9 +149,9 @@ def probe(
             a scalar loss or `(loss, aux)`.
         params: Any pytree, or an NNX model, which is left unchanged.
         *args: The other arguments of `loss_fn`, with a batch of the size that you train on.
-        rho: The radius to judge. `"auto"` or `auto_rho(strength)` is the one that it would reach.
-        radii: The radii to try beside it. By default, steps of 1, 2, 5, 10 from one that does
-            almost nothing to one that does harm.
+        rho: The radius to judge. `"auto"` or `auto_rho(strength)` means the report's `auto_radius`.
+        radii: The radii to try beside `rho`. By default, steps of 1, 2, 5, 10 from a radius that
+            does almost nothing to one that does harm.
         method: A method to try in place of SAM, such as `asam(0.5)`, from its first state. It
             brings its own radius and options.
         batch_argnums: As for `sam_value_and_grad`.
@@ -185,7 +185,7 @@ def probe(
         shown = set(ascents.effects)
         auto_radius = _radius_for(ascents, strength)
         if asked is None:
-            asked = _required(auto_radius, ascents, strength)
+            asked = _require_found(auto_radius, ascents, strength)
             ascents.change(asked)
 
     order = sorted(shown | {asked})
@@ -249,7 +249,7 @@ def _explore(ascents: Ascents, start: float, strength: float) -> None:
 
 
 def _radius_for(ascents: Ascents, strength: float) -> float | None:
-    """The least radius at which the change reaches `strength`, if two that were tried hold it."""
+    """The least radius whose change reaches `strength`, or None if no tried radii bracket it."""
     if not strength:
         return 0.0
     for low, high in itertools.pairwise(sorted(ascents.effects)):
@@ -266,19 +266,19 @@ def _radius_for(ascents: Ascents, strength: float) -> float | None:
     return rho
 
 
-def _required(auto_radius: float | None, ascents: Ascents, strength: float) -> float:
+def _require_found(auto_radius: float | None, ascents: Ascents, strength: float) -> float:
     if auto_radius is None:
         changes = [effect.change for effect in ascents.effects.values()]
         raise ValueError(
             f"rho is automatic, but the change of the gradient does not cross its strength of "
             f"{strength:g} at the radii tried: it runs from {min(changes, default=0):.3g} to "
-            f"{max(changes, default=0):.3g}. Pass a number as rho to see them, or other radii."
+            f"{max(changes, default=0):.3g}. Pass other radii, or a number as rho to see each."
         )
     return auto_radius
 
 
 def _shares(effects: dict[float, Effect], rho: float) -> dict[str, float]:
-    """At `rho` or, since a step that is not finite keeps no slopes, at the nearest that has any."""
+    """The leaves' shares at the radius nearest `rho` with slopes. A non-finite step has none."""
     for nearest in sorted(effects, key=lambda other: abs(other - rho)):
         slopes = effects[nearest].slopes
         if total := sum(slopes.values()):

@@ -42,7 +42,7 @@ _MOST_PATHS_PRINTED = 12
 
 
 def listed(paths: list[str]) -> str:
-    """A few of the leaves, for a sentence."""
+    """Names the first three leaves and counts the rest, for use in a sentence."""
     more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
     return ", ".join(f"params{path}" for path in paths[:3]) + more
 

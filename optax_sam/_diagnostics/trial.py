@@ -1,6 +1,6 @@
-"""Trial steps of the user's optimizer, in which `sam` hands on a gradient of our choice.
+"""Trial steps of the user's optimizer, in which `sam` returns a gradient that the trial supplies.
 
-What the rest of the chain makes of that gradient then depends on no radius and no method.
+The findings about the rest of the chain therefore hold for every radius and method.
 """
 
 import sys
@@ -17,10 +17,11 @@ from optax_sam._diagnostics.flat_loss import Arrays, FlatLoss
 from optax_sam._step.method import Method
 from optax_sam._step.transformation import StandsIn
 
-# Marks for the gradient given to `update`, for SAM's before and after it has passed `sam`, and for
-# the loss and its data, through which a transformation can take a gradient of its own.
-_GIVEN, _WAITING, _SAM, _BYPASS = "given", "waiting", "sam", "bypass"
-_COMPUTED = "computed"
+# The marks that `Trial.routes` follows through the traced optimizer.
+_GIVEN = "given"  # The gradient that is passed to `update`.
+_SUPPLIED, _SAM = "supplied", "sam"  # The trial's gradient, before and after `sam` returns it.
+_BYPASS = "bypass"  # The loss's data and `grad=`, which give a transformation another gradient.
+_COMPUTED = "computed"  # The result of any operation other than a copy or a cast.
 _HOLDS_PROGRAMS = jaxprs.CALLS | {"cond", "scan", "while", "shard_map"}
 _COPIES = frozenset(
     {"convert_element_type", "copy", "device_put", "sharding_constraint", "reshard"}
@@ -28,28 +29,28 @@ _COPIES = frozenset(
 
 
 class _TrialLoss(StandsIn):
-    """The `value_fn` of a trial step. Line searches call it too."""
+    """A trial's `value_fn`. `sam` calls `gradient`, which appends its mask to the list `masks`."""
 
-    def __init__(self, loss: Callable[[Arrays], Any], grads: PyTree, met: list[PyTree]) -> None:
-        self._loss, self._grads, self._met = loss, grads, met
+    def __init__(self, loss: Callable[[Arrays], Any], grads: PyTree, masks: list[PyTree]) -> None:
+        self._loss, self._grads, self._masks = loss, grads, masks
 
-    def __call__(self, params: PyTree, batch: PyTree = None) -> Any:
+    def __call__(self, params: PyTree, batch: PyTree = None) -> Any:  # Line searches call this.
         return self._loss(jax.tree.leaves(params))
 
     def gradient(self, method: Method, updates: PyTree, params: PyTree) -> PyTree:
-        self._met.append(jax.tree.map(lambda _: True, method.chosen(params)))
-        # One equation, in which `Trial.routes` finds both what enters `sam` and what leaves.
+        self._masks.append(jax.tree.map(lambda _: True, method.chosen(params)))
+        # The barrier is one equation, in which `Trial.routes` finds `sam`'s input and its output.
         return jax.lax.optimization_barrier((self._grads, updates))[0]
 
 
 class Routes(NamedTuple):
-    """Where gradients can flow in a chain, whatever their values. Leaves go by their index."""
+    """Where gradients can flow in a chain, whatever their values. The lists hold leaf indices."""
 
     has_sam: bool
     runs_jax_privacy: bool
     is_input_changed: bool  # Whether `sam` gets anything but the gradient given to `update`.
-    follow_sam: list[int]  # The leaves whose update depends on SAM's gradient, or else the given.
-    bypass_sam: list[int]  # Those whose update depends on the loss by another way only.
+    follow_sam: list[int]  # Updates that use SAM's gradient or, with no `sam`, the given gradient.
+    bypass_sam: list[int]  # Updates that do not, but use the loss's data or `grad=`.
     perturbed: list[int]
 
 
@@ -61,7 +62,7 @@ class Trial:
     ) -> None:
         self.structure = loss.structure
         self.first_state = jax.jit(optimizer.init)(loss.structure.unflatten(loss.params))
-        self._met: list[PyTree] = []
+        self._masks: list[PyTree] = []
         self._grads = list(grads)
         self._fixed = loss.params, loss.data, list(grads)
         places = {id(x): i for i, x in enumerate(loss.data)}
@@ -74,7 +75,9 @@ class Trial:
             params, data, plain = fixed
             tree = loss.structure.unflatten
             extras = {
-                "value_fn": _TrialLoss(lambda params: loss.fn(params, data), tree(sam), self._met),
+                "value_fn": _TrialLoss(
+                    lambda params: loss.fn(params, data), tree(sam), self._masks
+                ),
                 "value": np.asarray(value, loss.traced.outputs[0].aval.dtype),
                 "grad": tree(plain),
             }
@@ -94,7 +97,7 @@ class Trial:
 
     def routes(self) -> Routes:
         def two_steps(given: Arrays, sam: Arrays, fixed: Any, state: PyTree) -> Arrays:
-            """A transformation may hold a gradient back for a step."""
+            """Returns the second step's updates, since a transformation may delay a gradient."""
             return self._step(self._step(state, given, sam, fixed)[1], given, sam, fixed)[0]
 
         grads, entering = self._grads, list[flow.Marks]()
@@ -104,22 +107,22 @@ class Trial:
             name = equation.primitive.name
             if name in _HOLDS_PROGRAMS or name in _COPIES:
                 return None
-            if _WAITING in flow.union(operands):
+            if _SUPPLIED in flow.union(operands):
                 entering.extend(operands[len(grads) :])
                 return flow.mark(_SAM)
-            # To skip a step that is not finite is not to use the gradient.
+            # A guard that only tests whether the gradient is finite does not count as using it.
             return flow.UNMARKED if name == "is_finite" else flow.union(operands) | {_COMPUTED}
 
         count, others = len(grads), len(jax.tree.leaves(self._fixed[1:]))
-        inputs = [flow.mark(_GIVEN)] * count + [flow.mark(_WAITING)] * count
+        inputs = [flow.mark(_GIVEN)] * count + [flow.mark(_SUPPLIED)] * count
         inputs += [flow.UNMARKED] * count + [flow.mark(_BYPASS)] * others
         inputs += [flow.UNMARKED] * (len(program.inputs) - len(inputs))
         reached = flow.follow(program, inputs, rule)
-        source = _SAM if self._met else _GIVEN
+        source = _SAM if self._masks else _GIVEN
         whole = self.structure.unflatten([False] * count)
-        chosen = jax.tree.leaves(leaves.merge(self._met[0], whole)) if self._met else []
+        chosen = jax.tree.leaves(leaves.merge(self._masks[0], whole)) if self._masks else []
         return Routes(
-            has_sam=bool(self._met),
+            has_sam=bool(self._masks),
             runs_jax_privacy=_runs_code_of("jax_privacy", program),
             is_input_changed=any(marks != {_GIVEN} for marks in entering),
             follow_sam=[i for i, marks in enumerate(reached) if source in marks],
@@ -129,7 +132,7 @@ class Trial:
 
 
 def _runs_code_of(package: str, program: jaxprs.Program) -> bool:
-    """Whether the package wrote any equation. The states of jax-privacy have no types to find."""
+    """Whether any equation was traced in `package`. jax-privacy has no state class to look for."""
     folders = tuple(getattr(sys.modules.get(package), "__path__", ()))
     equations = (equation for inner in jaxprs.walk(program) for equation in inner.equations)
     return any(jaxprs.line_of(equation).startswith(folders) for equation in equations)
@@ -140,6 +143,6 @@ def _checked(updates: Arrays, loss: FlatLoss) -> Arrays:
     if shapes != wanted:
         raise ValueError(
             f"optimizer must return updates of the shapes of params, {wanted}, got {shapes}. Look "
-            "for one that takes per-example gradients but is given SAM's, which is their mean."
+            "for a transformation that takes per-example gradients but gets SAM's, their mean."
         )
     return updates

@@ -12,13 +12,13 @@ from optax_sam._diagnostics.flat_loss import Arrays, Backward, FlatLoss
 from optax_sam._diagnostics.report import Diagnosis, listed
 
 _LARGEST_RELATIVE_ERROR = 0.05
-_STEP = 1e-3  # About what Adam's first step would move, and too little to revive a dead unit.
+_STEP = 1e-3  # About the size of Adam's first step, and too small to revive a dead unit.
 
 
 def check(
     loss: FlatLoss, backward: Backward, value: float, grads: Arrays, rho: float, report: Diagnosis
 ) -> tuple[list[int], list[int]]:
-    """The leaves whose gradient is zero and stays so, and those whose gradient is not finite."""
+    """Returns the indices of the leaves whose gradient stays zero, and of the non-finite ones."""
     flows = [bool(np.asarray(grad).any()) for grad in grads]
     zero = [i for i, grad in enumerate(grads) if grad.size and not flows[i]]
     non_finite = [i for i, grad in enumerate(grads) if not np.isfinite(grad).all()]
@@ -49,7 +49,7 @@ def _perturb(params: Arrays, grads: Arrays, rho: float) -> tuple[Arrays, Arrays]
 
 # Compiled apart from `_perturb`, since XLA may drop a rounding that is followed by a widening.
 @jax.jit
-def _damage(params: Arrays, perturbed: Arrays, eps: Arrays) -> tuple[jax.Array, jax.Array]:
+def _rounding_error(params: Arrays, perturbed: Arrays, eps: Arrays) -> tuple[jax.Array, jax.Array]:
     """The error relative to `eps`, and the share of the nonzero entries of `eps` that are lost."""
     moves = trees.add(perturbed, params, -1.0)
     error = trees.norm(trees.add(moves, eps, -1.0)) / trees.norm(eps)
@@ -61,7 +61,7 @@ def _damage(params: Arrays, perturbed: Arrays, eps: Arrays) -> tuple[jax.Array, 
 def _rounding_warnings(params: Arrays, grads: Arrays, rho: float) -> list[str]:
     """A warning if rounding spoils `eps`. The gradient must be finite and not zero."""
     eps, perturbed = _perturb(params, grads, rho)
-    error, unmoved = map(float, _damage(params, perturbed, eps))
+    error, unmoved = map(float, _rounding_error(params, perturbed, eps))
     if not error > _LARGEST_RELATIVE_ERROR:
         return []
     dtype = max((x.dtype for x in params), key=lambda dtype: float(jnp.finfo(dtype).eps))
@@ -87,7 +87,7 @@ def _step_from_zero(params: Arrays, grads: Arrays) -> Arrays:
 
 
 def _waiting(loss: FlatLoss, backward: Backward, grads: Arrays, zero: Sequence[int]) -> list[int]:
-    """Those of the leaves `zero` that get a gradient once the entries at zero have taken a step."""
+    """The indices in `zero` whose leaves get a gradient once the zero weights have moved."""
     params, woken = loss.params, list[int]()
     # One factor may wait for another, as an adapter does behind a head that starts at zero too.
     while asleep := [i for i in zero if i not in woken]:
@@ -101,5 +101,5 @@ def _waiting(loss: FlatLoss, backward: Backward, grads: Arrays, zero: Sequence[i
 
 
 def _placed_like(x: jax.Array, values: jax.Array) -> jax.Array:
-    """`values`, placed as `x` is, so that a program compiled for `x` is used again."""
+    """Gives `values` the sharding of `x`, so that a program compiled for `x` is used again."""
     return jax.device_put(values, x.sharding if x.committed else None)

@@ -12,7 +12,7 @@ from optax_sam._step.method import Combination
 
 Combine = Callable[[PyTree, PyTree], PyTree]
 
-# A rejection shorter than this many machine epsilons of its gradient is rounding error.
+# An orthogonal component below this many machine epsilons of the gradient's norm is rounding error.
 _NOISE = 32
 
 
@@ -46,7 +46,7 @@ def surrogate_gap(alpha: Scalar) -> Combine:
 
 
 def reuse_orthogonal(alpha: Scalar) -> Combination:
-    r"""LookSAM's rule: keep \(v\), the piece of \(g_1\) orthogonal to \(g_0\), for skipped steps.
+    r"""LookSAM's rule: keep \(v\), the component of \(g_1\) orthogonal to \(g_0\), for reuse.
 
     A full step returns \(g_1\), and a skipped one \(g_0 + \alpha \|g_0\|\, v / \|v\|\). Where the
     two gradients are parallel, \(v\) is zero.

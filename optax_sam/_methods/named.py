@@ -34,7 +34,7 @@ def asam(
 
     Args:
         rho: The radius: a number, a schedule, `"validation"`, `"auto"` or `auto_rho(...)`.
-        eta: Keeps weights of zero perturbed.
+        eta: Added to \(|w|\), so that a weight of zero is still perturbed.
         scale_biases: Whether biases are scaled too; otherwise their \(T\) is 1. A bias is a leaf
             with "bias" in its name, or a vector or scalar not named like a weight (`weight`,
             `kernel`, `scale`, `gain`, `gamma`, `w1`, `g`). A bare array is a weight.

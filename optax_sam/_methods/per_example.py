@@ -1,4 +1,4 @@
-"""SAM's gradient for every example, where the SAM step and the per-example functions meet."""
+"""`per_example_sam_grad`. It is here since `_step` and `_per_example` may not import each other."""
 
 from collections.abc import Callable
 from typing import Any, Unpack
@@ -64,11 +64,11 @@ def per_example_sam_grad(
             "Give microbatch_size, example_weights and axis_name to per_example_sam_grad itself."
         )
 
-    def gradient(examples: Examples, piece: Batch) -> Pass:
+    def gradient(examples: Examples, example: Batch) -> Pass:
         params = examples.loss.params
         inputs = pure.stateless_inputs(recipe, params)
         recipe.warn_of_rounding(params)
-        objective = Objective(examples.loss, piece._replace(weights=None))
+        objective = Objective(examples.loss, example._replace(weights=None))
         outcome = ascend(recipe, objective, descending(examples.trainable), inputs, Wanted())
         return outcome.plain._replace(grads=leaves.merge(outcome.plain.scales, outcome.grads))
 

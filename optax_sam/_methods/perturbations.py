@@ -107,7 +107,7 @@ def momentum(decay: Scalar) -> optax.GradientTransformation:
 
 
 def _require_p(p: Any, allowed: tuple[float, ...], why: str) -> jax.Array:
-    """Checks `p` if it is known, and returns whether it is allowed in case it is not."""
+    """Raises if a concrete `p` is not allowed. Returns whether `p` is allowed, for a traced `p`."""
     if not checks.is_traced(p) and float(p) not in allowed:
         choices = " or ".join(f"p={value:g}" for value in allowed)
         raise ValueError(f"p={checks.describe(p)} makes no sense here: {why}. Use {choices}.")
@@ -207,5 +207,5 @@ def projected_ascent(steps: int, step_size: Scalar | None = None) -> Geometry:
 def is_bias(path: tuple[Any, ...], leaf: jax.Array) -> bool:
     """Whether a leaf is named as a bias, or is a vector in a tree and not named as a weight."""
     names = [jax.tree_util.keystr((key,), simple=True).lower() for key in path]
-    name = next((name for name in reversed(names) if name != "value"), "")  # NNX appends that.
+    name = next((name for name in reversed(names) if name != "value"), "")  # NNX adds "value".
     return "bias" in name or (bool(path) and leaf.ndim <= 1 and not _WEIGHT_NAME.search(name))

@@ -51,7 +51,7 @@ def rho_from_learning_rate(
     \frac{\eta_t - \eta_{\min}}{\eta_{\max} - \eta_{\min}}
     \]
 
-    A learning rate outside its range, as in a warm-up, gives the nearer end of the radius's.
+    A learning rate below `lr_min`, as in a warm-up, gives `rho_min`; above `lr_max`, `rho_max`.
 
     Args:
         learning_rate: The schedule that the base optimizer follows.

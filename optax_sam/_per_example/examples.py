@@ -35,13 +35,13 @@ class ExampleOptions(TypedDict, total=False):
 
 
 class EngineOptions(ExampleOptions, total=False):
-    """Those of the functions that do not return the gradients, and so may keep them factored."""
+    """The options of the functions that reduce the gradients, and so may keep them factored."""
 
     factored: bool
 
 
 class Examples(NamedTuple):
-    """One call of a per-example function."""
+    """The loss of one call, bound to its batch, and the leaves in which it is differentiated."""
 
     loss: Loss
     trainable: PyTree
@@ -66,8 +66,8 @@ def bind(
 ) -> Examples:
     """Finds the call's examples, and requires that they are independent.
 
-    `is_local` says that each example's result is its own, so that devices need not talk. With
-    `counts_tokens`, the examples of a token mean weigh by their tokens.
+    `is_local` says that no result combines examples, so `axis_name` is needed only for random keys.
+    With `counts_tokens`, a loss that is a token mean weights each example by its number of tokens.
     """
     loss, arguments = bound.bind(call, settings, devices.Devices()), call._replace(params=None)
     mesh = devices.find(settings.axis_name, arguments, must_name=not is_local)
@@ -93,7 +93,7 @@ def evaluate(
     call: Call,
     *operands: Any,
 ) -> Any:
-    """What the public function `name` returns, on any mesh.
+    """Runs one call of the public function `name`, on any mesh, and returns what the user gets.
 
     `run(call, *operands)` gives the result and the examples' aux. `result_specs` gives the result's
     sharding under Explicit axes, from the parameters' specs and the batch's mesh axis.
@@ -119,7 +119,7 @@ def per_example_function(
     result_specs: Callable[[PyTree, Any], PyTree],
     **how_to_bind: bool,
 ) -> Callable[..., Any]:
-    """The function that users call. `compute` gives its result and the examples' aux."""
+    """Builds the function that `name` returns. `compute` gives the result and the examples' aux."""
     settings = Settings.of(loss_fn, **options)
 
     def run(call: Call) -> tuple[PyTree, PyTree]:

@@ -21,6 +21,8 @@ from optax_sam._per_example.examples import (
 
 
 def stacked_specs(specs: PyTree, axis: Any) -> PyTree:
+    """Gives each spec a leading example axis, sharded over `axis` unless the spec uses `axis`."""
+
     def mesh_axes(entries: Any) -> set[Any]:
         return set(jax.tree.leaves(list(entries)))
 
@@ -36,7 +38,7 @@ def stacking(
     options: ExampleOptions,
     gradient: Callable[[Examples, Batch], Pass],
 ) -> Callable[..., Any]:
-    """The public function `name`, which stacks the examples' results of `gradient`."""
+    """Builds the function that `name` returns, which stacks each example's `gradient`."""
 
     def compute(examples: Examples) -> tuple[PyTree, PyTree]:
         def of_example(example: Batch) -> Outputs:

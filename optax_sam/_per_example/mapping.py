@@ -44,8 +44,8 @@ def _modes(reduce: PyTree, result: PyTree) -> PyTree:
         ) from error
 
 
-def _for_loop(path: Any, value: Any, mode: str) -> jax.Array:
-    """A leaf of the result as one row, or in the dtype that `jnp.sum` or `jnp.mean` gives."""
+def _reducible(path: Any, value: Any, mode: str) -> jax.Array:
+    """Checks a leaf of `fn`'s result. Returns it as a row to stack, or in its reduction's dtype."""
     name = f"fn(grads){jax.tree_util.keystr(path)}"
     if not (checks.is_array(value) or isinstance(value, (int, float, complex))):
         raise TypeError(
@@ -61,14 +61,14 @@ def _for_loop(path: Any, value: Any, mode: str) -> jax.Array:
 
 
 def compute(examples: Examples, fn: Function, reduce: PyTree = "stack") -> tuple[PyTree, PyTree]:
-    """The reduced results, and the examples' aux."""
+    """Applies `fn` to each example's gradient. Returns the reduced results and the stacked aux."""
     modes = jax.tree.map(lambda mode: "concat" if mode == "stack" else mode, reduce), "concat"
 
     def of_example(example: Batch) -> Outputs:
         uphill, aux = examples.gradient_and_aux(example)
         grads = trees.cast_like(trees.conj(uphill), examples.trainable)
         result = fn(leaves.fill_zeros(grads, examples.loss.params))
-        result = jax.tree.map_with_path(_for_loop, result, _modes(reduce, result))
+        result = jax.tree.map_with_path(_reducible, result, _modes(reduce, result))
         return aux_data.sort((result, as_row(aux)), modes)
 
     return aux_data.unsort(examples.sweep(of_example))
@@ -77,7 +77,7 @@ def compute(examples: Examples, fn: Function, reduce: PyTree = "stack") -> tuple
 def _result_specs(
     result: PyTree, reduce: PyTree, grads: PyTree, specs: PyTree, axis: Any
 ) -> PyTree:
-    """Under Explicit axes, a tree like the parameters is sharded like them, and the rest is not."""
+    """Shards a subtree of `result` that is shaped like the parameters as they are, and no other."""
     shapes = [x.shape for x in jax.tree.leaves(grads)]
 
     def is_like_params(tree: PyTree) -> bool:
@@ -113,8 +113,8 @@ def per_example_map(
         loss_fn: The ordinary batch loss.
         fn: Maps one example's gradient, a tree like the parameters, to any tree of arrays.
         reduce: `"stack"`, `"sum"` or `"mean"`, or a tree prefix of `fn`'s result that holds them.
-            The mean is weighted by `example_weights`, and the sum counts each example once. One of
-            weight 0 adds nothing and its row is zero, whatever `fn` gives for it.
+            The mean is weighted by `example_weights`, and the sum counts each example once. An
+            example of weight 0 adds nothing and its row is zero, whatever `fn` gives for it.
 
     Returns:
         A function of `loss_fn`'s arguments that returns a tree like `fn`'s result, with the dtypes
@@ -147,7 +147,7 @@ def per_example_map(
         def result_specs(specs: PyTree, axis: Any) -> PyTree:
             return _result_specs(jax.eval_shape(fn, grads), reduce, grads, specs, axis)
 
-        # As a `Call`, `fn` too may name mesh axes or close over arrays on them.
+        # `fn` is passed as a `Call`, so that it too is adapted if it names or uses mesh axes.
         return evaluate(
             "per_example_map", settings, run, result_specs, call, Call(fn, grads, (), {})
         )

@@ -145,7 +145,7 @@ def clipped_grad_sum(
         total = total if dtype is None else _in_dtype(total, dtype)
         return leaves.fill_zeros(total, examples.loss.params), results.rows
 
-    # Whether an example counts must not depend on the other examples' tokens.
+    # Token weights are off: for privacy, whether an example counts must not depend on the others.
     return per_example_function(
         "clipped_grad_sum", loss_fn, options, compute, _like_params, counts_tokens=False
     )
@@ -182,7 +182,7 @@ def per_example_gram(
     def compute(examples: Examples) -> tuple[PyTree, PyTree]:
         batch, devices = examples.loss.batch, examples.loss.devices
         matrix, aux = pairs.gram(examples.gradient_and_aux, batch, devices, examples.loss.settings)
-        # Where an example's tokens cancel entirely, its squared norm can round to below zero.
+        # If the gradients of an example's tokens cancel, its squared norm can round to below zero.
         row, column = (jax.lax.broadcasted_iota(jnp.int32, matrix.shape, axis) for axis in (0, 1))
         on_diagonal = column == row + devices.index * batch.size
         return jnp.where(on_diagonal & (matrix < 0), 0, matrix), aux
@@ -230,7 +230,7 @@ def per_example_grad_moments(
 
 
 def _take_other(both: Call, batch_argnums: BatchArgnums) -> tuple[Call, tuple[Any, ...]]:
-    """The call on the first batch, and the other batch's arguments."""
+    """Returns the call without the other batch, and the other batch's arguments."""
     count = len(check_batch_argnums(batch_argnums)) or 1
     if "other_batch" in both.kwargs:
         kwargs = dict(both.kwargs)

@@ -1,4 +1,4 @@
-"""SAM in Keras's terms: its arguments and state as Keras saves them, and its step on variables."""
+"""Saves SAM's arguments and state in a Keras model, and takes SAM's step on Keras variables."""
 
 import warnings
 from collections.abc import Callable
@@ -25,7 +25,7 @@ _NOT_IN_KERAS = {
 }
 
 
-class _AutomaticRadius(keras.Layer):  # Saved files hold this name.
+class _AutomaticRadius(keras.Layer):  # Saved files hold this class name, so it cannot change.
     """Holds a radius's state as weights, which Keras saves, restores and distributes."""
 
     def __init__(self, name: str, values: Any) -> None:
@@ -38,18 +38,18 @@ class _AutomaticRadius(keras.Layer):  # Saved files hold this name.
         self.built = True
 
     def load_own_variables(self, store: Any) -> None:
-        # A file from a run without this kind of radius leaves it as it is.
+        # A file from a run with another kind of radius leaves these weights unchanged.
         if len(store.keys()) == len(self.weights):
             super().load_own_variables(store)
 
 
 class SavedMethod:
-    """The arguments as the user gave them, and variables for whatever the radius remembers.
+    """SAM's arguments as the user gave them, and Keras variables that hold SAM's state.
 
     Attributes:
-        steers: Whether the radius reads the validation loss. The last variable holds the latest.
-        radius: The layer that is saved.
-        variables: Those that carry the last step's record to the logs, and then that layer's.
+        steers: Whether the radius reads the validation loss, which the last variable then holds.
+        radius: The layer whose weights are saved with the model.
+        variables: The unsaved variables that take the last step to the logs, then `radius`'s.
     """
 
     def __init__(self, rho: Any, options: Any) -> None:
@@ -57,7 +57,7 @@ class SavedMethod:
             raise TypeError(
                 f"There is no option {name} (given {options[name]!r}). {_NOT_IN_KERAS[name]}"
             )
-        sam(rho, **options)  # Checks them.
+        sam(rho, **options)  # Checks the arguments.
         self.rho, self.options, self.steps_traced = rho, options, 0
         self._rule = radius.rule_of(rho)
         self.steers = self._rule.reads_validation
@@ -65,7 +65,8 @@ class SavedMethod:
         floatx = keras.config.floatx()
         self._first = sam(rho, **options | {"mask": None}).init(np.zeros(1, floatx))
         latest = np.array(np.nan, np.result_type(floatx, "float32")) if self.steers else None
-        # A steered radius counts its own steps. The files of any other hold the radius alone.
+        # A steered radius counts its own steps, so its whole state is saved. For any other radius,
+        # the fields of `SamState` are not saved.
         start = 0 if self.steers else len(stateful.SamState._fields)
         self.radius = _AutomaticRadius("sam_radius", (self._first[start:], latest))
         varies = callable(rho) or self.radius.weights
@@ -77,7 +78,7 @@ class SavedMethod:
         return sam(self.rho, **self.options | {"mask": mask(variables) if callable(mask) else mask})
 
     def read(self, count: Any) -> tuple[Any, dict[str, Any]]:
-        """SAM's state after `count` updates, and the keywords of its step."""
+        """Returns SAM's state after `count` updates, and the next step's keyword arguments."""
         values = [x.value for x in self.variables] or jax.tree.leaves(self._first)
         keywords = {"validation_loss": values.pop()} if self.steers else {}
         state = jax.tree.unflatten(jax.tree.structure(self._first), values)
@@ -147,7 +148,10 @@ def step(
     batch: Any,
     of_optimizer: Any,
 ) -> tuple[Any, list[jax.Array]]:
-    """What `plain` returns, and SAM's gradient of its loss, which the optimizer has scaled."""
+    """Returns `plain`'s result and SAM's gradient. Loss and gradient include the loss scale.
+
+    `plain` is the model's own `compute_loss_and_updates`, and the later arguments are passed to it.
+    """
     method.steps_traced += 1
     with keras.StatelessScope(list(zip(model.optimizer.variables, of_optimizer, strict=True))):
         scale = model.optimizer.scale_loss(1.0)
@@ -162,8 +166,8 @@ def step(
     bases = [jnp.where(jnp.isfinite(x), x, jnp.zeros_like(x)) for x in metrics]
 
     def loss_fn(params: Any, batch: Any, key: jax.Array) -> tuple[jax.Array, Any]:
-        # SAM folds `key` for each group or microbatch, which shifts Keras's seeds to other draws.
-        # For the whole batch the shift is 0.
+        # SAM folds `key` for each part of the batch. Keras's seeds are shifted by a number drawn
+        # from `key`, so that each part has its own dropout. For the whole batch the shift is 0.
         shift = jax.random.bits(key, (), "uint32") - jax.random.bits(first_key, (), "uint32")
         shifts = dict.fromkeys(seeds, jnp.zeros(2, "uint32").at[0].set(shift))
         before = [x + shifts[i] if i in shifts else x for i, x in enumerate(non_trainable)]
@@ -176,8 +180,9 @@ def step(
             if x is not before[i]
         }
         if method.cuts_batch:
-            # Results that depend on BatchNorm are averaged over the parts, so sums are turned into
-            # means here, and back below.
+            # Aux that depends on BatchNorm is averaged over the parts, which is wrong for a sum. So
+            # the loss is taken out of `unscaled`, and each metric's increment is divided by the
+            # part's size. Both are undone after the step.
             unscaled -= loss / scale
             counted = [(x - old) / _size(batch) for x, old in zip(counted, bases, strict=True)]
         return loss / scale, (unscaled, y_pred, changed, counted)
@@ -205,5 +210,5 @@ def step(
         (g if variable.overwrite_with_gradient else scale * g).astype(variable.dtype)
         for variable, g in zip(variables, jax.tree.leaves(grads), strict=True)
     ]
-    y_pred = jax.tree.map(jnp.copy, y_pred)  # Without its masks, as a plain step's metrics get it.
+    y_pred = jax.tree.map(jnp.copy, y_pred)  # Drops Keras's masks, as a plain step does.
     return (loss * scale, (unscaled, y_pred, after, counted)), grads

@@ -86,11 +86,11 @@ class SharpnessAwareMinimization(View):
         self._attach(model, *[Validated] * bool(method.steers))
         own = {"name": name or model.name, "_sam": method, "_sam_radius": method.radius}
         self.__dict__.update(own, _compiled_for=[])
-        if hasattr(model, "save_to_preset"):  # keras-hub would not know a preset of this class.
+        if hasattr(model, "save_to_preset"):  # keras-hub could not load a preset of this class.
             self.__dict__["save_to_preset"] = model.save_to_preset
 
     def __getattr__(self, name: str) -> Any:
-        # Not a property, since the model may have a `model` of its own.
+        # `model` is not a property, which would hide the wrapped model's own attribute `model`.
         return self._viewed() if name == "model" else object.__getattribute__(self, name)
 
     @property
@@ -133,7 +133,7 @@ class SharpnessAwareMinimization(View):
             return logs | {k: x for k, x in self._sam.logs().items() if k not in logs}, state
 
     def _forget_stale_functions(self) -> None:
-        """Until this is compiled, it follows the model, which may have been compiled again."""
+        """Drops the cached step functions if this wrapper or its model has been compiled again."""
         now = [self.optimizer, self.loss, *self.metrics[:1]]
         if list(map(id, now)) != list(map(id, self._compiled_for)):
             self.__dict__.update(train_function=None, test_function=None, _compiled_for=now)
@@ -153,7 +153,7 @@ class SharpnessAwareMinimization(View):
             try:
                 return compiled(state, batches)
             except (TypeError, ValueError):
-                # `fit` has emptied the variables, so a refusal would cost the user the weights.
+                # `fit` has emptied the variables, so they are refilled or the weights are lost.
                 variables = self.trainable_variables + self.non_trainable_variables
                 variables += self.optimizer.variables + self.metrics_variables
                 for variable, value in zip(variables, keras.tree.flatten(state), strict=True):
@@ -167,7 +167,7 @@ class SharpnessAwareMinimization(View):
         try:
             super().load_weights(filepath, skip_mismatch=skip_mismatch, **kwargs)
         except ValueError as error:
-            try:  # Nothing in a weights file names its format.
+            try:  # A weights file does not name its format, so try the nested one.
                 Nested(self).load_weights(filepath, **kwargs)
             except ValueError:
                 raise error from None

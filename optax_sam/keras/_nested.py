@@ -1,4 +1,4 @@
-"""Opens files of the first format, which hold the model as a layer of another."""
+"""Opens files without `"format": 2`, which hold the model as a layer of a wrapper model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import keras
 
 
 class _Last(keras.Layer):
-    """Keras has no hook for the end of loading, but loads attributes in order of their names."""
+    """Calls `when_loaded` last. Keras has no hook for that, but loads attributes in name order."""
 
     def __init__(self, when_loaded: Callable[[], None]) -> None:
         super().__init__(name="last")
@@ -18,7 +18,7 @@ class _Last(keras.Layer):
 
 
 class Nested(keras.Model):
-    """Has that format's layout and `sam`'s variables. Once they are loaded, it becomes `sam`."""
+    """Lays out `sam`'s variables as such a file does, and turns into `sam` once they are loaded."""
 
     def __init__(self, sam: Any) -> None:
         super().__init__(name=sam.name)
@@ -32,14 +32,15 @@ class Nested(keras.Model):
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         sam, arguments = self._sam(), keras.saving.deserialize_keras_object(config)
-        if "shared_object_id" in (config["optimizer"] or {}):  # Its state is in the model's place.
+        # An optimizer shared with the inner model has its state saved under that model.
+        if "shared_object_id" in (config["optimizer"] or {}):
             arguments["optimizer"] = self.model.optimizer
         with sam._apart():
             keras.Model.compile(sam, **arguments)
         if sam.built and not sam.optimizer.built:
             sam.optimizer.build(sam.trainable_variables)
 
-    def compile(self, *args: Any, **kwargs: Any) -> None:  # For a configuration without weights.
+    def compile(self, *args: Any, **kwargs: Any) -> None:  # Reached if no weights were loaded.
         self._become_sam()
         self.compile(*args, **kwargs)
 

@@ -21,14 +21,14 @@ class _Note(keras.callbacks.Callback):
 
 
 class Validated(keras.Model):
-    """Stands after the model's class, where `fit` has Keras's own arguments."""
+    """A base class placed after the model's class, so that its `fit` gets Keras's own arguments."""
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(super().fit).bind(*args, **kwargs)
         given = call.arguments
         if given.get("validation_data") is None and not given.get("validation_split"):
             raise ValueError(f'rho is "validation", but validation_data is None. {_FIX}')
-        # The note comes first, so that a checkpoint of this epoch holds its validation loss.
+        # `_Note` is the first callback, so that an epoch's checkpoint holds its validation loss.
         note, callbacks = _Note(), given.get("callbacks")
         if isinstance(callbacks, keras.callbacks.CallbackList):
             note.set_model(self)

@@ -1,4 +1,4 @@
-"""A view of a Keras model: the same object, but for some methods and what `compile` sets."""
+"""A view shares a Keras model's attributes, but has its own methods and `compile` settings."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ def _join(*bases: Any) -> type:
     first = bases[0]
     joined = type(first.__name__, bases, {"__module__": first.__module__})
     package, _, name = keras.saving.get_registered_name(first).rpartition(">")
-    if package:  # Saved under the name of the first, which is what that name then loads.
+    if package:  # Both save under `first`'s name. `first` is registered last, so the name loads it.
         for cls in (joined, first):
             keras.saving.register_keras_serializable(package, name)(cls)
     return joined
@@ -22,16 +22,16 @@ def _join(*bases: Any) -> type:
 class View(keras.Model):
     """An instance of a model's class, whose attributes are read from and written to that model.
 
-    What is set while the view is compiled stays its own, so the model keeps its optimizer and loss.
+    Attributes that `compile` sets stay on the view, so the model keeps its optimizer and loss.
     """
 
-    _is_apart: bool
+    _is_apart: bool  # Whether attributes are being set on the view, and not on the model.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        return object.__new__(cls)  # Keras's own sets up a layer, which the model already is.
+        return object.__new__(cls)  # Skips Keras's layer set-up, which the model has had.
 
     def _attach(self, model: Any, *last: type) -> None:
-        """The view's methods come before those of the model's class, and `last`'s after."""
+        """Makes this a view of `model`. Methods resolve to the view, the model's class, `last`."""
         bases: Any = type(self), type(model), *last
         object.__setattr__(self, "__class__", _join(*bases))
         method = self.compile
@@ -41,8 +41,8 @@ class View(keras.Model):
             with self._apart():
                 return method(*args, **kwargs)
 
-        # Keras does not compile a loaded model whose class overrides `compile`. The model is in a
-        # closure, where saving does not find it a second time.
+        # `compile` is set on the instance, since Keras does not compile a loaded model whose class
+        # overrides it. The model is held in a closure, so that Keras does not save it twice.
         self.__dict__.update(compile=compile, _viewed=lambda: model, _is_apart=False)
         self.__dict__.update(train_function=None, test_function=None, predict_function=None)
 
@@ -71,7 +71,7 @@ class View(keras.Model):
         del (self.__dict__ if name in vars(self) else vars(self._viewed()))[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        method, *rest = super().__reduce__()  # It is bound to this class, which has no public name.
+        method, *rest = super().__reduce__()  # Bound to the joined class, which pickle cannot name.
         return getattr(keras.Model, method.__name__), *rest
 
     def __dir__(self) -> list[str]:

@@ -2,8 +2,8 @@
 
 Every function takes `wrt`, a filter for the variables that are trained; `None` is `nnx.Param`,
 with a warning if the model has LoRA adapters. Each example, group or microbatch gets a dropout mask
-of its own, and random streams advance once a call. The
-per-example functions leave BatchNorm statistics as they are.
+of its own, and random streams advance once a call. The per-example functions leave BatchNorm
+statistics as they are.
 """
 
 from optax_sam._base import checks

@@ -30,10 +30,11 @@ _FIX = (
 class _State(NamedTuple):
     method: Any
     validation_total: jax.Array  # The weighted sum of the evaluations since the last step.
-    validation_count: jax.Array  # The sum of their weights.
+    validation_count: jax.Array  # The sum of the evaluations' weights.
 
 
-# The identity, which calls a function as it is compiled. JAX compiles only what a result needs.
+# An identity primitive that runs `call` when it is lowered. JAX lowers only the values that a
+# program's results need, so `call` runs only if the value is used.
 _if_needed = core.Primitive("optax_sam_if_needed")
 _if_needed.def_impl(lambda x, call: x)
 _if_needed.def_abstract_eval(lambda x, call: x)
@@ -42,7 +43,7 @@ batching.defvectorized(_if_needed)
 
 
 def _require_kept(total: jax.Array, result: PyTree) -> tuple[jax.Array, PyTree]:
-    """Returns both, and refuses to compile a program that needs `result` but drops `total`."""
+    """Returns its arguments. Compiling a program that uses `result` but drops `total` raises."""
     kept: list[bool] = []
 
     def check() -> None:
@@ -58,7 +59,7 @@ def _require_kept(total: jax.Array, result: PyTree) -> tuple[jax.Array, PyTree]:
 
 
 def _weight(call: Call, settings: Settings) -> Any:
-    """What a batch's loss counts for among other batches: its labels, or 1 if it is their sum."""
+    """A batch's weight in the validation mean: its labels or examples, or 1 for a summed loss."""
     loss = bound.bind(call, settings, devices.Devices(), cuts=False)
     loss, analysis = finding.likely_batch(loss, 1, choose=not loss.slots)
     if not loss.slots or (settings.reduction or (analysis and analysis.reduction)) == "sum":
@@ -72,7 +73,7 @@ def _weight(call: Call, settings: Settings) -> Any:
 def _with_evaluation(state: _State, value: jax.Array, call: Call, settings: Settings) -> _State:
     weight = jnp.asarray(_weight(call, settings), state.validation_count.dtype)
     term = jnp.where(weight > 0, weight * jnp.asarray(value, weight.dtype), 0)
-    with contextlib.suppress(ValueError):  # Unlike a step, it may run outside the devices' axes.
+    with contextlib.suppress(ValueError):  # An evaluation may run where `axis_name` is not bound.
         term, weight = devices.find(settings.axis_name, value).sum((term, weight))
     return _State(state.method, state.validation_total + term, state.validation_count + weight)
 
@@ -90,8 +91,9 @@ def stateful_loss(
 
     A call that is differentiated is a step. Any other call is an evaluation, which costs a forward
     pass. `sam("validation")` steers by the evaluations between two steps, and needs one before the
-    first. It takes them as one batch: a mean counts by its labels, or by its examples if the labels
-    cannot be read from the loss. Evaluations are kept in the model, so use `nnx.jit` for them.
+    first step. It averages them as if they were one batch: a loss that is a mean is weighted by its
+    number of labels, or of examples if the labels cannot be read from the loss. Evaluations are
+    stored in the model, so run them under `nnx.jit`, not `jax.jit`.
 
     Args:
         loss_fn: Maps `(model, *args, **kwargs)` to a scalar, or to any pytree whose first leaf is
@@ -100,7 +102,7 @@ def stateful_loss(
         model: The model that is trained. `get_info(model.sam_state)` describes its last step.
         wrt: The variables that the trainer differentiates. `None` is `nnx.Param`.
         batch_argnums: As for `optax_sam.stateful_value_and_grad`.
-        loss_scale: Likewise.
+        loss_scale: As for `optax_sam.stateful_value_and_grad`.
 
     Returns:
         A function with `loss_fn`'s arguments and results.
@@ -126,13 +128,13 @@ def stateful_loss(
     value_and_grad = stateful_value_and_grad(with_aux, method, has_aux=True, **options)
     first = _State(method.init(split(model, wrt).params), *jnp.zeros(2))
     found: Any = jax.tree.structure(nnx.as_pure(getattr(model, "sam_state", None)))
-    if found != jax.tree.structure(first):  # A restored one is kept.
+    if found != jax.tree.structure(first):  # A matching state, as from a checkpoint, is kept.
         model.sam_state = nnx.data(jax.tree.map(nnx.Variable, first))
 
     recipe = transformation.method_of(method)
     settings = recipe.settings(loss_fn, has_aux=True, batch_argnums=batch_argnums)
     steers = recipe.rule.reads_validation
-    evaluations = 0  # Those that were traced.
+    evaluations = 0  # How often the loss has been traced or run as an evaluation.
 
     @functools.wraps(loss_fn, updated=())
     def loss(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -161,7 +163,7 @@ def stateful_loss(
                     "validation data before training and as it goes on, as Tunix's "
                     'train(train_ds, eval_ds) does. Without such data, use rho="auto".'
                 )
-            mean = state.validation_total / state.validation_count  # 0 / 0 is no news.
+            mean = state.validation_total / state.validation_count  # NaN without new evaluations.
 
             def of_model(*args: Any, **kwargs: Any) -> Any:
                 (value, aux), grads, new = value_and_grad(

@@ -23,7 +23,7 @@ _CONTEXT = "optax_sam"
 
 
 def split(model: Any, wrt: Any, *, warns: bool = False) -> models.Split:
-    """`models.split` for a model. Later calls of the model do not show in the result."""
+    """`models.split` for an NNX model. It copies the variables, so later updates do not show."""
     if not isinstance(model, nnx.Module):
         raise TypeError(
             f"model must be an nnx.Module, got a {type(model).__name__}. For a tree of "
@@ -48,7 +48,7 @@ def split(model: Any, wrt: Any, *, warns: bool = False) -> models.Split:
         nnx.as_pure(trained),
         others,
         nnx.as_pure(nnx.merge_state(trained, others)),
-        # With variables of its own, the model may change them inside any JAX transformation.
+        # `copy=True` makes new variables, which the model may change inside a JAX transformation.
         lambda *states: nnx.merge(graph, *states, copy=True),
         lambda tree: jax.tree.unflatten(jax.tree.structure(trained), jax.tree.leaves(tree)),
     )
@@ -76,18 +76,18 @@ def _is_place(x: Any) -> bool:
     return isinstance(x, _Place)
 
 
-def _arrays(state: PyTree) -> dict[str, Any]:
+def _by_path(state: PyTree) -> dict[str, Any]:
     return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(state)}
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Changes:
-    """What a pass did to the objects.
+    """What one pass of the loss changed in the model and the other NNX objects.
 
     Attributes:
-        arrays: Those that it wrote, by their paths.
-        structure: That of the objects' state afterwards.
+        arrays: The arrays that the pass wrote, by their paths.
+        structure: The tree structure of the objects' state afterwards.
         graph: The objects' graph afterwards, if the pass set an attribute, such as a mode.
     """
 
@@ -121,7 +121,8 @@ class Snapshot:
         as_gradient: Gives a tree like `params` the form that `nnx.grad` returns.
         args: The other positional arguments, with a placeholder for each NNX object in them.
         kwargs: The keyword arguments, likewise.
-        state: Every other variable, to be passed as an argument so that its keys are seen.
+        state: Every other variable. It is passed as an argument, so that each part of the batch
+            can be given its own random keys.
     """
 
     def __init__(
@@ -146,7 +147,10 @@ class Snapshot:
     def pure(
         self, loss_fn: Callable[..., Any], has_aux: bool, only: Any = None
     ) -> Callable[..., Any]:
-        """The loss as `(loss, (aux, changes))`. With `only`, a filter, it changes nothing else."""
+        """Returns a pure function of `(params, *args, model_state, **kwargs)` that runs the loss.
+
+        Its result is `(loss, (aux, changes))`. The filter `only` limits the variables in `changes`.
+        """
 
         def state_of(nodes: Any) -> tuple[Any, Any]:
             with nnx.split_context(_CONTEXT) as context:
@@ -156,23 +160,23 @@ class Snapshot:
             with nnx.update_context(_CONTEXT):
                 with nnx.merge_context(_CONTEXT, True) as context:
                     nodes = context.merge(self._graph, nnx.State({0: params}), model_state.value)
-                before = _arrays(nnx.state(nodes, graph=True))
+                before = _by_path(nnx.state(nodes, graph=True))
                 args, kwargs = jax.tree.map(
                     lambda x: nodes[x] if _is_place(x) else x, (args, kwargs), is_leaf=_is_place
                 )
                 result = loss_fn(nodes[0], *args, **kwargs)
                 graph, after = state_of(nodes)
             loss, aux = checks.loss_and_aux("loss_fn", result, has_aux)
-            written = {k: x for k, x in _arrays(after).items() if x is not before.get(k)}
+            written = {k: x for k, x in _by_path(after).items() if x is not before.get(k)}
             keeps_graph = only is not None or graph == self._graph.with_same_outer_index()
             changes = Changes(written, jax.tree.structure(after), None if keeps_graph else graph)
             return loss, (aux, changes)
 
-        # The signature says which keyword argument is the batch.
+        # Keeps `loss_fn`'s signature, which says which keyword argument is the batch.
         return functools.update_wrapper(pure_loss, loss_fn, assigned=(), updated=())
 
     def call(self, pure_loss: Callable[..., Any]) -> Call:
-        """The call of a loss that `pure` has made, or of one with its arguments."""
+        """Returns the `Call` of `pure_loss` on this snapshot's parameters, arguments and state."""
         return Call(pure_loss, self.params, self.args, {**self.kwargs, "model_state": self.state})
 
     def step(
@@ -182,7 +186,7 @@ class Snapshot:
         settings: Settings,
         run: Callable[[Call, Settings], tuple[Any, ...]],
     ) -> tuple[Any, ...]:
-        """`run`'s value and other results, with the model's state advanced once."""
+        """Returns what the SAM step `run` returns, and advances the model's state once."""
         pure_loss = self.pure(loss_fn, bool(settings.has_aux))
 
         @functools.wraps(pure_loss)
@@ -197,7 +201,9 @@ class Snapshot:
         (loss, (aux, (changes, marker))), *others = run(
             self.call(with_marker), dataclasses.replace(settings, has_aux=True, aux_reduce=modes)
         )
-        if method.from_history:  # Weights that its one, perturbed pass rewrote must not be kept.
+        # Such a method's only pass is perturbed, so weights that the loss rewrites would keep the
+        # perturbation. They are taken from an unperturbed pass instead.
+        if method.from_history:
             changes = self._with_params_of(changes, lambda: self.call(pure_loss)()[1][1])
 
         def settle(new: Any, old: Any) -> Any:
@@ -209,8 +215,8 @@ class Snapshot:
         return ((loss, aux) if settings.has_aux else loss), *others
 
     def _with_params_of(self, changes: Changes, other: Callable[[], Changes]) -> Changes:
-        """`changes`, with whatever another pass writes to `params`."""
-        paths = _arrays([self._variables]).keys() & changes.arrays.keys()
+        """Replaces the writes to `params` in `changes` by those of the pass that `other` runs."""
+        paths = _by_path([self._variables]).keys() & changes.arrays.keys()
         written = other().arrays if paths else {}
         return dataclasses.replace(changes, arrays=changes.arrays | {k: written[k] for k in paths})
 
@@ -218,15 +224,15 @@ class Snapshot:
         """Updates the caller's objects. `settle(new, old)` gives each changed array's value."""
         with nnx.update_context(_CONTEXT):
             with nnx.split_context(_CONTEXT) as context:
-                old = _arrays(context.split(self._nodes)[1])
+                old = _by_path(context.split(self._nodes)[1])
             new = {k: settle(x, old[k]) if k in old else x for k, x in changes.arrays.items()}
-            paths = _arrays(changes.structure.unflatten([0] * changes.structure.num_leaves))
+            paths = _by_path(changes.structure.unflatten([0] * changes.structure.num_leaves))
             state = changes.structure.unflatten(map((old | new).get, paths))
             if changes.graph is not None:
                 with nnx.merge_context(_CONTEXT, False) as context:
                     context.merge(changes.graph, state)
                 return
-        # The other variables may belong to an outer trace, which forbids writing to them.
+        # Writes only changed variables, since NNX forbids writing to those of an outer trace.
         written = set(map(id, new.values()))
         nnx.update(
             self._nodes,
@@ -237,5 +243,5 @@ class Snapshot:
 
     def rewritten(self, changes: Changes) -> dict[int, Any]:
         """The old values of the leaves of `params` that a pass wrote to, by position."""
-        old = enumerate(_arrays([self._variables]).items())
+        old = enumerate(_by_path([self._variables]).items())
         return {i: x for i, (path, x) in old if path in changes.arrays}

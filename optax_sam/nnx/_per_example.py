@@ -20,7 +20,7 @@ _R = TypeVar("_R")
 
 
 def _options_of(original: Callable[..., Any]) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """Spells out `**options` as the keywords of the function that gets them."""
+    """A decorator that replaces `**options` in a signature by the keywords of `original`."""
     parameters = inspect.signature(original).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
     return lambda fn: keywords.spell_out(fn, defaults)
@@ -34,7 +34,10 @@ def _for_models(
     takes_fn: bool = False,
     **options: Any,
 ) -> Callable[..., Any]:
-    """With `takes_fn`, `own` is a function of the gradient, whose result is left as it is."""
+    """Adapts the per-example function `make(loss_fn, *own, **options)` to a loss of an NNX model.
+
+    With `takes_fn`, `own[0]` is a function of the gradient, and its result is returned unchanged.
+    """
     make(loss_fn, *own, **options)  # Checks the arguments now, not at the first call.
     has_aux = options.pop("has_aux", False)
 

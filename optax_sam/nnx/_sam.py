@@ -135,7 +135,7 @@ def stateful_value_and_grad(
         state: Any, model: Any, /, *args: Any, validation_loss: Any = ABSENT, **kwargs: Any
     ) -> Any:
         snapshot = Snapshot(model, wrt, args, kwargs, warns=recipe.options["mask"] is None)
-        # The caller's state may mirror the model's variables, where the step sees bare arrays.
+        # The caller's state may hold NNX variables, but the step needs one that holds bare arrays.
         arrays, structure = jax.tree.flatten(state)
         bare: Any = jax.tree.structure(
             jax.eval_shape(lambda: stateful.init(recipe, snapshot.params))
@@ -158,7 +158,7 @@ def stateful_value_and_grad(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _ValueFn(transformation.Rewinds):
-    """The loss at other parameters. As a pytree, it shows SAM the model's keys to fold."""
+    """The `value_fn` for a chain. As a pytree, it lets SAM fold the model's keys per part."""
 
     pure_loss: Callable[..., Any] = dataclasses.field(metadata={"static": True})
     slots: tuple[Slot, ...] = dataclasses.field(metadata={"static": True})
@@ -221,7 +221,7 @@ def value_and_grad_with_fn(
         >>> loss, grads, value_fn = optax_sam.nnx.value_and_grad_with_fn(loss_fn)(model, x)
         >>> _ = optimizer.update(model, grads, value_fn=value_fn, batch=x)
     """
-    Settings.of(loss_fn, has_aux=has_aux, batch_argnums=batch_argnums)  # Checks them.
+    Settings.of(loss_fn, has_aux=has_aux, batch_argnums=batch_argnums)  # Checks the arguments.
 
     def value_and_grad(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         snapshot = Snapshot(model, wrt, args, kwargs)
@@ -233,7 +233,7 @@ def value_and_grad_with_fn(
         differentiate = jax.value_and_grad(of_trainable, has_aux=True)
         (loss, (aux, changes)), grads = differentiate(leaves.require_trainable(params))
         snapshot.write_back(changes)
-        # The optimizer takes conjugated gradients.
+        # Optax expects the conjugate of `jax.grad`'s gradient for complex parameters.
         grads = snapshot.as_gradient(leaves.fill_zeros(trees.conj(grads), params))
         slots = batch_slots(call, batch_argnums) if args or kwargs else ()
         batch = Unsplit(tuple(call.arguments[slot] for slot in slots))

@@ -13,7 +13,7 @@ from matplotlib.text import Text
 from optax_sam._base import checks
 from optax_sam.plot._axes import given_or_new, note_missing
 
-_COLORS = "RdBu"  # Blue helps.
+_COLORS = "RdBu"  # Blue is a positive score, which helps; red hurts.
 _LABEL_LENGTH = 60
 
 

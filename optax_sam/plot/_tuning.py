@@ -162,7 +162,7 @@ def norm_histogram(
 def steering(history: Any, rho: Any, ax: Axes | None = None, *, steps: Any = None) -> Axes:
     """Draws the gap, the angle of the gradient and the radius over a run of `sam("validation")`.
 
-    The stretches without an ascent are shaded: there SAM had nothing to do.
+    The steps at which the radius is 0, so that SAM takes no ascent, are shaded.
 
     Args:
         history: A list of results of `get_steering`, or one that `jax.lax.scan` has stacked.
