@@ -3,7 +3,7 @@
 On the CPU only that layout is fast. XLA transposes others, such as that of a kernel's gradient, at
 the top level of a program but not inside `scan` or `cond`, where they run tens of times slower.
 
-And `vmap` turns a kernel's gradient into a grouped convolution with a group for each group. If its
+And `vmap` turns a kernel's gradient into a grouped convolution, grouped by the mapped axis. If its
 operand and its result order their axes differently, XLA's partitioner mistakes which axis of the
 result is sharded, and returns wrong numbers without an error.
 """
@@ -45,7 +45,7 @@ def _bind(equation: jaxprs.Equation, operands: Sequence[Any]) -> list[Any]:
 def evaluate(
     program: jaxprs.Program, operands: Sequence[Any], *, in_loop: bool, in_vmap: bool = False
 ) -> list[Any]:
-    """As `jaxprs.evaluate`, rewriting where one of the faults could strike."""
+    """`jaxprs.evaluate`, rewriting convolutions in a CPU loop or a possibly sharded `vmap`."""
     # A sharding that `jit` was given as `in_shardings` does not show while tracing.
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in operands)]
     may_be_sharded = any(mesh.auto_axes and mesh.size > 1 for mesh in meshes)
@@ -56,6 +56,6 @@ def evaluate(
 
 
 def call(fn: Callable[[], Any]) -> Any:
-    """`fn()`, for the inside of a loop or a branch."""
+    """Runs `fn()` with channels-last convolutions on a CPU. Use it inside a loop or a branch."""
     program, structure = jaxprs.trace(fn)
     return jax.tree.unflatten(structure, evaluate(program, [], in_loop=True))

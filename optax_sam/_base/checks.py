@@ -58,7 +58,7 @@ def number(
     open_low: bool = False,
     open_high: bool = True,
 ) -> None:
-    """Requires a real scalar in an interval. Of a traced value, only the type is known."""
+    """Requires a real scalar in an interval. For a traced value, only the type is checked."""
     scalar(name, value, example)
     if is_traced(value):
         return
@@ -123,12 +123,12 @@ def optimizer(value: Any) -> optax.GradientTransformationExtraArgs:
 
 
 def misplaced(reader: str, unread: Iterable[str], advice: Mapping[str, str]) -> None:
-    """Speaks up about extra arguments of an update that look meant for it, but are not read."""
+    """Warns about each `unread` extra argument that `advice` names. `example_weights` raises."""
     for name in sorted(advice.keys() & set(unread)):
         message = f"{reader} was given {name}=, which it does not read. {advice[name]}"
         if name == "example_weights":
             raise TypeError(message)
-        # Optax hands extra arguments to the whole chain, where another may know the plain names.
+        # Only a warning: Optax passes extra arguments to a whole chain, so another link may use it.
         warnings.warn(message, stacklevel=3)
 
 

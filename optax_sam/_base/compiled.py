@@ -2,7 +2,7 @@
 
 Outside `jit`, JAX compiles a `scan` or a `cond` anew at every call. A plain `jit` would not, but
 neither would it notice that the loss reads a global that has changed. So each call is traced
-afresh, and the trace is a static argument, which equals only the very same computation.
+afresh, and a compiled program is reused only if its trace has the same operations and constants.
 """
 
 import dataclasses
@@ -19,14 +19,14 @@ from optax_sam._base.trees import PyTree
 
 _Result = TypeVar("_Result")
 
-# These only run their bodies. Their other parameters are rules for `grad` and `vmap`.
+# The cache compares these primitives by their bodies. The rest matters only to `grad` and `vmap`.
 _WRAPPERS = jaxprs.CHECKPOINTS | jaxprs.CUSTOM_DERIVATIVES | {"custom_vmap_call"}
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """Any tree, in a form that JAX's transformations take: all but its arrays is static."""
+    """Any tree, in a form that JAX's transformations take: its non-array leaves are static."""
 
     arrays: list[Any]
     structure: Any = dataclasses.field(metadata={"static": True})
@@ -57,7 +57,7 @@ def jit(fn: Callable[..., _Result]) -> Callable[..., _Result]:
 
 
 def run(fn: Callable[..., _Result], *operands: Any) -> _Result:
-    """`fn(*operands)`, compiled again only if more has changed than the values of arrays.
+    """Runs `fn(*operands)` compiled, and reuses the program if only arrays' values have changed.
 
     Arrays may be in the closure too. Pass the parameters as operands, though: a `jit` inside `fn`
     that closes over no traced value compiles its arrays into the program.
@@ -67,9 +67,9 @@ def run(fn: Callable[..., _Result], *operands: Any) -> _Result:
     traced, structure = jaxprs.trace(fn, *operands)
     arrays = [*traced.constants.values(), *jax.tree.leaves(operands)]
     program = traced._replace(inputs=[*traced.constants, *traced.inputs], constants={})
-    if any(map(checks.is_traced, arrays)):  # Under `grad` or `vmap`, the wrappers' rules matter.
+    if any(map(checks.is_traced, arrays)):  # The cache key omits rules for `grad` and `vmap`.
         return jax.tree.unflatten(structure, _compile(program)(arrays))
-    return jax.tree.unflatten(structure, _kept(_Static(_of_program(program), program))(arrays))
+    return jax.tree.unflatten(structure, _cached(_Static(_of_program(program), program))(arrays))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,13 +83,13 @@ def _compile(program: jaxprs.Program) -> Callable[[list[Any]], list[Any]]:
 
 
 @functools.lru_cache(maxsize=32)
-def _kept(static: _Static) -> Callable[[list[Any]], list[Any]]:
-    """Only the latest programs are kept, since each may hold a jitted loss's frozen weights."""
+def _cached(static: _Static) -> Callable[[list[Any]], list[Any]]:
+    """Compiles a program once. The cache is small, since a program may hold frozen weights."""
     return _compile(static.program)
 
 
 def _of_program(program: jaxprs.Program) -> Hashable:
-    """Every operation, type and constant of a program, with its variables numbered in order."""
+    """The cache key of a program: every operation, type and constant, with variables numbered."""
     numbers: dict[jaxprs.Atom, int] = {}
 
     def of_atom(atom: jaxprs.Atom) -> Hashable:
@@ -124,5 +124,5 @@ def _of_parameter(value: Any) -> Hashable:
 
 
 def _of_array(x: Any) -> Hashable:
-    """A JAX array never changes, and the kept program holds it, so its identity stands for it."""
+    """An array's cache key. A JAX array is immutable and the cache holds it, so its id will do."""
     return id(x) if isinstance(x, (jax.Array, jax.Ref)) else np.asarray(x).tobytes()

@@ -27,7 +27,7 @@ def _is_constraint(equation: jaxprs.Equation) -> bool:
 
 
 def _read(equation: jaxprs.Equation, count: int | None) -> tuple[list[Any], int | None]:
-    """A constraint's entry for each axis, and the axis that `vmap` has added, if it has."""
+    """Returns a constraint's spec entry for each axis, and the axis that `vmap` added or None."""
     spec, shape = tuple(equation.params["sharding"].spec), jaxprs.shape(equation.invars[0])
     entries = [*spec, *[None] * (len(shape) - len(spec))]
     added = (axis for axis, x in enumerate(entries) if x is _FREE and shape[axis] == count)
@@ -46,10 +46,10 @@ def _example_axes(program: jaxprs.Program, size: int, count: int | None) -> tupl
 
 
 def fit(program: jaxprs.Program, size: int, count: int | None = None) -> jaxprs.Program:
-    """The program of a group of `size` examples, or of `count` of them under `vmap`, resharded.
+    """Rewrites the constraints for one group of `size` examples, or `count` groups under `vmap`.
 
-    The groups are spread over the devices if those divide them. If they divide neither the groups
-    nor a group's examples, the compiler chooses.
+    If the number of devices divides `count`, the groups are spread over the devices. Otherwise, if
+    it divides `size`, the model's constraints stay. If it divides neither, the compiler chooses.
     """
     names, mesh = _example_axes(program, size, count)
     devices = math.prod(mesh.shape[name] for name in names)

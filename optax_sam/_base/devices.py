@@ -59,7 +59,7 @@ class Devices(NamedTuple):
 
 
 def find(axis_name: AxisName, arguments: PyTree, *, must_name: bool = True) -> Devices:
-    """The devices that `axis_name` stands for, where `arguments` are the loss's."""
+    """Checks `axis_name` and returns its `Devices`. `arguments` are the arguments of the loss."""
     in_scope = tuple(jax.sharding.get_abstract_mesh().manual_axes)
     if axis_name is None and in_scope and must_name:
         named = in_scope[0] if len(in_scope) == 1 else in_scope

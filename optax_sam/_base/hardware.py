@@ -19,18 +19,18 @@ _NOMINAL_GIB |= {"v4": 32, "v5 lite": 16, "v5p?": 95, "v6 lite": 32}
 _SHARE_OF_A_GPU = 0.75  # What JAX takes of a card by default.
 _OWN_GROUPS, _GROUPS_ROOT = pathlib.Path("/proc/self/cgroup"), pathlib.Path("/sys/fs/cgroup")
 
-# The accelerator's bytes, 0 for a CPU, or None if nothing has been said. Unlike a global variable,
-# this is part of the key under which JAX keeps what it has traced.
+# The accelerator's bytes, 0 for a CPU, or None outside `accelerator` and `of`. Unlike a global
+# variable, this context is included in the key of JAX's tracing cache.
 _planned_memory = jax.make_user_context(default_value=None)
 
 
 def accelerator(memory: int) -> contextlib.AbstractContextManager[Any]:
-    """Plans for a GPU or TPU with so many bytes, whatever devices hold the arrays."""
+    """A context that plans for a GPU or TPU with `memory` bytes, wherever the arrays are."""
     return _planned_memory(memory)
 
 
 def of(arrays: Any) -> contextlib.AbstractContextManager[Any]:
-    """Plans for the devices that hold a tree of arrays."""
+    """A context that plans for the devices that hold a tree of arrays."""
     return _planned_memory(_accelerator_memory(arrays))
 
 
@@ -82,7 +82,7 @@ def _host_memory() -> int:
 
 
 def _rounded(memory: int) -> int:
-    # Like cards differ by a few MiB, and all the hosts of a job must make the same plan.
+    # Cards of one model differ by a few MiB, and all the hosts of a job must make the same plan.
     return memory - memory % GIB or memory if memory > 0 else _MEMORY_IF_UNREPORTED
 
 
@@ -92,16 +92,17 @@ def is_cpu(arrays: Any = None) -> bool:
 
 
 def batch_budget(on_cpu: int, parameters: int) -> int:
-    """The bytes for the examples in flight, beside so many bytes of parameters.
+    """The bytes for the examples that run at once, given the bytes that the `parameters` take.
 
-    That is half of what they leave, with their gradient and Adam's state, and a quarter at least.
+    A CPU gets `on_cpu`. An accelerator gets half of the memory left by the parameters, their
+    gradient and Adam's state, and at least a quarter of all its memory.
     """
     memory = _accelerator_memory()
     return max(memory // 4, (memory - 4 * parameters) // 2) or on_cpu
 
 
 def gram_budget() -> int:
-    """The bytes for the examples in flight for a Gram matrix, whose products want many at once."""
+    """The bytes for the examples that run at once for a Gram matrix, which is faster with many."""
     return _accelerator_memory() // 8 or 256 * MIB
 
 

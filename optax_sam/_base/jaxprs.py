@@ -54,7 +54,7 @@ def trace(fn: Callable[..., Any], *args: Any) -> tuple[Program, Any]:
 
 
 def mark_gradient(grads: Any) -> Any:
-    """The same tree, which a traced program then shows to be a gradient. It compiles to nothing."""
+    """Tags the leaves as gradients, for `marks_gradient` to find. The tag compiles to nothing."""
     return checkpoint_name(grads, _GRADIENT)
 
 
@@ -88,7 +88,7 @@ def body(equation: Equation) -> Program:
 
 
 def scan_layout(equation: Equation) -> tuple[int, int]:
-    """How many of a `scan`'s operands are constants, and how many then are carried."""
+    """Returns a `scan`'s numbers of constants and of carries. Its operands come in that order."""
     if "num_consts" in equation.params:
         return equation.params["num_consts"], equation.params["num_carry"]
     constants, carry, _ = equation.params["ft_in"].unpack()
@@ -96,7 +96,7 @@ def scan_layout(equation: Equation) -> tuple[int, int]:
 
 
 def called(equation: Equation) -> tuple[Program, list[int]] | None:
-    """The program that an equation runs once, and the operands that it gets, if it is a call."""
+    """Returns a call's inner program and the positions of its operands, or None if not a call."""
     positions = list(range(len(equation.invars)))
     if equation.primitive.name == "custom_linear_solve":
         lengths = equation.params["const_lengths"]
@@ -210,7 +210,7 @@ def prune(traced: Program) -> Program:
 
 
 def with_line(equation: Equation, call: Equation | None) -> Equation:
-    """The equation or, if it lies within one of JAX's own functions, the call of that."""
+    """Returns `equation` if it has a line of user code, else the enclosing `call`, if any."""
     return equation if call is None or source_info_util.summarize(equation.source_info) else call
 
 

@@ -21,9 +21,9 @@ def require_known(given: Mapping[str, Any], known: Collection[str], advice: str 
 
 
 def spell_out(fn: Callable[_P, _R], defaults: Mapping[str, Any]) -> Callable[_P, _R]:
-    """Replaces `**options` by these keywords, for `help()` and `optax.inject_hyperparams`.
+    """Lists `defaults` in place of `**options`, for `help()` and `optax.inject_hyperparams`.
 
-    The result refuses any other keyword. `fn` gets only those that the caller gave.
+    The returned function refuses unknown keywords. `fn` gets only those that the caller gave.
     """
     signature = inspect.signature(fn)
     *own, _ = signature.parameters.values()

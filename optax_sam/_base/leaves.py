@@ -41,7 +41,7 @@ def _holds_settings(params: PyTree) -> bool:
 
 
 def looks_filtered(params: PyTree) -> bool:
-    """Whether `params` is a model object with gaps and no settings, as `eqx.filter` leaves it."""
+    """Whether `params` is a callable model of only arrays and Nones, as `eqx.filter` returns."""
     has_gaps = any(map(_is_none, jax.tree.leaves(params, is_leaf=_is_none)))
     return callable(params) and has_gaps and all(map(checks.is_array, jax.tree.leaves(params)))
 
@@ -118,7 +118,7 @@ def fill_zeros(selection: PyTree, params: PyTree, leading: tuple[int, ...] = ())
 
 
 def check_mask(mask: Mask) -> None:
-    """What can be said against a mask before the parameters are known."""
+    """Refuses a bare number or array as a mask. `select` checks the rest against the parameters."""
     if isinstance(mask, numbers.Number) or checks.is_array(mask):
         raise TypeError(
             f"mask must be a tree of booleans or a function of the parameters, got the bare value "
@@ -194,10 +194,10 @@ def find_state(opt_state: PyTree, kinds: type | tuple[type, ...], makers: str) -
 
 
 def with_whole_copies(state: PyTree, selection: PyTree, params: PyTree) -> PyTree:
-    """`state`, with zeros in the gaps of each tree like `selection`, a selection of `params`.
+    """Fills each subtree of `state` that is shaped like `selection` with zeros, to match `params`.
 
-    `optax.tree.map_params` needs every leaf. The zeros are never read, and a state saved without
-    them serves as well.
+    `optax.tree.map_params` needs every leaf. The zeros are never read, so a state that was saved
+    without them still works.
     """
     structure: Any = jax.tree.structure(selection)
 

@@ -1,7 +1,7 @@
 """The boundary with Flax NNX and Keras, whose models are objects and not trees of parameters.
 
-The rest of the core asks here, and treats models and trees alike. What needs Flax is in
-`optax_sam.nnx`, which is imported only once a caller has passed a model, and so has Flax.
+Through these functions, the rest of the core treats models and trees alike. Code that needs Flax is
+in `optax_sam.nnx`, which is imported only once a caller has passed a model, and so has Flax.
 """
 
 import importlib
@@ -43,7 +43,7 @@ def _adapter() -> Any:
 
 
 def split(params: Any, wrt: Any = None, *, warns: bool = False) -> Split:
-    """Copies a model's variables. `warns` if adapters suggest that `wrt` has been forgotten."""
+    """Copies a model's variables. With `warns`, warns if it has LoRA adapters but no `wrt`."""
     if is_model(params):
         return _adapter().split(params, wrt, warns=warns)
     if wrt is not None:
@@ -67,7 +67,7 @@ def as_pure(
 
 
 def variables(params: Any, wrt: Any) -> tuple[PyTree, PyTree, Callable[..., Any]]:
-    """Returns all of a model's variables, those that are trained, and `apply`. It takes Keras too.
+    """Returns `(all variables, trained variables, apply)` for a tree, or an NNX or Keras model.
 
     `apply(fn, variables, *args)` calls `fn` on a model that has these variables. The user's own
     model stays as it is.

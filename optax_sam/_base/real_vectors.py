@@ -1,6 +1,6 @@
 """A tree of floating arrays as one real vector, in float32 at least.
 
-A complex leaf lies as its real parts, then its imaginary parts.
+A complex leaf is stored as its real parts, followed by its imaginary parts.
 """
 
 import jax

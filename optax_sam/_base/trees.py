@@ -98,13 +98,13 @@ def safe_sqrt(x: jax.Array) -> jax.Array:
 
 
 def largest(x: jax.Array) -> jax.Array:
-    """The largest magnitude, as a constant, capped so that its reciprocal is a normal number."""
+    """The largest magnitude, with no gradient, capped so that its reciprocal is a normal number."""
     magnitude = jnp.max(jnp.abs(jax.lax.stop_gradient(x)), initial=0)
     return jnp.minimum(magnitude, 1 / jnp.finfo(magnitude.dtype).tiny)
 
 
 def power_of_two(size: jax.Array) -> jax.Array:
-    """A size rounded down to a power of two, by which a number is divided without rounding.
+    """Rounds `size` down to a power of two, so that dividing by it is exact.
 
     It is 0 for a subnormal size and infinite for NaN. Otherwise its reciprocal is a normal number.
     """
@@ -232,7 +232,7 @@ def all_finite(tree: PyTree) -> jax.Array:
 
 
 def nan_unless(ok: jax.Array, tree: PyTree) -> PyTree:
-    """The tree, or NaN throughout. A scalar factor, unlike `where`, keeps a low rank."""
+    """Returns `tree` if `ok`, else NaN. It multiplies, since `where` would make factors dense."""
     factor = jnp.where(ok, 1.0, jnp.nan)
     return jax.tree.map(lambda x: x * factor.astype(x.dtype), tree)
 

@@ -16,7 +16,7 @@ from optax_sam._factored.rules import Site
 
 
 class Evaluator(Protocol):
-    known: dict[Hashable, str]
+    ruled_out: dict[Hashable, str]
     refusals: dict[Hashable, str]
 
     def apart(self, site: Site, operands: Sequence[Value]) -> tuple[list[Value], list[Any]]: ...
@@ -47,7 +47,7 @@ def checkpoint(engine: Evaluator, site: Site, operands: list[Value]) -> list[Val
 
 
 def custom_derivative(engine: Evaluator, site: Site, operands: list[Value]) -> list[Any]:
-    """Steps into the call. An outer derivative still gets the user's rule, on dense operands."""
+    """Runs the call's body on lazy values. Its derivative is the user's rule, on dense operands."""
     equation = site.equation
 
     def step_in(arrays: list[Any]) -> list[Any]:
@@ -75,7 +75,7 @@ def custom_derivative(engine: Evaluator, site: Site, operands: list[Value]) -> l
 
 
 def _accumulators(body: jaxprs.Program, constants: int, carried: int) -> list[int]:
-    """The carried matrices to which the body only adds: the gradients of reused weights."""
+    """The positions of carried matrices that the body only adds to: gradients of reused weights."""
     users = collections.defaultdict(list)
     for equation in body.equations:
         for atom in jaxprs.variables(equation.invars):
@@ -99,7 +99,7 @@ def _accumulators(body: jaxprs.Program, constants: int, carried: int) -> list[in
 
 
 def _unstack(engine: Evaluator, value: Value, atom: jaxprs.Atom) -> Value:
-    """A scanned operand, in a form whose every array has the loop's axis in front."""
+    """Prepares a scanned operand with `lazy.unstack`, or makes it dense if that fails."""
     if not isinstance(value, Lazy):
         return value
     try:
@@ -129,7 +129,10 @@ def _accumulate(engine: Evaluator, start: Value, steps: Value, origin: Hashable)
 
 
 def scan(engine: Evaluator, site: Site, operands: list[Value]) -> list[Value]:
-    """Factors travel as stacked inputs and outputs; the carry is dense."""
+    """Runs a `scan` on lazy values. Constants, slices and outputs may be lazy, but not the carry.
+
+    A carry that is only added to is returned at each step instead, and summed after the loop.
+    """
     equation, body = site.equation, jaxprs.body(site.equation)
     constants, carried = jaxprs.scan_layout(equation)
     if site.params["length"] == 0:
@@ -137,7 +140,7 @@ def scan(engine: Evaluator, site: Site, operands: list[Value]) -> list[Value]:
     starts = operands[constants : constants + carried]
     origins = [(site.origin, i) for i in range(carried)]
     deferred = [
-        i for i in _accumulators(body, constants, carried) if origins[i] not in engine.known
+        i for i in _accumulators(body, constants, carried) if origins[i] not in engine.ruled_out
     ]
     in_carry = "a loop carries it"
     initial = {
@@ -185,7 +188,7 @@ def scan(engine: Evaluator, site: Site, operands: list[Value]) -> list[Value]:
     for flags in doubts:
         site.doubt(flags.any())
     outputs: dict[int, Value] = {
-        i: Dense(x, varies=True, why=engine.known.get(origins[i], "")) for i, x in final.items()
+        i: Dense(x, varies=True, why=engine.ruled_out.get(origins[i], "")) for i, x in final.items()
     }
     for i, value in zip(emitted, lazy.refilled(list(emitted.values()), stacked), strict=True):
         if i in deferred:

@@ -21,7 +21,7 @@ def map_steps(fn: Callable[[Any], Any], stacks: Any) -> Any:
 
 
 def by_step(fn: Callable[..., jax.Array], steps: int, *stacks: Any) -> jax.Array:
-    """`fn(*stacks)`, which treats each leading row alone, as a loop that `fuse` can move."""
+    """Runs `fn(*stacks)` as a loop that `fuse` can move. `fn` must not mix the leading axis."""
     if steps < 2 or any(len(x) % steps for x in jax.tree.leaves(stacks)):
         return fn(*stacks)
     stacks = jax.tree.map(lambda x: x.reshape(steps, -1, *x.shape[1:]), stacks)
@@ -39,17 +39,17 @@ def _is_reshape(equation: Equation) -> bool:
 
 
 def _axis_of_steps(atom: Atom, outer: int, length: int) -> int | None:
-    """The axis that starts with the steps, in an array that reshapes to `(outer, length, -1)`."""
+    """The axis that holds the steps of an array that reshapes to `(outer, length, -1)`, or None."""
     shape = jaxprs.shape(atom)
     fits = (a for a, n in enumerate(shape) if math.prod(shape[:a]) == outer and n % length == 0)
     return next(fits, None)
 
 
-def _followers(loop: Equation, later: Sequence[Equation]) -> tuple[Any, ...]:
+def _sort_around(loop: Equation, later: Sequence[Equation]) -> tuple[Any, ...]:
     """Sorts equations into those that can run before `loop`, inside it, and after it.
 
-    Also returns, for each array made inside, the size of its axes in front of the steps. A reshape
-    or a transposition runs both inside and after, for whichever needs it.
+    Also returns `outer`, which maps each stacked array to the product of its axes before the steps'
+    axis. A reshape or a transposition is listed both inside and after, since either may need it.
     """
     length = loop.params["length"]
     outer = dict.fromkeys(loop.outvars[jaxprs.scan_layout(loop)[1] :], 1)
@@ -86,7 +86,7 @@ def _followers(loop: Equation, later: Sequence[Equation]) -> tuple[Any, ...]:
 def _fused(
     loop: Equation, inside: list[Equation], needed: set[Atom], outer: dict[Atom, int]
 ) -> Equation:
-    """One `scan` for `loop` and the equations `inside` it, on the variables that they have."""
+    """Returns one equation that runs `loop` and the equations in `inside` as a single `scan`."""
     equations, (constants, carried) = [loop, *inside], jaxprs.scan_layout(loop)
     made = [atom for equation in equations for atom in equation.outvars]
     inputs = list(dict.fromkeys(jaxprs.variables([x for e in equations for x in e.invars])))
@@ -135,14 +135,14 @@ def _fused(
 
 
 def fuse(program: Program) -> Program:
-    """The same program, with each loop that only maps a `scan`'s results inside that `scan`."""
+    """The same program, with each `lax.map` over a `scan`'s results moved inside that `scan`."""
     if jaxprs.acts_on_the_outside(program):
         return program
     done, pending = [], list(program.equations)
     while pending:
         loop = pending.pop(0)
         if loop.primitive.name == "scan" and loop.params["length"] > 1:
-            before, inside, after, outer = _followers(loop, pending)
+            before, inside, after, outer = _sort_around(loop, pending)
             if any(equation.primitive.name == "scan" for equation in inside):
                 after = list(jaxprs.prune(program._replace(equations=after)).equations)
                 read = [*program.outputs, *(x for equation in after for x in equation.invars)]
@@ -157,6 +157,6 @@ def fuse(program: Program) -> Program:
 
 
 def fused(fn: Callable[[], Any]) -> Any:
-    """`fn()`, after `fuse`."""
+    """Traces `fn`, applies `fuse` to its program, and runs the result."""
     program, structure = jaxprs.trace(fn)
     return jax.tree.unflatten(structure, jaxprs.evaluate(fuse(program), []))

@@ -18,7 +18,7 @@ _BYTES_PER_DENSE_ENTRY = 96
 
 
 def gram_pays(partners: int, value: Lazy) -> str:
-    """Why factors do not pay for an example's products with so many others, or "" if they do.
+    """Why factors are too slow for inner products with `partners` other examples, or "" if not.
 
     Two examples' inner product costs rank² times the factors' widths, or one dense pass. On an
     accelerator such products are cheap, and writing, moving and storing a dense gradient is not.
@@ -57,7 +57,7 @@ def _count(value: Lazy) -> int:
 
 
 def for_gram(values: list[Any]) -> list[Any]:
-    """The results of `drop_examples`, in the form that `gram` takes."""
+    """Prepares the results of `drop_examples` for `gram`: balances lazy ones, flattens the rest."""
     # With more than one axis to sum over, XLA would transpose a copy of one operand.
     return [
         reductions.balance_examples(x, _count(x)) if is_lazy(x) else x.reshape(len(x), x[0].size)
@@ -87,7 +87,7 @@ def _lazy_gram(rows: list[Lazy], columns: list[Lazy], dtype: Any) -> jax.Array:
     def next_from(place: Any) -> jax.Array:
         return jnp.min(jnp.where(doubtful & (places >= place), places, len(places)))
 
-    # With one of two examples multiplied out, the other's cancellation is no longer squared.
+    # Redoes a doubtful row with its example dense, so that cancellation occurs on one side only.
     def redo_row(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         place, so_far = state
         examples = lazy.map_examples(reductions.take(place), rows)
@@ -102,7 +102,7 @@ def _lazy_gram(rows: list[Lazy], columns: list[Lazy], dtype: Any) -> jax.Array:
 
 @jax.custom_jvp
 def _with_derivative_of(estimate: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, which a loop has made and reverse mode could not pass through."""
+    """Returns `value` with the derivative of `estimate`, since `while_loop` has no reverse mode."""
     return value
 
 
@@ -124,7 +124,7 @@ def gram(rows: PyTree, columns: PyTree, dtype: Any) -> jax.Array:
 
 
 def _difference(term: LowRank, other: LowRank) -> list[LowRank]:
-    """`term - other`. Where tokens are alike, their common part cancels exactly in the factors."""
+    """`term - other`. Similar tokens are subtracted in the factors, where they cancel exactly."""
     if term.has_indices:
         return [term, other.replace(scales=-other.scales)]
     (a, b), (a0, b0) = (
@@ -143,7 +143,7 @@ def _difference(term: LowRank, other: LowRank) -> list[LowRank]:
 
 
 def subtract_rows(tree: PyTree, references: PyTree, chosen: jax.Array) -> PyTree:
-    """Each example of `tree`, less the example of `references` that `chosen` names for it."""
+    """Subtracts example `chosen[i]` of `references` from each example `i` of `tree`."""
 
     def subtract(value: Any, reference: Any) -> Any:
         reference = lazy.map_examples(lambda x: x[chosen], reference)

@@ -20,7 +20,7 @@ from optax_sam._factored.lazy import Dense, Lazy, Product, Value
 from optax_sam._factored.scope import Scope
 
 _NORM = trees.overflow_free_norm.__name__  # type: ignore[attr-defined]
-# An array filled with one number is still so after these.
+# If all of an operand's entries equal one number, so do those of these primitives' results.
 _KEEP_FILL = frozenset({"broadcast_in_dim", "reshape", "transpose", "copy", "name"})
 _ENTRYWISE = frozenset({"convert_element_type", "pvary", "mul", "div", "neg", "square"})
 
@@ -29,8 +29,8 @@ class Form(NamedTuple):
     """How one example's gradient for a leaf is held."""
 
     rank: int | None  # None if it is dense.
-    held: int  # In bytes, as is the next.
-    if_dense: int  # 0 for looked-up rows.
+    held: int  # The bytes that it takes in this form.
+    if_dense: int  # The bytes that it would take as a dense array, or 0 for looked-up rows.
     why_dense: str = ""
 
 
@@ -53,11 +53,11 @@ class Interpreter:
 
     A lazy value that ends up dense has cost time and saved nothing. `refusals` records where
     each such value started, and why it failed, so that the next pass leaves it dense throughout.
-    `doubts` has the flags of which any, if set, says that this example's results are not accurate.
+    `doubts` collects traced flags. If any is true, this example's results may be inaccurate.
     """
 
     def __init__(self, refusals: dict[Hashable, str], *, may_shrink: bool, may_doubt: bool) -> None:
-        self.known, self.may_shrink, self.may_doubt = refusals, may_shrink, may_doubt
+        self.ruled_out, self.may_shrink, self.may_doubt = refusals, may_shrink, may_doubt
         self.doubts: list[jax.Array] = []
         self.refusals = dict(refusals)
         self.started: set[Hashable] = set()
@@ -77,7 +77,7 @@ class Interpreter:
         return Dense(lazy.to_array(value), varies=True, why=reason)
 
     def settle(self, value: Value, atom: jaxprs.Atom, reason: str = "") -> Value:
-        """An entrywise product that is not summed, as factors or else as an array."""
+        """Multiplies a `Product` out, as factors if possible. Other values pass through."""
         if not isinstance(value, Product):
             return value
         try:
@@ -97,7 +97,7 @@ class Interpreter:
         return self.run(site.scope.inside(site.equation), operands, site.origin)
 
     def apart(self, site: rules.Site, operands: Sequence[Value]) -> tuple[list[Value], list[Any]]:
-        """`run_inside`, within a JAX transformation, out of which the doubts must be returned."""
+        """`run_inside` for use under a JAX transformation. Returns the results and the doubts."""
         outer, self.doubts = self.doubts, []
         try:
             return self.run_inside(site, operands), self.doubts
@@ -117,7 +117,7 @@ class Interpreter:
         factors: dict[Hashable, Any] = {}
         for position, equation in enumerate(program.equations):
             origin = (*path, position)
-            refusal = self.known.get(origin, "")
+            refusal = self.ruled_out.get(origin, "")
             site = rules.Site(
                 equation, scope, origin, refusal, self.densify, self.doubt, factors, self.may_shrink
             )
@@ -149,7 +149,7 @@ class Interpreter:
             results, reason = None, str(refusal)
         if results is not None:
             return _as_values(results, equation)
-        if name in jaxprs.INLINE_CALLS and not varies:  # It may make an array of zeros.
+        if name in jaxprs.INLINE_CALLS and not varies:  # Entering it finds arrays of zeros.
             return self.run_inside(site, operands)
 
         arrays = [
@@ -161,7 +161,7 @@ class Interpreter:
         return [Dense(x, varies, why=reason or _inherited_reason(x, operands)) for x in outputs]
 
     def _for_norm(self, value: Value) -> Value:
-        """A leaf that must be dense for a tree's norm does not make the other leaves dense."""
+        """Makes one leaf dense if its norm needs that, so that the others can stay factored."""
         reason = isinstance(value, Lazy) and (value.too_large or norms.needs_dense(value))
         return self.densify(value, reason) if reason else value
 
@@ -215,7 +215,7 @@ def _conform(array: jax.Array, atom: jaxprs.Atom) -> jax.Array:
 
 
 def _filled(site: rules.Site, operands: Sequence[Value], array: Any) -> Dense | None:
-    """The result with the number that fills it, if one fills each operand."""
+    """Returns the result with its `fill` set if each operand is filled by one number, else None."""
     dense = [x for x in operands if isinstance(x, Dense)]
     fills = [x.array if np.ndim(x.array) == 0 else x.fill for x in dense]
     unknown = len(dense) < len(operands) or any(fill is None for fill in fills)

@@ -1,8 +1,9 @@
 """Where the entries of a product of factors lie in the array that it stands for.
 
-An entry's row-major position is written in mixed radix. Each digit indexes part of the left
-factor's columns, the right factor's columns, or the stack that both share. Reshaping the array
-leaves the digits as they are, and transposing it permutes them, so neither moves any data.
+An entry's row-major position is written in mixed radix. Each digit belongs to one side: the left
+factor's columns, the right factor's columns, or the stack of matrices. Reshaping the array leaves
+the digits as they are, and transposing it permutes them, so neither moves any data. For example, a
+6 x 4 matrix has the digits (left, 6) and (right, 4), and its transpose has them in reverse order.
 """
 
 from collections.abc import Iterable, Sequence
@@ -37,7 +38,7 @@ def coalesce(digits: Iterable[Digit]) -> Layout:
 
 
 def row_major(sides_and_sizes: Sequence[tuple[Side, int]]) -> list[Digit]:
-    """Digits that run through each side in the order given."""
+    """Returns digits of these sizes. On each side, later digits get smaller strides."""
     strides = {"stack": 1, "left": 1, "right": 1}
     digits = []
     for side, size in reversed(sides_and_sizes):
@@ -47,7 +48,7 @@ def row_major(sides_and_sizes: Sequence[tuple[Side, int]]) -> list[Digit]:
 
 
 def of_matrices(count: int, height: int, width: int) -> Layout:
-    """A stack of matrices whose rows are the left factor's and whose columns are the right's."""
+    """The layout of `count` matrices, with rows on the left side and columns on the right."""
     return coalesce(row_major([("stack", count), ("left", height), ("right", width)]))
 
 

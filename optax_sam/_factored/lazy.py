@@ -1,4 +1,4 @@
-"""The values on which the engine computes."""
+"""The values on which the engine computes: `Dense` arrays, `Lazy` sums and their `Product`s."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from optax_sam._factored.low_rank import LowRank
 
 # On a CPU, factors pay while they hold at most this share of the dense array's entries.
 _LARGEST_SHARE = 0.5
-# An accelerator does so many operations in the time in which it moves a byte.
+# The number of operations that an accelerator does in the time that it takes to move one byte.
 OPERATIONS_PER_BYTE = 256
 # Looked-up rows are compared in pairs, so they pay while rank² is at most this times the table's
 # height.
@@ -56,13 +56,13 @@ class Lazy:
     terms: tuple[LowRank, ...]
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
-    # The places in the program that made it lazy.
+    # The places in the program at which its summands started to be lazy.
     origins: frozenset[Hashable] = dataclasses.field(metadata={"static": True})
-    # Why the factors suit only the uses that shrink them, if they do; see `weigh`.
+    # Why the factors are too large for any use but a projection, or "" if not. `weigh` sets it.
     too_large: str = dataclasses.field(default="", metadata={"static": True})
-    # The length of the `scan` that stacked the factors, if one did.
+    # The length of the `scan` that stacked the factors, or 0 if none did.
     steps: int = dataclasses.field(default=0, metadata={"static": True})
-    # False only for a plan's result whose terms all left the plan with scales of 1.
+    # False only in a plan's results, where it says that all the scales are the constant 1.
     is_scaled: bool = dataclasses.field(default=True, metadata={"static": True})
 
     @property
@@ -71,7 +71,7 @@ class Lazy:
 
     @property
     def anonymous(self) -> "Lazy":
-        """Without its history, so that `jax.jit` takes like layers for the same."""
+        """A copy without `origins`, `too_large` and `steps`, so that equal layers share a `jit`."""
         return self.replace(origins=frozenset(), too_large="", steps=0)
 
     def replace(self, **changes: Any) -> "Lazy":
@@ -83,7 +83,7 @@ class Lazy:
         on_term: Callable[[LowRank], LowRank],
         **changes: Any,
     ) -> "Lazy":
-        """Applies a linear operation, given for each kind of summand."""
+        """Applies a linear operation: `on_array` to shared arrays and `on_term` to terms."""
         terms = tuple(map(on_term, self.terms))
         shared = tuple(summand._replace(array=on_array(summand.array)) for summand in self.shared)
         return self.replace(shared=shared, terms=terms, **changes)
@@ -95,7 +95,7 @@ Pair = tuple[Lazy, Lazy]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """A sum of entrywise products of lazy arrays, in the hope that it is only summed.
+    """A sum of entrywise products of lazy arrays, put off in case only its total is needed.
 
     Where the second of a pair is one shared array, the first may be broadcast against it.
     """
@@ -115,7 +115,7 @@ class Product:
 
     @property
     def is_real_part(self) -> bool:
-        """Whether the products are complex, though it is not."""
+        """Whether this value is real but its operands are complex, so it means their real part."""
         kinds = {np.dtype(x.dtype).kind for pair in self.pairs for x in pair}
         return "c" in kinds and np.dtype(self.dtype).kind != "c"
 
@@ -132,7 +132,7 @@ def of_shared(array: jax.Array) -> Lazy:
 
 
 def arrays(values: Sequence[Value]) -> list[Any]:
-    """What must cross a JAX transformation for these values to do so."""
+    """Unwraps each `Dense` value to its array, so that the list can enter a JAX transformation."""
     return [x.array if isinstance(x, Dense) else x for x in values]
 
 
@@ -145,10 +145,10 @@ def refilled(values: Sequence[Value], crossed: Sequence[Any]) -> list[Value]:
 
 
 def distinct(tree: Any) -> tuple[list[Any], Callable[..., Any]]:
-    """The arrays of a tree, each once and without scales of 1, and what puts others in their place.
+    """Returns a tree's arrays, without duplicates or scales of 1, and a function that rebuilds it.
 
     Matrices that share an input then share one copy of it across a loop or a checkpoint. The
-    function takes the new arrays, and what to do to the scales of 1.
+    function takes the new arrays and, optionally, a function to apply to the scales of 1.
     """
     leaves, structure = jax.tree.flatten(tree)
     kept = {id(x): x for x in leaves if not low_rank.is_ones(x)}
@@ -192,14 +192,14 @@ def map_examples(fn: Callable[[jax.Array], Any], tree: Any) -> Any:
 
 
 def total(summands: Sequence[tuple[jax.Array, jax.Array | None]], dtype: Any) -> jax.Array:
-    """The sum of `(array, coefficient)` pairs, in the wide form of `dtype`."""
+    """Sums `array * coefficient` over the pairs, in `wide_dtype(dtype)`. None stands for 1."""
     wide = trees.wide_dtype(dtype)
     scaled = [x.astype(wide) if c is None else x.astype(wide) * c.astype(wide) for x, c in summands]
     return sum(scaled[1:], scaled[0])
 
 
 def wide_array(value: Lazy, *, exact: bool = False) -> jax.Array:
-    """The sum, multiplied out as it stands. Terms that may have been scaled far need `balance`."""
+    """The dense array, in float32 at least. `balance` first if the scales may be far from 1."""
     terms = low_rank.merge(value.terms)
     products = [(low_rank.multiply_out(term, value.shape, exact=exact), None) for term in terms]
     return total([*value.shared, *products], value.dtype)
@@ -212,10 +212,10 @@ def balance(value: Lazy, *, if_cheap: bool = False) -> Lazy:
         array = trees.widen(summand.array)
         size = trees.power_of_two(trees.largest(array))
         size = jnp.where(size == 0, low_rank.scale_of_zero(size.dtype), size)
-        # Were it a constant, XLA would move it out of products, and square it.
+        # If `size` were a constant, XLA would move it out of products and square it.
         size = jax.lax.optimization_barrier(size)
         array = array * (1 / size).astype(array.dtype)
-        # Older XLA sees through the barrier, but moves no factor past a choice.
+        # Older XLA ignores the barrier, but does not move a multiplication across a `where`.
         array = jnp.where(jnp.isfinite(array), array, jnp.nan)
         return Shared(array, total([(size, summand.coefficient)], value.dtype))
 
@@ -292,7 +292,7 @@ def of_product(value: Product) -> Lazy:
 
 
 def unstack(value: Lazy) -> Lazy:
-    """One slice along the first axis, in a form whose every array has that axis in front."""
+    """Gives every array inside `value` its first axis, for a loop. `shape` becomes one slice's."""
     length = value.shape[0]
     shared = tuple(
         summand
@@ -316,18 +316,18 @@ def bytes_per_example(value: Any) -> int:
 
 
 def excess(rank: int, held: int, dense: int) -> str:
-    """Why a matrix's factors do not pay, or "" if they do, given the numbers that each holds."""
+    """Why factors with `held` entries do not beat a matrix with `dense` ones, or "" if they do."""
     if hardware.is_cpu():
         pays = held <= _LARGEST_SHARE * dense
     else:
-        # The bytes that either way moves, with the Gram matrices' products counted as bytes too.
+        # Compares the bytes moved, counting the operations in the factors' Gram matrices as bytes.
         by_factors = max(2 * held, 2 * rank * held // OPERATIONS_PER_BYTE) + 16 * rank**2
         pays = by_factors + 2 * held <= 12 * dense
     return "" if pays else f"factors of rank {rank} would not be much smaller"
 
 
 def weigh(value: Lazy) -> Lazy:
-    """`value`, marked if a norm, a sum or a pass through the model would be cheaper dense."""
+    """Sets `too_large` if a norm, a sum or a pass through the model would be cheaper dense."""
     stack = max((term.width("stack") for term in value.terms), default=1)
     reason = excess(value.rank, entries(value) // stack, math.prod(value.shape) // stack)
     for term in value.terms:

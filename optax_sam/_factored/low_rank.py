@@ -20,10 +20,10 @@ _OTHER_SIDE: dict[Side, Side] = {"stack": "stack", "left": "right", "right": "le
 
 
 def scale_of_zero(dtype: Any) -> float:
-    """The scale given to what is exactly zero.
+    """The scale that balancing gives to a row or an array that is exactly zero.
 
-    It is too small to overflow in a product or to hide another scale, but unlike 0 it lets a
-    derivative through.
+    It is so small that it neither overflows in a product nor dominates another scale, but unlike 0
+    it lets a derivative through.
     """
     return math.sqrt(np.finfo(dtype).tiny) / 2
 
@@ -59,7 +59,7 @@ class LowRank:
 
     @property
     def operand_dtype(self) -> np.dtype:
-        """The type in which to multiply the factors. Of the narrow, only bfloat16 has the range."""
+        """The dtype in which to multiply the factors. Unlike bfloat16, float16 is widened."""
         narrow = all(is_index(x) or x.dtype == jnp.bfloat16 for x in (self.left, self.right))
         return np.dtype(jnp.bfloat16) if narrow and self.dtype == np.float32 else self.dtype
 
@@ -91,12 +91,12 @@ def of_factors(left: jax.Array, right: jax.Array, layout: Layout, precision: Any
 
 
 def is_ones(x: Any) -> bool:
-    """Whether `x` is scales that nothing has changed, which no loop need store or read."""
+    """Whether `x` is the constant scales of 1 from `of_factors`, which a loop need not store."""
     return isinstance(x, np.ndarray) and bool((x == 1).all())
 
 
 def of_rows(indices: jax.Array, rows: jax.Array, kept: jax.Array, layout: Layout) -> LowRank:
-    """`rows` at `indices`. Those not `kept` count as zero, even if they hold NaN."""
+    """A term that has `rows` at `indices`. A row that is not `kept` is zero, even if NaN."""
     indices = jnp.where(kept, indices, 0).astype(jnp.int32)
     return of_factors(indices, jnp.where(kept, rows, jnp.zeros((), rows.dtype)), layout)
 
@@ -121,7 +121,7 @@ def _row_sizes(x: jax.Array) -> jax.Array:
     """Each row's largest magnitude as a power of two, and infinity if the row is not finite."""
     x = jax.lax.stop_gradient(x)
     parts = [jnp.abs(part) for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
-    # On some back ends a maximum passes NaN by.
+    # On some back ends `max` ignores NaN, so NaN is replaced by infinity first.
     magnitude = functools.reduce(jnp.maximum, [jnp.where(p < jnp.inf, p, jnp.inf) for p in parts])
     return trees.power_of_two(trees.widen(magnitude.max(-1, keepdims=True)))
 
@@ -138,7 +138,7 @@ def balance(term: LowRank) -> LowRank:
         jnp.ones(x.shape, real) if is_index(x) else _row_sizes(x).astype(real) for x in factors
     ]
     root = math.sqrt(scale_of_zero(real))
-    # A zero's scale stays below 1, or it could overflow before its row cancels it.
+    # A zero row's new scale is at most 1, or it could overflow before it is multiplied by zero.
     small = jnp.fmin(scale_of_zero(real), 1 / jnp.abs(jax.lax.stop_gradient(term.scales)))
     sizes = [jnp.where(size == 0, root, jnp.where(size < jnp.inf, size, 1)) for size in found]
 
@@ -155,7 +155,7 @@ def balance(term: LowRank) -> LowRank:
 
 
 def balance_if_cheap(term: LowRank) -> LowRank:
-    """A term of higher rank stays as it is. Its norm then tells if its products leave the range."""
+    """Balances a term of low rank. At a higher rank, overflow or underflow shows in the norm."""
     return balance(term) if term.is_cheap_to_balance else term
 
 
@@ -189,7 +189,7 @@ def _storage_order(layout: Layout) -> list[Digit]:
 
 
 def arrange(entries: jax.Array, layout: Layout, shape: Sequence[int]) -> jax.Array:
-    """Puts multiplied-out entries, `(stack, left, right)`, in their places."""
+    """Reorders multiplied-out entries from `(stack, left, right)` into an array of `shape`."""
     order = _storage_order(layout)
     entries = entries.reshape([digit.size for digit in order])
     return entries.transpose([order.index(digit) for digit in layout]).reshape(shape)
@@ -215,9 +215,9 @@ def _scatter_rows(indices: jax.Array, rows: jax.Array, height: int) -> jax.Array
 
 @functools.partial(jax.jit, static_argnames=("shape", "exact"))
 def multiply_out(term: LowRank, shape: tuple[int, ...], *, exact: bool = False) -> jax.Array:
-    """The dense array. With `exact`, no hardware rounds the inputs of the product.
+    """Returns the term as a dense array. With `exact`, the product runs at `Precision.HIGHEST`.
 
-    Only factors in bfloat16 are rounded, once, when one of them has taken the scales.
+    Even so, if both factors are bfloat16, the one that takes the scales is rounded back to it.
     """
     term = canonical(term)
     if is_index(term.right):
@@ -237,7 +237,7 @@ def multiply_out(term: LowRank, shape: tuple[int, ...], *, exact: bool = False) 
 
 
 def stack_of_matrices(term: LowRank, *, exact: bool = False) -> jax.Array:
-    """The term multiplied out, as `(stack, left, right)`. The stack may be a slice of its own."""
+    """Multiplies the term out as `(stack, left, right)`, even if only a slice of its stack."""
     shape = len(term.left), term.width("left"), term.width("right")
     return multiply_out(term.replace(layout=layouts.of_matrices(*shape)), shape, exact=exact)
 
@@ -253,7 +253,7 @@ def canonical_layout(term: LowRank) -> Layout:
 
 
 def canonical(term: LowRank) -> LowRank:
-    """The one form in which terms that split an array alike have equal layouts."""
+    """The same term in a standard order, so that terms that split an array alike share a layout."""
     term = _left_first(term)
     layout = layouts.row_major([(digit.side, digit.size) for digit in term.layout])
     if tuple(layout) == term.layout:
@@ -276,7 +276,7 @@ def canonical(term: LowRank) -> LowRank:
 
 
 def merge(terms: Sequence[LowRank]) -> list[LowRank]:
-    """The same sum in fewer terms: those of one form and precision are joined along the rank."""
+    """The same sum in fewer terms: terms of equal layout, dtypes and precision are concatenated."""
     if len(terms) < 2:
         return list(terms)
     forms: dict[Any, list[LowRank]] = {}
@@ -297,9 +297,12 @@ def transpose(term: LowRank, shape: Sequence[int], permutation: Sequence[int]) -
 
 
 class Move(NamedTuple):
-    """A slice, padding or reversal. Entry `i` goes to `(i * stretch + offset) / step`, if any."""
+    """A slice, padding or reversal. Entry `i` goes to `(i * stretch + offset) / step`.
 
-    apply: Callable[[jax.Array, int], jax.Array]  # Does it to an array, along an axis.
+    An entry is dropped if that place is not a whole number in `range(size)`.
+    """
+
+    apply: Callable[[jax.Array, int], jax.Array]  # Moves a dense array along a given axis.
     size: int
     stretch: int = 1
     offset: int = 0
@@ -307,7 +310,7 @@ class Move(NamedTuple):
 
 
 def _move_indices(term: LowRank, size: int, stride: int, move: Move) -> LowRank:
-    """Moves the digit of the left factor's indices that has this size and stride."""
+    """Applies `move` to a left factor of indices, in the digit that has this size and stride."""
     outer, inner = term.left // (size * stride), term.left % stride
     place, remainder = jnp.divmod(
         term.left // stride % size * move.stretch + move.offset, move.step
@@ -360,7 +363,7 @@ def _along_digit(
 
 
 def stack(term: LowRank) -> LowRank:
-    """From factors with one more leading axis, the array with that axis in front."""
+    """Turns an extra leading axis of the factors into a new first axis of the array."""
     front = Digit("stack", len(term.left), term.width("stack"))
     term = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), term)
     return term.replace(layout=layouts.coalesce([front, *term.layout]))
@@ -378,7 +381,7 @@ def unstack(term: LowRank, length: int) -> LowRank:
 
 
 def sum_leading(term: LowRank) -> LowRank:
-    """From factors with one more leading axis, the sum over that axis: a higher rank."""
+    """Sums the array over an extra leading axis of the factors, by moving it into the rank."""
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(x.shape[1], -1, x.shape[-1]), term)
 
 

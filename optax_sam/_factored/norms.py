@@ -20,10 +20,10 @@ from optax_sam._factored.lazy import Lazy, Shared, is_lazy
 from optax_sam._factored.low_rank import LowRank, is_index
 from optax_sam._factored.products import HIGHEST
 
-# A squared norm is trusted while its summands' magnitudes add up to at most this many times as
-# much. In float32, its relative error is then about 1e-5 at worst.
+# A squared norm is trusted while the sum of its summands' magnitudes is at most this many times as
+# large. In float32, its relative error is then about 1e-5 at worst.
 _MOST_CANCELLATION = 2**8
-# For factors of 16 bits it is 1e-3, which is less than the rounding of a dense gradient.
+# The limit for 16-bit factors allows an error of 1e-3, less than the rounding of a dense gradient.
 _MOST_CANCELLATION_OF_16_BITS = 2**13
 _BFLOAT16_ROUNDING = 2**-8
 _SPLIT_UNALIKE = "its uses split it into rows and columns in different ways"
@@ -31,7 +31,7 @@ _LARGE = 2**14
 
 
 class BoundedNorm(NamedTuple):
-    """A norm from factors. It errs on the large side."""
+    """A norm computed from factors, with its error bounds. `norm` errs on the large side."""
 
     norm: jax.Array
     least: jax.Array  # The least norm that rounding and underflow would leave accurate.
@@ -43,7 +43,7 @@ class BoundedNorm(NamedTuple):
 
 
 def exact_einsum(subscripts: str, x: jax.Array, y: jax.Array, dtype: Any) -> jax.Array:
-    """A product without rounded inputs. Bfloat16 needs no widening for that."""
+    """An `einsum` that does not round its inputs. Two bfloat16 inputs need no widening."""
     if not (x.dtype == y.dtype == jnp.bfloat16 and dtype == jnp.float32):
         x, y = x.astype(dtype), y.astype(dtype)
     return jnp.einsum(subscripts, x, y, precision=HIGHEST, preferred_element_type=dtype)
@@ -67,7 +67,7 @@ def factor_gram(first: LowRank, second: LowRank, side: Side, dtype: Any) -> jax.
 
 
 def _with_array(term: LowRank, array: jax.Array, dtype: Any) -> jax.Array:
-    """Each token's product with a dense array: `(stack, rank, 1)`."""
+    """Each token's inner product with a dense array: `(stack, rank, 1)`."""
     if is_index(term.right) or (
         not is_index(term.left) and term.width("left") < term.width("right")
     ):
@@ -110,14 +110,14 @@ def can_cancel(value: Lazy) -> bool:
 
 
 def inner(first: Lazy, second: Lazy) -> jax.Array:
-    """`sum(first * second)` for balanced values. It is accurate unless both of them cancel."""
+    """`sum(first * second)` for balanced values. Inaccurate only if summands cancel in both."""
     dtype = trees.wide_dtype(first.dtype)
     sums = [jnp.sum(_addends(x, y, dtype)) for x in _summands(first) for y in _summands(second)]
     return functools.reduce(jnp.add, sums)
 
 
 def _in_units(value: Lazy) -> tuple[Lazy, jax.Array]:
-    """A balanced value over its largest scale, and that scale."""
+    """Returns `(value / unit, unit)`, where `unit` is the largest scale as a power of two."""
     sizes: list[Any] = [summand.coefficient for summand in value.shared]
     sizes += [term.scales for term in value.terms]
     real = trees.real_dtype(sizes)
@@ -127,7 +127,10 @@ def _in_units(value: Lazy) -> tuple[Lazy, jax.Array]:
 
 
 def _with_itself(term: LowRank, lost: float, finds_zeros: bool, has_margin: bool) -> jax.Array:
-    """For each matrix of a stack: its squared norm, its summands' magnitudes, and its margin²."""
+    """For each matrix of a stack: its squared norm, its summands' magnitudes, and its margin².
+
+    The last is there only if `has_margin`. `lost` is the magnitude to count for an underflow.
+    """
     dtype, sides = term.dtype, ("left", "right")
     grams = {side: factor_gram(trees.conj(term), term, side, dtype) for side in sides}  # type: ignore[arg-type]
     scales = term.scales.astype(dtype)
@@ -163,10 +166,10 @@ def _root(squared: jax.Array) -> jax.Array:
 def estimate(
     value: Lazy, *, is_balanced: bool = False, finds_zeros: bool = False, has_margin: bool = False
 ) -> BoundedNorm:
-    """The norm of a value that is balanced where that is cheap.
+    """Computes the norm of a lazy value from its factors.
 
     Args:
-        value: The value.
+        value: The value, after `lazy.balance`, for which `if_cheap=True` is enough.
         is_balanced: Whether all its terms are balanced, so that no product underflows.
         finds_zeros: Whether to spend a pass over each factor on telling a zero from an underflow.
             Without it, an array of zeros is doubtful.
@@ -179,8 +182,8 @@ def estimate(
     factors = [x for term in value.terms for x in (term.left, term.right)]
     is_coarse = any(x.dtype.itemsize == 2 for x in factors)
     tolerance = _MOST_CANCELLATION_OF_16_BITS if is_coarse else _MOST_CANCELLATION
-    # Each product that underflows loses up to `tiny`. That counts as a summand which is large
-    # enough to cast doubt on any norm to which the loss would matter.
+    # A product that underflows is wrong by up to `tiny`. Adding this much to the magnitude for each
+    # product makes the norm doubtful whenever such errors could matter.
     underflow = 2**17 * tolerance * float(jnp.finfo(dtype).tiny)
 
     squared = magnitude = margin = jnp.zeros((), jnp.finfo(dtype).dtype)
@@ -218,8 +221,8 @@ def combine(estimates: Sequence[BoundedNorm], dense: Sequence[jax.Array] = ()) -
 def of_tree(leaves: Sequence[Any]) -> BoundedNorm:
     """The Euclidean norm over lazy and dense leaves, without overflow."""
     lazies = filter(is_lazy, leaves)
-    # A leaf is often zero, as one half of a new LoRA pair is. A whole gradient seldom is, so there
-    # an accelerator saves the passes over the factors.
+    # A single leaf is often zero, as one half of a new LoRA pair is. A whole gradient seldom is, so
+    # for several leaves an accelerator skips the passes that tell a zero from an underflow.
     finds_zeros = len(leaves) == 1 or hardware.is_cpu()
     estimates = [estimate(lazy.balance(x, if_cheap=True), finds_zeros=finds_zeros) for x in lazies]
     return combine(estimates, [x for x in leaves if not is_lazy(x)])
@@ -228,12 +231,12 @@ def of_tree(leaves: Sequence[Any]) -> BoundedNorm:
 @jax.jit
 def _sum_of_product(first: Lazy, second: Lazy) -> tuple[jax.Array, jax.Array]:
     first, second = lazy.balance(first), lazy.balance(second)
-    # Unless both cancel, their rounding errors are not squared.
+    # The result is inaccurate only if summands cancel in both operands, so checking one is enough.
     return inner(first, second), estimate(first, is_balanced=True).is_doubtful
 
 
 def sum_of_product(first: Lazy, second: Lazy | None = None) -> tuple[jax.Array, jax.Array]:
-    """`sum(first * second)` or a real `sum(first**2)`, widened, and whether it is doubtful."""
+    """Returns `(sum(first * second), is_doubtful)`. Without `second`, squares a real `first`."""
     if second is not None:
         return _sum_of_product(first.anonymous, second.anonymous)
     found = estimate(lazy.balance(first, if_cheap=True), finds_zeros=True)
@@ -251,13 +254,13 @@ def needs_dense(value: Lazy) -> str:
 
 @jax.custom_jvp
 def _in_one_pass(x: jax.Array) -> jax.Array:
-    """Sums the squares at three scales, which costs an accelerator no more than one.
+    """The norm of `x`, from sums of squares at three scales, which an accelerator does in one pass.
 
     Blue, A portable Fortran program to find the Euclidean norm of a vector, 1978.
     """
     info = jnp.finfo(trees.real_dtype(x))
     far = info.dtype.type(2.0 ** (3 * info.maxexp // 4))
-    # Were they constants, XLA would move them out of the squares.
+    # If the scales were constants, XLA would move them out of the squares.
     up, down = jax.lax.optimization_barrier((far, 1 / far))
     small, usual, large = (jnp.sum(trees.abs_squared(trees.scale(c, x))) for c in (up, 1, down))
     of_extreme = jnp.where(usual < 1, jnp.sqrt(small) * down, jnp.sqrt(large) * up)

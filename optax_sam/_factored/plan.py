@@ -22,7 +22,7 @@ Objection = Callable[[Lazy], str]
 
 
 def _operations(program: jaxprs.Program) -> int:
-    """The multiplications in its products. Branches and loops of unknown length are left out."""
+    """Counts multiplications in matrix products and convolutions, outside `cond` and `while`."""
 
     def count(equation: jaxprs.Equation) -> int:
         name, params = equation.primitive.name, equation.params
@@ -41,7 +41,7 @@ def _cached_peak(
     program: jaxprs.Program, varies: Sequence[bool], known: dict | None = None
 ) -> Peak:
     """The most bytes of varying intermediate values alive at once, and which outputs vary."""
-    known = {} if known is None else known  # Like layers share their inner programs.
+    known = {} if known is None else known  # Identical layers share their inner programs.
     key = id(program.equations), *varies
     if key not in known:
         known[key] = _peak(program, varies, known)
@@ -101,7 +101,7 @@ def _inside(equation: jaxprs.Equation, varies: list[bool], known: dict) -> Peak:
 
 
 def _one_by_one(fn: Callable[[Any], list[Any]], examples: Any, types: list[Any]) -> list[Any]:
-    """`vmap` as a loop. A result whose type is given is shared, and the others are stacked."""
+    """`vmap` as a loop. Results whose entry in `types` is None are stacked. The rest are shared."""
 
     def step(_: list[Any], example: Any) -> tuple[list[Any], list[Any]]:
         pairs = list(zip(fn(example), types, strict=True))
@@ -117,7 +117,7 @@ def _one_by_one(fn: Callable[[Any], list[Any]], examples: Any, types: list[Any])
 
 
 def _narrowed(program: jaxprs.Program, count: int) -> jaxprs.Program:
-    """Those of the first `count` results that were only widened from bfloat16 stay in bfloat16."""
+    """Drops a final cast from bfloat16 to float32 of matrices among the first `count` results."""
     makers = {atom: equation for equation in program.equations for atom in equation.outvars}
 
     def narrow(result: jaxprs.Atom) -> jaxprs.Atom:
@@ -138,8 +138,8 @@ def _narrowed(program: jaxprs.Program, count: int) -> jaxprs.Program:
 class Plan(NamedTuple):
     """A function of one example, traced, with some of its results perhaps lazy.
 
-    The results are those that may be lazy, the others, and a flag or None. If the flag is set, the
-    example's results are doubtful, and the plain plan must give them.
+    The program returns `(results that may be lazy, dense results, is_doubtful or None)`. If
+    `is_doubtful` is true, the results may be inaccurate, and the plain plan must redo the example.
     """
 
     program: jaxprs.Program
@@ -147,7 +147,7 @@ class Plan(NamedTuple):
     dense_bytes: int  # The memory of one example's results, were they all dense.
     is_factored: bool
     # For each gradient that the function takes, the form of each leaf, or None for an unused one.
-    # It is None if the engine was not allowed.
+    # The field is None if the plan was made with `factored=False`.
     gradients: Sequence[Sequence[Form | None]] | None = None
     runs_in_loop: bool = True
 
@@ -173,7 +173,7 @@ class Plan(NamedTuple):
         return jaxprs.acts_on_the_outside(self.program)
 
     def run(self, examples: PyTree) -> PyTree:
-        """The results for `examples`, which have a leading axis; so has all but what is shared."""
+        """Maps the plan over the leading axis of `examples`. Shared arrays do not get that axis."""
         leaves = jax.tree.leaves(examples)
         axes = lazy.leaf_axes(self.results)
         return jax.tree.unflatten(self.structure, self._run(leaves, axes))
@@ -186,14 +186,14 @@ class Plan(NamedTuple):
             program = self.program if in_vmap else constraints.fit(self.program, size)
             return channels_last.evaluate(program, leaves, in_loop=in_loop, in_vmap=in_vmap)
 
-        if count == 1:  # Even so, vmap would turn each `cond` into both of its branches.
+        if count == 1:  # Even for one example, `vmap` would run both branches of each `cond`.
             results = one([x[0] for x in leaves])
             return jax.vmap(lambda: results, out_axes=axes, axis_size=1)()
         if not self.acts_on_the_outside:
             mapped = jax.vmap(functools.partial(one, in_vmap=True), out_axes=axes)
             try:
                 program, _ = jaxprs.trace(mapped, leaves)
-            except Exception:  # The function has been traced, so some primitive cannot be batched.
+            except Exception:  # It traced without `vmap`, so some primitive cannot be batched.
                 pass
             else:
                 return jaxprs.evaluate(constraints.fit(program, size, count), leaves)
@@ -213,8 +213,8 @@ def make_plan(
 ) -> tuple[Plan, Plan]:
     """Traces `fn(example)`, which returns results that may stay lazy and results that may not.
 
-    The former are a tuple of trees, with one entry of `objections` for each. `may_doubt` says that
-    the caller can do a doubtful example again.
+    The first are a tuple of trees. For each tree, `objections` has None or a function that says why
+    a leaf must be dense. `may_doubt` says that the caller can redo an inaccurate example densely.
 
     Returns:
         The plan that runs `fn` as it stands, and the one that factors what it can.
@@ -228,7 +228,7 @@ def make_plan(
     kinds = zip(structure.children()[0].children(), objections, strict=True)
     leaf_objections = [objection for kind, objection in kinds for _ in range(kind.num_leaves)]
     may_stay_lazy = len(leaf_objections)
-    # A result that is a gradient has been marked as one.
+    # No output is declared a gradient: `jaxprs.mark_gradient` has marked them in the program.
     scope = Scope(program, [True] * len(program.inputs), [False] * len(program.outputs))
 
     def interpret(engine: Interpreter, example: PyTree) -> PyTree:

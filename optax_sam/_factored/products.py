@@ -26,7 +26,7 @@ def free_axes(ndim: int, *taken: Sequence[int]) -> list[int]:
 
 
 def excess(lhs: Sequence[int], rhs: Sequence[int], dimensions: Dimensions) -> str:
-    """`lazy.excess` for operands of these shapes, as the factors of their product."""
+    """Why operands of these shapes are too large to keep as their product's factors, or ""."""
     contracted, stacked = dimensions
     if not math.prod(lhs) * math.prod(rhs):
         raise Unfactorable("it is empty")
@@ -43,7 +43,7 @@ def defer(
     origin: Hashable,
     known: dict[Hashable, Any],
 ) -> Lazy:
-    """`dot_general(lhs, rhs)`, not multiplied out. `known` has the factors made before it."""
+    """Returns `dot_general(lhs, rhs)` as factors. `known` caches them, so products share a copy."""
     contracted, stacked = dimensions
     free = [free_axes(x.ndim, contracted[i], stacked[i]) for i, x in enumerate((lhs, rhs))]
     shape = (*(lhs.shape[a] for a in (*stacked[0], *free[0])), *(rhs.shape[a] for a in free[1]))
@@ -64,7 +64,7 @@ def defer(
 
 
 class Contraction(NamedTuple):
-    """What is static in a `dot_general` of a lazy array and a dense one."""
+    """The static arguments of a `dot_general` of a lazy array and a dense one."""
 
     dimensions: Dimensions
     lazy_is_lhs: bool
@@ -107,7 +107,7 @@ def _contract(
     names = {side: [*tokens, *map(digits.index, layouts.stored(digits, side))] for side in sides}
 
     def between(first: Side, second: Side) -> list[int]:
-        """The axes that are left after the first factor."""
+        """The labels of the axes that remain once `other` is multiplied by the first factor."""
         needed = names[second] + result_names
         return [name for name in dict.fromkeys(other_names + names[first]) if name in needed]
 
@@ -157,8 +157,8 @@ def contract(
 ) -> jax.Array:
     """The product of `value` and `other`, of type `dtype`.
 
-    `as_written` is the program's own operation, which takes what all examples have in common.
-    `arrange` brings a `dot_general`'s result into the form of that operation's.
+    `as_written` is the program's own operation, and is applied to the unscaled shared arrays. The
+    other summands use `dot_general`, and `arrange` gives their result the same order of axes.
     """
     lazy.require_small(value)
     results = [as_written(summand.array) for summand in value.shared if summand.coefficient is None]
@@ -191,7 +191,7 @@ def take_rows(term: LowRank, shape: Sequence[int], rows: jax.Array) -> jax.Array
 
 
 def apply_to_summands(value: Lazy, on_array: Any, on_term: Any, dtype: Any) -> jax.Array:
-    """A linear map with a dense result, given for each kind of summand."""
+    """Sums `on_array` of each shared array and `on_term` of each term: a linear map of `value`."""
     lazy.require_small(value)
     corrections = [(on_term(term), None) for term in low_rank.merge(value.terms)]
     bases = [Shared(on_array(summand.array), summand.coefficient) for summand in value.shared]

@@ -17,7 +17,7 @@ from optax_sam._factored.low_rank import LowRank, is_index
 from optax_sam._factored.products import HIGHEST
 
 _LARGE = 2**22
-# An example is done densely if the margin for rounding would take more than this share of it.
+# An example is done densely if the margin for rounding is more than this share of its norm.
 _LARGEST_MARGIN = 1 / 8
 # If a norm exceeds its limit by more than this factor, scaled factors could underflow.
 _LARGEST_SHRINKAGE = 2.0**44
@@ -65,7 +65,7 @@ def balance_examples(value: Lazy, count: int, *, if_cheap: bool = False) -> Lazy
 def dense_sum(x: jax.Array, weights: jax.Array) -> jax.Array:
     x = trees.widen(x)
     weights = weights.astype(x.dtype)
-    if len(x) == 1 or not hardware.is_cpu():  # A product would have `x` stored in float32 first.
+    if len(x) == 1 or not hardware.is_cpu():  # `tensordot` would store `x` in float32 first.
         return jnp.sum(x * per_example(weights, x), 0)
     return jnp.tensordot(weights, x, 1, precision=HIGHEST)
 
@@ -78,13 +78,13 @@ def _lazy_sum(
     exact: bool = False,
     is_finite: bool = False,
 ) -> jax.Array:
-    """For each term, the sum is one matrix product of the examples' factors.
+    """The weighted sum over the kept examples, as one matrix product for each term.
 
-    If the factors that take no scales are finite, as `is_finite` says, they need no mask.
+    `is_finite` promises that the factor opposite `scaled_side` is finite, so it needs no mask.
     """
 
     def joined(term: LowRank) -> LowRank:
-        """From factors of shape `(stack, examples, rank, width)`, those of the weighted sum."""
+        """Weights factors of shape `(stack, examples, rank, width)` and joins the middle axes."""
         if keep is not None:
             names = ["scales", *([low_rank.scaled_side(term)] if is_finite else ["left", "right"])]
             kept = keep[None, :, None, None]
@@ -113,7 +113,7 @@ def _lazy_sum(
 def weighted_sum(
     tree: PyTree, weights: jax.Array, keep: jax.Array | None, *, any_scale: bool = False
 ) -> PyTree:
-    """The sum over examples. Those not kept add nothing, whatever they hold; None keeps all.
+    """The sum over examples. Those not in `keep` add nothing, even NaN. `keep=None` keeps all.
 
     `any_scale` is for examples that were multiplied by numbers far from 1, such as a norm's
     reciprocal, with which their factors could underflow.
@@ -129,10 +129,10 @@ def weighted_sum(
 
 
 def _as_measured(value: Any, count: int) -> Any:
-    """A leaf in the form in which it is both measured and added."""
+    """Does any balancing and widening once, so that the norm and the sum use the same factors."""
 
     def unrounded(term: LowRank) -> LowRank:
-        """Factors stay in bfloat16, and so need a margin, only where that saves time."""
+        """Widens the factors, unless bfloat16 is faster. Bfloat16 needs a margin for rounding."""
         if not (hardware.is_cpu() or term.precision in (HIGHEST, (HIGHEST, HIGHEST))):
             return term
         return jax.tree.map(lambda x: x if low_rank.is_index(x) else trees.widen(x), term)
@@ -147,8 +147,8 @@ def _measure(leaves: list[Any]) -> norms.BoundedNorm:
     return norms.combine(estimates, [x for x in leaves if not is_lazy(x)])
 
 
-def _to_factors(fn: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array, int], jax.Array]:
-    """Applies `fn` once to each array, and inside the loop of so many steps that has stacked it."""
+def _once_per_array(fn: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array, int], jax.Array]:
+    """Returns `apply(x, steps)`: `fn(x)`, cached per array and run through `fusion.by_step`."""
     known: dict[int, jax.Array] = {}
 
     def apply(x: jax.Array, steps: int) -> jax.Array:
@@ -164,7 +164,7 @@ def _to_factors(fn: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array, in
 
 def _stored(leaves: list[Any]) -> list[Any]:
     """Puts barriers on the leaves, so that XLA cannot compute one twice with different rounding."""
-    store = _to_factors(jax.lax.optimization_barrier)
+    store = _once_per_array(jax.lax.optimization_barrier)
 
     def of_term(term: LowRank, value: Lazy) -> LowRank:
         names = ["left", "right"]
@@ -182,11 +182,11 @@ def _stored(leaves: list[Any]) -> list[Any]:
 
 
 def _made_finite(leaves: list[Any]) -> list[Any]:
-    """Where a loop has stacked factors, those that take no scales get zeros for what is not finite.
+    """In leaves that a loop stacked, zeroes NaN and infinity in the factor that takes no scales.
 
-    The loop can do that as it stores them, where a mask would take a pass of its own afterwards.
+    The loop can do that as it stores the factor, whereas a mask afterwards would take another pass.
     """
-    finite = _to_factors(lambda x: jnp.where(jnp.isfinite(x), x, 0))
+    finite = _once_per_array(lambda x: jnp.where(jnp.isfinite(x), x, 0))
 
     def of_term(term: LowRank, steps: int) -> LowRank:
         side = "right" if low_rank.scaled_side(term) == "left" else "left"
@@ -200,8 +200,8 @@ def _made_finite(leaves: list[Any]) -> list[Any]:
     ]
 
 
-def _shrink(norm: jax.Array, limit: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Two numbers whose product, which might underflow, takes a norm down to its limit."""
+def _clip_scales(norm: jax.Array, limit: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns `min(1, limit / norm)` as two multipliers, because their product might underflow."""
     clips = (norm > limit) & (norm < jnp.inf)
     size = jnp.where(clips, norm, 1)
     first = 1 / trees.as_divisor(trees.power_of_two(size))
@@ -210,7 +210,7 @@ def _shrink(norm: jax.Array, limit: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _after(sums: list[jax.Array], value: Any) -> Any:
-    """`value`, made to wait for the last large sum, so that they share room for their products.
+    """Makes `value` depend on the last large sum, so that their products can reuse one buffer.
 
     A CPU would hold all the products at once, and it ignores barriers when it orders its work.
     """
@@ -231,11 +231,11 @@ def clipped_sum(
 ) -> tuple[PyTree, jax.Array]:
     """The sum of the counted examples, each scaled down to a norm of at most its `limit`.
 
-    No example moves the sum by more than the limit, because what is added is what was measured,
-    up to a rounding for which the scale leaves a margin. One whose norm is not finite adds nothing.
+    No example moves the sum by more than the limit: the norm and the sum use the same factors, and
+    the scale leaves a margin for rounding. An example whose norm is not finite adds nothing.
 
     Returns:
-        The sum, added `onto` a running one, and the doubtful examples, which it leaves out.
+        The sum, plus `onto` if given, and a mask of the doubtful examples, which the sum omits.
     """
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_lazy)
     limit = limit.astype(trees.real_dtype([limit, *(jnp.zeros((), x.dtype) for x in leaves)]))
@@ -249,7 +249,7 @@ def clipped_sum(
     is_sound &= (least / _LARGEST_SHRINKAGE <= limit) | (limit == 0)
     doubtful = counted & ~is_sound & can_doubt(leaves)
     adds = counted & ~doubtful & (norm < jnp.inf)
-    first, second = _shrink(norm + margin, limit)
+    first, second = _clip_scales(norm + margin, limit)
 
     sums: list[jax.Array] = []
     starts = [None] * len(leaves) if onto is None else jax.tree.leaves(onto)
@@ -270,7 +270,7 @@ def clipped_sum(
 
 
 def moments_pay(value: Lazy) -> str:
-    """The square of a product of factors is such a product only at rank 1."""
+    """Why the variance needs `value` dense, or "". A square stays factored only at rank 1."""
     fixed = all(summand.coefficient is None for summand in value.shared)
     real = not any(jnp.issubdtype(term.dtype, jnp.complexfloating) for term in value.terms)
     if value.rank <= 1 and fixed and real:
@@ -322,7 +322,8 @@ def _of_products(left: jax.Array, right: jax.Array, shares: jax.Array) -> Moment
     variance = squares + 2 * column * average(left_step, right * right_step) - shift**2
     found = column * right_mean[:, None] + shift, jnp.maximum(variance, 0)
 
-    # They do when factors differ in scale more than their products, and squares may leave range.
+    # The moments do cancel if the factors differ in scale more than their products do, and squares
+    # may overflow or underflow. In either case the examples are multiplied out one at a time.
     info, sizes = jnp.finfo(left.dtype), jnp.stack([trees.largest(left), trees.largest(right)])
     underflow = variance.size * info.tiny / info.eps * sizes.max() ** 2
     error = squares.sum() + jnp.where(sizes.min() > 0, underflow, 0)

@@ -1,4 +1,4 @@
-"""Prepares a program to be interpreted: joins some of its steps, and finds its gradients.
+"""Prepares a program to be interpreted: simplifies complex scalings and finds the gradients.
 
 Only a gradient, or a value made of parameters, may start to be lazy. The model's own values are
 formed as the user wrote them, and no pass is spent on trying to factor them.
@@ -15,7 +15,7 @@ import jax
 from optax_sam._base import jaxprs
 from optax_sam._base.jaxprs import Atom, Equation
 
-# The equation that makes each value which is used only once.
+# Maps each variable that is used only once to the equation that computes it.
 Makers = dict[Atom, Equation]
 # The primitives whose inner program has inputs and outputs in the order of the equation's.
 ENTERED = jaxprs.CALLS | {"scan"}
@@ -36,9 +36,10 @@ def _same(first: Atom, second: Atom) -> bool:
 
 
 def _complex_scaling(join: Equation, makers: Makers) -> list[Equation]:
-    """`complex(z.real * r, z.imag * r)` as `z * r`.
+    """Rewrites `complex(z.real * r, z.imag * r)` as `z * r`. Returns [] for any other equation.
 
-    From version 0.12, JAX traces `z * r` and `z / r` so. The parts have twice the rank of `z`.
+    From version 0.12, JAX traces `z * r` and `z / r` in the first form, which would raise the rank:
+    the real and imaginary parts each have twice the rank of `z`.
     """
     real, imag = (_maker(makers, atom, "mul", "div") for atom in join.invars)
     if real is None or imag is None or real.primitive is not imag.primitive:
@@ -62,7 +63,7 @@ def _cast(atom: Atom, like: Atom) -> Equation:
 
 
 def _simplify(program: jaxprs.Program, from_data: Container[Atom]) -> jaxprs.Program:
-    """The same program after `_complex_scaling`. Arithmetic on values `from_data` is kept."""
+    """Applies `_complex_scaling` to each equation whose result is not in `from_data`."""
     read = [*program.outputs, *(atom for e in program.equations for atom in e.invars)]
     uses = collections.Counter(jaxprs.variables(read))
     makers = {atom: e for e in program.equations for atom in e.outvars if uses[atom] == 1}
@@ -84,7 +85,7 @@ def _flagged(atoms: Sequence[Atom], flags: Sequence[bool]) -> list[Atom]:
 
 
 class Scope:
-    """A program, in the context of one call.
+    """A program at one call site, and which of its values depend on data or lead to gradients.
 
     Args:
         program: The program.
@@ -100,7 +101,7 @@ class Scope:
         known: dict[Any, "Scope"] | None = None,
     ) -> None:
         self._gradient_outputs = gradient_outputs
-        self._known = {} if known is None else known  # Like layers share their inner programs.
+        self._known = {} if known is None else known  # Identical layers share their inner scopes.
         program = jaxprs.prune(program)
         self.from_data = self._follow_data(program, data_inputs)
         self.program = _simplify(program, self.from_data)
@@ -120,7 +121,7 @@ class Scope:
         return self._inner(equation, self.from_data, self.gradients)
 
     def _follow_data(self, program: jaxprs.Program, inputs: Sequence[bool]) -> set[Atom]:
-        """The values that see the example's data. Perturbed parameters do not."""
+        """Returns the variables that depend on the example's data other than through a gradient."""
         found = set(_flagged(program.inputs, inputs))
         for equation in program.equations:
             if equation.primitive.name in ENTERED:
@@ -133,7 +134,7 @@ class Scope:
 
     @functools.cached_property
     def gradients(self) -> set[Atom]:
-        """The gradients, and the values that they are sums or linear images of."""
+        """The marked gradients, and the earlier values that could pass factors on to them."""
         found = set(_flagged(self.program.outputs, self._gradient_outputs))
         for equation in reversed(self.program.equations):
             if jaxprs.marks_gradient(equation):
@@ -153,13 +154,13 @@ class Scope:
             return _flagged(equation.invars, _flags(equation.outvars, found))
         if name in _SUMS:
             return equation.invars
-        if name in _SCATTERS:  # Fixed indices that repeat entries make a kernel of tied weights.
+        if name in _SCATTERS:  # More updates than entries, at fixed indices, mean tied weights.
             table, indices, updates = equation.invars
             ties = math.prod(jaxprs.shape(updates)) > math.prod(jaxprs.shape(table))
             return (
                 [table, updates] if ties and not any(_flags([indices], self.from_data)) else [table]
             )
-        if name == "reduce_sum" and len(jaxprs.shape(equation.outvars[0])) < 2:  # A bias's.
+        if name == "reduce_sum" and len(jaxprs.shape(equation.outvars[0])) < 2:  # Bias gradient.
             return []
         data = _flagged(equation.invars, _flags(equation.invars, self.from_data))
         arrays = [atom for atom in data if math.prod(jaxprs.shape(atom)) > 1]
@@ -170,7 +171,7 @@ class Scope:
 
     @functools.cached_property
     def may_shrink(self) -> bool:
-        """Whether it has a matrix product that sees no data, as a gradient's projection is."""
+        """Whether some matrix product is outside `from_data`, as a gradient's projection is."""
         return any(
             (equation.primitive.name == "dot_general" and equation.outvars[0] not in self.from_data)
             or (equation.primitive.name in ENTERED and self.inside(equation).may_shrink)
@@ -179,7 +180,7 @@ class Scope:
 
     @functools.cached_property
     def has_work(self) -> bool:
-        """Whether a rule could apply in it, were all its inputs dense."""
+        """Whether a lazy value could start in this program even if all its inputs are dense."""
         return bool(self.gradients) or any(
             equation.primitive.name in _PRODUCTS
             or (equation.primitive.name in ENTERED and self.inside(equation).has_work)

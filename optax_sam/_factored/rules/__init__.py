@@ -1,4 +1,4 @@
-"""What each primitive does to lazy operands. A rule that cannot raises `Unfactorable`."""
+"""What each primitive does to lazy operands. A rule raises `Unfactorable` to get dense ones."""
 
 # Importing these modules registers their rules.
 from optax_sam._factored.rules import arithmetic, convolutions, lookups, matrices, shapes  # noqa: F401

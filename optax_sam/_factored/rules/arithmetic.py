@@ -18,7 +18,7 @@ from optax_sam._factored.rules.site import Site, as_summand, rule, scalar_of, un
 
 @rule("add", "add_any", "sub")
 def add(site: Site, first: Value, second: Value) -> Value:
-    if site.makes_activation:  # Taken apart, a difference would cancel later and less exactly.
+    if site.makes_activation:  # Kept lazy, a difference would cancel later and less exactly.
         raise Unfactorable("it is added to an array that differs between examples")
     first, second = (as_summand(site, value, site.shape) for value in (first, second))
     if site.equation.primitive.name == "sub":
@@ -32,7 +32,7 @@ def _negate(site: Site, value: Lazy) -> Lazy:
 
 
 def _scaled(site: Site, value: Value, factor: jax.Array, varies: bool) -> Value:
-    if isinstance(value, Dense):  # A shared matrix, which examples need not each have a copy of.
+    if isinstance(value, Dense):  # Keeps one copy of a shared matrix, not one for each example.
         site.require_start()
         value = _as_operand(site, value).replace(origins=frozenset([site.origin]))
     return lazy.scale(_as_operand(site, value), factor, varies)
@@ -43,7 +43,7 @@ def _can_be_scaled(site: Site, value: Value, by: Value) -> bool:
         return False
     if not isinstance(value, Dense):
         return True
-    # A broadcast number is cheap as it is, but zeros may be an unused weight's gradient.
+    # A broadcast number stays dense, unless it is zero: that may be an unused weight's gradient.
     is_matrix = jnp.ndim(value.array) > 1 and (value.fill is None or value.is_zero)
     return is_matrix and not value.varies and value.shape == site.shape
 
@@ -108,7 +108,7 @@ def _round(site: Site, value: Lazy) -> Lazy:
     info = jnp.finfo(value.dtype)
     if site.params["mantissa_bits"] < info.nmant or site.params["exponent_bits"] < info.nexp:
         raise Unfactorable("it is rounded to low precision")
-    return value.map(site.run, unchanged)  # `jax.checkpoint` marks what it saves in this way.
+    return value.map(site.run, unchanged)  # `jax.checkpoint` puts this no-op on its residuals.
 
 
 @rule("real")

@@ -25,7 +25,7 @@ _MOST_COPIES = 64
 
 
 class _Axis(NamedTuple):
-    """Patch `i` has, in its place `j`, entry `(i * step + j * offset - padding) / gap`, if any."""
+    """Place `j` of patch `i` holds pixel `(i * step + j * offset - padding) / gap`, or zero."""
 
     patches: int
     step: int
@@ -49,7 +49,7 @@ _stored.defjvp(lambda primals, tangents: (_stored(*primals), tangents[0]))
 
 @functools.partial(jax.jit, static_argnums=1)
 def _gather(image: jax.Array, axes: tuple[_Axis, ...]) -> jax.Array:
-    """From `(outer, *pixels, inner)`, the array `(outer, *patches, *places, inner)`.
+    """Cuts an image `(outer, *pixels, inner)` into patches `(outer, *patches, *places, inner)`.
 
     A CPU runs this as one pass, several times as fast as slices of a padded image.
     """
@@ -60,14 +60,14 @@ def _gather(image: jax.Array, axes: tuple[_Axis, ...]) -> jax.Array:
         others = tuple(a for a in range(rows.ndim) if a % len(axes) != i)
         rows = rows * size + np.expand_dims(pixels.clip(0, size - 1), others).astype(np.int32)
         inside &= np.expand_dims((remainder == 0) & (pixels >= 0) & (pixels < size), others)
-    # Otherwise XLA would compute each entry anew for every patch that holds it.
+    # Without `_stored`, XLA would compute each entry anew for every patch that holds it.
     flat = _stored(image.reshape(len(image), -1, image.shape[-1]))
     found = flat.at[:, rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return jnp.where(inside[None, ..., None], found, jnp.zeros((), image.dtype))
 
 
 def _patches(site: Site, image: jax.Array, window: list[int]) -> tuple[jax.Array, list[list[int]]]:
-    """Every window of `image`, and the result's axes: `[batch, *outputs]`, `[feature, *taps]`."""
+    """Returns the patches, and where their axes `[batch, *outputs]` and `[feature, *taps]` lie."""
     params = site.params
     (batch, feature, *spatial), _, (_, _, *out_axes) = params["dimension_numbers"]
     outputs = [site.shape[axis] for axis in out_axes]
@@ -95,7 +95,7 @@ def _patches(site: Site, image: jax.Array, window: list[int]) -> tuple[jax.Array
 
 
 def _multiply(patches: jax.Array, kernel: jax.Array, dimensions: Any, site: Site) -> jax.Array:
-    """The product, with the patches on the side on which XLA need not transpose them."""
+    """Multiplies patches and kernel, in the order in which XLA need not transpose the patches."""
     dot = functools.partial(jax.lax.dot_general, preferred_element_type=site.dtype)
     (summed, of_kernel), precision = dimensions[0], site.params["precision"]
     if patches.ndim - 1 in summed:

@@ -85,7 +85,7 @@ def _pairs(value: Value) -> tuple[Pair, ...]:
 
 
 def _split_off_given(value: Lazy | Pair) -> tuple[Lazy, jax.Array | None]:
-    """The same array as a lazy one, times a given one if need be."""
+    """Returns `(lazy array, given array or None)`, whose entrywise product is `value`."""
     if isinstance(value, Lazy):
         return value, None
     given = _given(value[1])
@@ -127,7 +127,7 @@ def _multiply(first: Value, second: Value, shape: tuple[int, ...], dtype: np.dty
 
 @product_rule("mul")
 def multiply(site: Site, first: Value, second: Value) -> Value:
-    """A product with anything but one number."""
+    """Every entrywise product but that of a `Lazy` and a scalar, which `arithmetic` handles."""
     for value, factor in ((first, second), (second, first)):
         if not isinstance(factor, Dense) or isinstance(value, Dense) or value.shape != site.shape:
             continue
@@ -205,7 +205,7 @@ def _move(site: Site, value: Product, *others: Value) -> Value:
 
 @jax.jit
 def _with_given(value: Lazy, given: jax.Array) -> jax.Array:
-    """The inner product with each row of `given`. It is linear, so nothing cancels twice."""
+    """The inner product with each row of `given`. Being linear in `value`, it is never doubtful."""
     summands = [value.replace(shared=(summand,), terms=()) for summand in value.shared]
     summands += [value.replace(shared=(), terms=(term,)) for term in value.terms]
 
@@ -229,7 +229,7 @@ def _sums_by_layer(first: Lazy, second: Lazy, order: Sequence[int], depth: int) 
 
 
 def _sum_pair(site: Site, first: Lazy, second: Lazy, axes: Sequence[int]) -> jax.Array:
-    """The sum over `axes`. Each other axis counts layers, or else given arrays."""
+    """Sums `first * second` over `axes`. Every other axis must index layers or given arrays."""
     dtype, given = _common_dtype(first, second), _given(second)
     first, second = (lazy.require_small(x).replace(dtype=dtype) for x in (first, second))
     kept = [axis for axis in range(len(first.shape)) if axis not in axes]
@@ -282,7 +282,7 @@ def is_inner(lhs: Value, rhs: Value, dimensions: products.Dimensions) -> bool:
 
 
 def inner(site: Site, lhs: Value, rhs: Value, dimensions: products.Dimensions) -> Value | jax.Array:
-    """A `dot_general` that `is_inner`, as a product of operands with their axes lined up."""
+    """Computes a `dot_general` that passes `is_inner` as an entrywise product and then a sum."""
     contracted = [lhs.shape[axis] for axis in dimensions[0][0]]
     stacked = [lhs.shape[axis] for axis in dimensions[1][0]]
 

@@ -14,7 +14,7 @@ from optax_sam._factored.rules.site import Site, as_summand, rule
 
 
 def _lookup_rows(site: Site, indices: Any, height: int) -> jax.Array:
-    """Flat indices into the first axis, of which those that read nothing are out of range."""
+    """Returns flat row indices. They are clipped, unless the mode drops those out of range."""
     indices = jnp.ravel(indices[..., 0])
     if jnp.iinfo(indices.dtype).bits < 32 or jnp.issubdtype(indices.dtype, jnp.unsignedinteger):
         indices = indices.astype(int)
@@ -60,7 +60,7 @@ def _gather(site: Site, table: Value, indices: Value) -> jax.Array:
 def _scatter_factors(site: Site, updates: Lazy, indices: jax.Array) -> jax.Array:
     """The gradient of a kernel that `take` spreads over a larger matrix, as under a symmetry.
 
-    One factor is scattered, once for all the features of the other.
+    Only the right factor is scattered, and the result serves every feature of the left factor.
     """
     window, dropped, indexed, *batching = map(tuple, site.params["dimension_numbers"])
     features = [updates.shape[axis] for axis in window]

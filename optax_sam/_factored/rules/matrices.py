@@ -21,7 +21,7 @@ _NO_ALGORITHM = jax.lax.DotAlgorithmPreset.DEFAULT
 def precision_of_factors(site: Site) -> tuple[Any, Any]:
     """The precision for products of factors, and the dtype to round their inputs to, if any.
 
-    It is never None, which would stand for whatever algorithm the user has made the default.
+    The precision is never None, which would stand for the user's default algorithm.
     """
     precision = site.params["precision"]
     if isinstance(precision, jax.lax.DotAlgorithm):
@@ -60,7 +60,7 @@ def _start(site: Site, lhs: Value, rhs: Value, dimensions: products.Dimensions) 
 def multiply_matrices(
     site: Site, lhs: Value, rhs: Value, dimensions: products.Dimensions, on_arrays: Any
 ) -> Value | jax.Array:
-    """A `dot_general` that starts a lazy value or uses one up."""
+    """The rule for a matrix product. `on_arrays` runs the same product on two dense arrays."""
     precision, _ = precision_of_factors(site)
     if isinstance(lhs, Dense) and isinstance(rhs, Dense):
         return _start(site, lhs, rhs, dimensions)

@@ -90,7 +90,7 @@ def _entries(term: LowRank) -> jax.Array:
 
 
 def _as_result(site: Site, value: Lazy) -> Lazy | Dense:
-    """If the product ends up dense, it is multiplied out here, and its operands stay factored."""
+    """Returns the product as a new lazy value or, if refused, dense. Its operands stay factored."""
     try:
         site.require_start()
     except Unfactorable as refusal:
@@ -116,7 +116,7 @@ def project(
 
 
 def _as_matrices(value: Lazy, stacked: Sequence[int], contracted: Sequence[int]) -> Lazy:
-    """`value` as `(stack, free, contracted)`, if those are the axes of its factors."""
+    """Reshapes `value` to `(stack, free, contracted)`. Its factors must split the same way."""
     groups = stacked, products.free_axes(len(value.shape), stacked, contracted), contracted
     shape = tuple(math.prod(value.shape[axis] for axis in axes) for axes in groups)
     value = arranged(value, [axis for axes in groups for axis in axes], shape)
@@ -141,14 +141,14 @@ def _times_transpose(first: Lazy, second: Lazy, precision: Any) -> tuple[Any, ja
         layout = layouts.of_matrices(first.shape[0], first.shape[1], second.shape[1])
         return LowRank(term.left, right, term.scales, layout, precision)
 
-    # Unless both operands cancel, their rounding errors are not squared.
+    # The result is inaccurate only if summands cancel in both operands, so checking one is enough.
     return tuple(map(multiply, first.terms)), norms.estimate(second, is_balanced=True).is_doubtful
 
 
 def multiply_gradients(
     site: Site, lhs: Lazy, rhs: Lazy, dimensions: products.Dimensions, precision: Any
 ) -> Lazy | Dense:
-    """The product of two lazy arrays along a whole side of each, and perhaps along layers."""
+    """Multiplies two lazy arrays, contracting one whole factor of each, and perhaps the layers."""
     pairs = list(zip(*dimensions[0], strict=True))
     over_layers = [pair for pair in pairs if entrywise.are_stacked(lhs, pair[:1])]
     stacked = [*over_layers, *zip(*dimensions[1], strict=True)]

@@ -103,7 +103,7 @@ def _unstack(site: Site, value: Lazy) -> list[Lazy]:
 
 @rule("stack")
 def _stack(site: Site, *values: Value) -> Lazy:
-    """Arrays of one form become a stack of factors, over which a `scan` can run."""
+    """Stacks the factors of lazy arrays of equal structure, so that a `scan` can run over them."""
     lazies = [x for x in values if isinstance(x, Lazy)]
     alike = [x.anonymous for x in lazies]
     types = [jax.tree.map(lambda a: (a.shape, a.dtype), x) for x in alike]

@@ -20,10 +20,10 @@ class Site(NamedTuple):
     equation: jaxprs.Equation
     scope: Scope
     origin: Hashable
-    refusal: str  # Why no lazy value may start here, if none may.
+    refusal: str  # Why an earlier pass ruled out starting a lazy value here, or "".
     densify: Callable[[Value, str], Dense]
-    doubt: Callable[[jax.Array], None]  # Has the example done again densely, if its flag is set.
-    factors: dict[Hashable, Any]  # Those made so far in this program, for `products.defer`.
+    doubt: Callable[[jax.Array], None]  # Records a flag. If it is true, the example is redone.
+    factors: dict[Hashable, Any]  # The cache of this program's factors, for `products.defer`.
     may_shrink: bool  # Whether the program has a product that could make large factors small.
 
     @property
@@ -47,7 +47,10 @@ class Site(NamedTuple):
         return self.scope.is_activation(self.equation.outvars[0])
 
     def require_start(self, too_large: str = "") -> None:
-        """A gradient starts whatever its size, for its uses to decide, if one could want it."""
+        """Raises `Unfactorable` unless a lazy value may start here.
+
+        A gradient may start even if it is `too_large`, provided that a projection could shrink it.
+        """
         if too_large and not (self.may_shrink and self.equation.outvars[0] in self.scope.gradients):
             raise Unfactorable(too_large)
         if self.refusal:
@@ -55,7 +58,7 @@ class Site(NamedTuple):
         self.require_ordinary_float()
 
     def require_ordinary_float(self) -> None:
-        """Rounding to 16 bits or more is about speed. To integers or 8 bits, it is about values."""
+        """Refuses an integer result or one under 16 bits, since that rounding must be kept."""
         if not jnp.issubdtype(self.dtype, jnp.inexact) or jnp.finfo(self.dtype).bits < 16:
             raise Unfactorable(f"it is rounded to {self.dtype}")
 
@@ -98,7 +101,7 @@ def unchanged(term: LowRank) -> LowRank:
 
 
 def as_summand(site: Site, value: Value, shape: Sequence[int]) -> Lazy:
-    """An operand of a sum. One that is dense and varies leaves nothing to save."""
+    """Converts an operand of a sum to `Lazy`. Refuses a dense one that varies between examples."""
     if isinstance(value, Lazy) and value.shape == tuple(shape):
         return value
     if not isinstance(value, Dense):
@@ -106,5 +109,5 @@ def as_summand(site: Site, value: Value, shape: Sequence[int]) -> Lazy:
     if value.varies:
         raise Unfactorable(value.why or "it is added to an array that differs between examples")
     array = jnp.broadcast_to(jnp.asarray(value.array, site.dtype), shape)
-    empty = lazy.of_shared(array)
-    return empty.replace(shared=()) if value.is_zero else empty
+    summand = lazy.of_shared(array)
+    return summand.replace(shared=()) if value.is_zero else summand
