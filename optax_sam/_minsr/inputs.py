@@ -23,7 +23,7 @@ def hyperparameters(damping: Any, momentum: Any) -> tuple[Any, Any]:
 
 
 def trainable(params: PyTree) -> PyTree:
-    """The leaves to differentiate, of parameters that must be whole and plain."""
+    """The leaves to differentiate. Refuses NNX models, and leaves hidden by `optax.masked`."""
     for model in models.within(params):
         raise TypeError(
             f"params holds the NNX model {type(model).__name__}. Pass its parameters alone, from "
@@ -36,7 +36,7 @@ def trainable(params: PyTree) -> PyTree:
 
 
 def sample_count(name: str, samples: PyTree, weights: Any = None, *, is_whole: bool = True) -> int:
-    """One device's weights may all be zero, but the whole batch's may not."""
+    """Checks and counts the samples. The weights may all be 0 only in one device's part."""
     count = batches.count_examples({name: samples})
     batches.require_splittable({name: samples}, count)
     if not count:
@@ -63,7 +63,7 @@ def _is_inexact(x: Any) -> bool:
 
 
 def wave_function(log_psi: Callable[..., Any]) -> Model:
-    """The log amplitude, followed by the phase if `log_psi` is complex."""
+    """Wraps `log_psi` to return `[log amplitude]`, or `[log amplitude, phase]` if it is complex."""
     checks.function("log_psi", log_psi, "log_psi=lambda w, sample: model.apply(w, sample)")
 
     def model(params: PyTree, sample: PyTree) -> jax.Array:
@@ -80,7 +80,7 @@ def wave_function(log_psi: Callable[..., Any]) -> Model:
 
 
 def residuals(residual_fn: Callable[..., Any]) -> Model:
-    """Every entry of an example's residual; a complex one counts as two."""
+    """Wraps `residual_fn` to return one real vector, in which a complex entry counts as two."""
     checks.function("residual_fn", residual_fn, "residual_fn=lambda w, xy: xy[0] @ w - xy[1]")
 
     def model(params: PyTree, example: PyTree) -> jax.Array:

@@ -25,9 +25,9 @@ from optax_sam._minsr.inputs import Model
 
 @dataclasses.dataclass(frozen=True)
 class Jacobian:
-    # From a sample and a cotangent of its outputs to that sum of its rows, and of its outputs.
+    # Maps `(sample, cotangent)` to the sample's rows and outputs, each summed with those weights.
     pull_back: Callable[[PyTree, jax.Array], tuple[PyTree, jax.Array]]
-    samples: Batch  # This device's. Those of weight 0 have zero rows.
+    samples: Batch  # This device's samples. The rows of a sample of weight 0 are zero.
     outputs: int
     devices: Devices
     settings: Settings
@@ -83,10 +83,10 @@ class Jacobian:
         return jax.tree.map(lambda x: x.reshape(leading + x.shape[1:]), stacked.rows)
 
     def shifted(self, shares: jax.Array) -> "Jacobian":
-        """The same rows less a typical one, so that what they share cancels before any product.
+        """Subtracts a typical row from each output's rows, so that what they share cancels early.
 
-        That is the shortest row among the samples that matter. It cannot be an outlier, such as
-        a sample next to a node of the wave function, which would swamp all the others.
+        The typical row is the shortest among the samples with at least half the mean weight. So it
+        is no outlier, as next to a node of the wave function, which would swamp the other rows.
         """
         norms = self._everywhere(self.map(lambda row, _: trees.norm(row)))
         matters = shares[:, None] >= 0.5 / len(shares)
@@ -105,14 +105,14 @@ class Jacobian:
         return self.devices.gather(kernel), self._everywhere(values)
 
     def times(self, direction: PyTree) -> jax.Array:
-        """Each row's inner product with `direction`. Reverse mode serves `custom_vjp` too."""
+        """Each row's inner product with `direction`. A `jvp` would fail on a `custom_vjp`."""
         return self._everywhere(self.map(lambda row, _: trees.inner(row, direction)))
 
     def combine(self, coefficients: jax.Array, *, by_sample: bool) -> PyTree:
         """The sum of all rows, each times its coefficient.
 
-        `by_sample` takes one backward pass for all of a sample's outputs. That rounds otherwise
-        than the kernel's rows did, and large coefficients that cancel magnify the difference.
+        `by_sample` takes one backward pass for all of a sample's outputs. That rounds differently
+        from the kernel's rows, and large coefficients that cancel magnify the difference.
         """
         mine = own(coefficients, self.devices)
         if not by_sample:
@@ -133,7 +133,7 @@ def of_model(
     devices: Devices,
     settings: Settings,
 ) -> Jacobian:
-    """The Jacobian at `params`. Of `weights`, it matters only which are zero."""
+    """The Jacobian at `params`. `weights` only marks the samples to drop, with zeros."""
     trainable = devices.local(leaves.trainable(params))
     counted = None if weights is None else jnp.asarray(weights != 0, jnp.float32)
     batch = Batch(batches.rows(samples), counted, [])
@@ -165,14 +165,14 @@ def shares(weights: Any, count: int, devices: Devices, dtype: Any) -> jax.Array:
 
 
 def own(x: jax.Array, devices: Devices) -> jax.Array:
-    """This device's part of an array that covers every device's samples."""
+    """This device's rows of an array that covers every device's samples."""
     return x.reshape(devices.count, -1, *x.shape[1:])[devices.index]
 
 
 def center(x: jax.Array, shares: jax.Array, total: Any = lambda x: x) -> jax.Array:
-    """`x` less its weighted mean over the first axis, and zero where the weight is.
+    """`x` less its weighted mean over the first axis, and 0 for a sample of weight 0.
 
-    `total` adds up the devices, if each has only its own samples.
+    `total` sums over the devices, if each device holds only its own samples.
     """
     shares = shares.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
     for _ in range(2):  # The second pass removes the rounding error of a large mean.

@@ -42,13 +42,13 @@ def first_state(params: PyTree, has_momentum: bool) -> SolverState:
     trainable = leaves.trainable(params)
     previous = jax.tree.map(lambda x: jnp.zeros_like(x, trees.wide_dtype(x.dtype)), trainable)
     previous = leaves.with_whole_copies(previous, trainable, params)
-    # One array to a field, since a buffer cannot be donated twice.
+    # Each field gets its own array, since a buffer cannot be donated twice.
     zeros = [jnp.zeros((), dtype) for dtype in (jnp.int32, bool, bool, jnp.int32)]
     return SolverState._make([*zeros, previous if has_momentum else None])
 
 
 def previous_step(state: SolverState, like: PyTree) -> PyTree:
-    """The stored step, which must be shaped as `like` is, or be None as it is."""
+    """Returns the stored step. Raises unless it has the shapes of `like`, or both are None."""
     previous = state.solver_previous
     with contextlib.suppress(ValueError):  # A state that does not fit is refused below.
         previous = previous if like is None else leaves.restrict(previous, like)

@@ -18,11 +18,11 @@ from optax_sam._loss.settings import Settings
 from optax_sam._minsr import jacobian
 from optax_sam._minsr.inputs import Model
 
-# What is within this many machine epsilons of the kernel's scale is taken for rounding error.
+# A pivot or eigenvalue below this many machine epsilons of the kernel's scale is rounding error.
 _NOISE = 4
-_REFINEMENTS, _SETTLED = 3, 1e-3
+_REFINEMENTS, _SETTLED = 3, 1e-3  # The last refinement may change the solution by this share.
 _dot = functools.partial(jnp.matmul, precision="highest")
-_SAMPLES_IN_CACHE = 32  # Rows that are only stored gain nothing from more at once on a CPU.
+_SAMPLES_IN_CACHE = 32  # On a CPU, a larger microbatch does not build the stored X faster.
 
 
 def _solve(
@@ -32,7 +32,7 @@ def _solve(
     epsilon: float,
     residual: Callable[[jax.Array], jax.Array] | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Solves `(kernel + damping I) x = target`, and tells if that failed or gave up Cholesky.
+    """Solves `(kernel + damping I) x = target`, and returns `(x, failed, used_pseudo_inverse)`.
 
     `epsilon` is the relative precision to which the kernel was computed. `residual(x)` is
     `target - kernel @ x` without the kernel's rounding, by which the solution is refined.
@@ -68,7 +68,7 @@ class System(NamedTuple):
     params: PyTree
     samples: PyTree
     weights: jax.Array | None
-    local_energies: jax.Array | None  # Without them, it is least squares on the model's outputs.
+    local_energies: jax.Array | None  # None for Gauss-Newton, where r is the model's outputs.
     damping: Scalar
     momentum: Scalar
     previous: PyTree  # None without momentum.
@@ -94,10 +94,10 @@ def _energy_target(system: System, rows: jacobian.Jacobian, shares: jax.Array) -
 
 
 def _in_sample_space(system: System, rows: jacobian.Jacobian, shares: jax.Array) -> Solution:
-    """d − μp, without storing X."""
+    """Solves the system in XXᵀ for d − μp, without storing X."""
     centers = system.local_energies is not None
     is_float64 = bool(system.epsilon <= jnp.finfo(jnp.float64).eps)
-    if centers and not is_float64:  # Shifting doubles the factors' rank, so float64 does without.
+    if centers and not is_float64:  # float64 skips the shift, which doubles the factors' rank.
         rows = rows.shifted(shares)
     kernel, values = rows.kernel_and_values()
     target = _energy_target(system, rows, shares) if centers else values.astype(shares.dtype)
@@ -107,7 +107,7 @@ def _in_sample_space(system: System, rows: jacobian.Jacobian, shares: jax.Array)
 
     roots = jnp.repeat(jnp.sqrt(shares), rows.outputs)
     if centers:
-        for _ in range(2):  # Its rows, then its columns. Each output has a mean of its own.
+        for _ in range(2):  # Centres the kernel's rows, then its columns, each output apart.
             by_sample = kernel.reshape(len(shares), -1)
             kernel = (by_sample - _dot(shares, by_sample)[None]).reshape(kernel.shape).T
         # This lifts the zero eigenvalues that centring makes. No target has a component along them.
@@ -122,7 +122,8 @@ def _in_sample_space(system: System, rows: jacobian.Jacobian, shares: jax.Array)
 
 
 def _in_parameter_space(system: System, rows: jacobian.Jacobian, shares: jax.Array) -> Solution:
-    """d − μp. Each device stores its part of X, which is smaller than XXᵀ would be."""
+    """Solves the system in XᵀX for d − μp. X is smaller than XXᵀ here, so each device stores its
+    own rows of X."""
     mesh = rows.devices
     if rows.settings.microbatch_size is None and hardware.is_cpu():
         settings = dataclasses.replace(rows.settings, microbatch_size=_SAMPLES_IN_CACHE)
@@ -138,7 +139,8 @@ def _in_parameter_space(system: System, rows: jacobian.Jacobian, shares: jax.Arr
         target -= system.momentum * _dot(matrix, real_vectors.of_tree(system.previous))
     metric, force = mesh.sum((_dot(matrix.T, matrix), _dot(target, matrix)))
 
-    # Where X is singular, no product with Xᵀ follows to remove what the solve magnifies.
+    # The solve magnifies rounding in X's null space, and no product with Xᵀ follows to remove that
+    # error. So the solution is refined against X itself.
     def residual(step: jax.Array) -> jax.Array:
         return mesh.sum(_dot(target - _dot(matrix, step), matrix))
 
@@ -164,5 +166,5 @@ def take(model: Model, settings: Settings, system: System) -> Solution:
     valid = ~failed & (damping > 0) & (momentum >= 0) & (momentum < 1)
     for leaf in jax.tree.leaves(trees.cast_like(direction, trainable)):
         valid &= jnp.isfinite(leaf).all()
-    # Every device has solved the same system, but only a collective shows that in the types.
+    # The flags are equal on all devices, but JAX types them as replicated only after a collective.
     return Solution(direction, *(mesh.max(jnp.stack([~valid, fell_back]).astype(jnp.int32)) > 0))

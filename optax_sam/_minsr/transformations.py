@@ -175,8 +175,8 @@ def gauss_newton(
     \]
 
     Call `update(None, state, params, batch=..., weights=None)`. Without weights, the loss is the
-    mean over the examples. Each entry of each example's residual is one equation, and either they
-    or the parameters should number at most a few thousand. In all else it is like `minsr`.
+    mean over the examples. Each entry of each example's residual is one equation, and either the
+    equations or the parameters should number at most a few thousand. All else is as in `minsr`.
 
     Args:
         residual_fn: Maps the parameters and **one** example to its residual: a real or complex
@@ -215,8 +215,8 @@ def centered_jacobian(
     \]
 
     Scaled by \(\sqrt{w_n}\) and stacked, they are the \(X\) of `minsr`. For a complex
-    parameter \(x + iy\), \(\nabla\) is \(\partial_x + i\,\partial_y\). The phase part is
-    zero for a real `log_psi`, and both parts are zero for a sample of weight 0. The arguments are
+    parameter \(x + iy\), \(\nabla\) is \(\partial_x + i\,\partial_y\). \(\Phi\) is zero for a
+    real `log_psi`, and \(A\) and \(\Phi\) are zero for a sample of weight 0. The arguments are
     those of `minsr`. With `axis_name`, each device gets its own samples' rows, centred over all.
 
     Returns:

@@ -1,7 +1,7 @@
 """The loss's own curvature, and whether the parameters sit at a convex minimum of it.
 
-There, the inverse Hessian gives the true effect of an example. Elsewhere, as in a network, it
-predicts retraining worse than the gradients' covariance does.
+At such a minimum, the inverse Hessian gives the true effect of an example. Elsewhere, as in a
+network, the Hessian predicts retraining worse than the gradients' covariance does.
 """
 
 import contextlib
@@ -23,15 +23,15 @@ from optax_sam.attribution._model import Arrays, Model
 from optax_sam.attribution._preconditioner import Basis, Preconditioner, precondition, unflat
 
 RISE = 0.01  # The share by which the loss rises where its curvature is measured.
-_SMALL_WORK = 2**28  # Examples times parameters.
-_ROWS, _DIRECTIONS = 1024, 32  # The most that are multiplied at once.
-_CONVERGED = 1e-4  # The squared residual of a solve, as a share of the first.
+_SMALL_WORK = 2**28  # A pass is cheap if its examples times the parameters are at most this.
+_ROWS, _DIRECTIONS = 1024, 32  # The examples and the directions in one Hessian product.
+_CONVERGED = 1e-4  # A solve ends when its squared residual has fallen by this factor.
 _REMEASURED = 1024  # The largest Hessian that is measured twice, for more digits.
 _LARGEST_FALL = 0.1  # The share of the loss that a Newton step may remove, at a minimum.
 
 
 class NotConvexMinimum(Exception):
-    """Its message completes "The covariance is used, since"."""
+    """Says why the Hessian is not used. `Fisher.curvature` quotes the message after "since"."""
 
 
 _CURVES_DOWN = "the loss curves downwards in some direction, as a network's does"
@@ -65,7 +65,7 @@ class Sample(NamedTuple):
         return float(values[counted] @ weights[counted] / weights[counted].sum())
 
     @property
-    def height(self) -> float:
+    def mean_abs_loss(self) -> float:
         return self._mean(np.abs(self.losses))
 
     def _rises(self, direction: Arrays, step: float) -> np.ndarray:
@@ -78,9 +78,9 @@ class Sample(NamedTuple):
             return (ahead + behind) / 2 - self.losses
 
     def curvature(self, direction: Arrays, share: float, step: float) -> float | None:
-        """The second derivative along `direction`, over a distance at which it raises the loss by
-        about `share` of itself. The search starts at `step`. None if the loss never rises so."""
-        wanted, short, long = share * self.height, 0.0, math.inf
+        """The second derivative along `direction`, over a distance that raises the loss by about
+        `share` of its size. The search starts at `step`, and returns None if it fails."""
+        wanted, short, long = share * self.mean_abs_loss, 0.0, math.inf
         for _ in range(16 if wanted else 0):
             rise = self._mean(self._rises(direction, step))
             if wanted / 3 < rise < 3 * wanted:
@@ -95,9 +95,9 @@ class Sample(NamedTuple):
         return None
 
     def is_smooth(self, direction: Arrays, curvature: float) -> bool:
-        """Whether the examples' losses are parabolas along `direction`, at some scale between
-        those of rounding and of higher orders. The Hessian does not see what kinks add."""
-        steps = math.sqrt(2 * RISE * self.height / curvature) * 3.0 ** np.arange(2, -4, -1)
+        """Whether the examples' losses are parabolas along `direction`, at some step length. If
+        not, the loss has kinks, which add curvature that the Hessian misses."""
+        steps = math.sqrt(2 * RISE * self.mean_abs_loss / curvature) * 3.0 ** np.arange(2, -4, -1)
         curvatures = (self._rises(direction, step) / step**2 for step in steps)
         return any(
             self._mean(np.abs(far - near)) < 0.1 * self._mean(np.abs(near))
@@ -106,7 +106,7 @@ class Sample(NamedTuple):
 
 
 def as_rows(stack: Arrays) -> np.ndarray:
-    """A matrix with the `flat` vector of each tree in a stack."""
+    """A matrix whose row `i` is entry `i` of every array in `stack`, joined as by `flat`."""
     return np.hstack(
         [np.asarray(stack[name]).reshape(len(stack[name]), -1) for name in sorted(stack)]
     )
@@ -144,15 +144,15 @@ _add = jax.jit(functools.partial(jax.tree.map, jnp.add), donate_argnums=0)
 class Hessian:
     """Products with the Hessian of the mean loss. Vectors are the rows of NumPy matrices.
 
-    `left_out` numbers the examples that do not count. `cancelled` names the leaves that cancel out
-    of the loss, as a shift of all logits does, so that their curvature is rounding of either sign.
+    `left_out` holds the indices of examples to skip. `cancelled` names the leaves that cancel out
+    of the loss, as a shift of all logits does, so that their curvature is only rounding error.
     """
 
     def __init__(
         self, model: Model, data: Reader, left_out: Sequence[int], cancelled: Sequence[str]
     ) -> None:
         self.model = model.widened()
-        self.is_real = _as_row(
+        self.is_counted = _as_row(
             {n: np.full(x.shape, n not in cancelled) for n, x in model.arrays.items()}
         )
         self._read = functools.partial(data.sample, data.size, left_out)
@@ -161,7 +161,7 @@ class Hessian:
     def gradient_and_products(
         self, rows: np.ndarray, batches: Iterable[WeightedBatch] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """On `batches`, or in one pass over the data."""
+        """The mean loss's gradient and its Hessian times each row, on `batches` or all the data."""
         model, total, weight = self.model, None, 0.0
         params = model.arrays, model.fixed
         directions = jax.device_put(unflat(rows.astype(model.dtype, copy=False), model.arrays))
@@ -179,11 +179,11 @@ class Hessian:
     def solutions(
         self, rows: np.ndarray, by: Preconditioner, batches: Iterable[WeightedBatch] | None = None
     ) -> Iterator[tuple[np.ndarray, bool]]:
-        """Conjugate gradients: ever better solutions of `H x = row`, and whether all are good."""
+        """Solves `H x = row` by conjugate gradients. Yields `(solutions, have_all_converged)`."""
 
         def preconditioned(rows: np.ndarray) -> np.ndarray:
-            grads = (unflat(row * self.is_real[0], self.model.arrays) for row in rows)
-            return np.vstack([_as_row(precondition(by, g)) for g in grads]) * self.is_real
+            grads = (unflat(row * self.is_counted[0], self.model.arrays) for row in rows)
+            return np.vstack([_as_row(precondition(by, g)) for g in grads]) * self.is_counted
 
         dot: Callable[..., np.ndarray] = functools.partial(np.vecdot, keepdims=True)
         solution, residual, direction = np.zeros_like(rows), rows.copy(), preconditioned(rows)
@@ -198,7 +198,7 @@ class Hessian:
                 raise NotConvexMinimum(_CURVES_DOWN)
             solution += error / curvature * direction
             residual -= error / curvature * product
-            del product  # Each of these is as large as the model.
+            del product  # Frees memory: each row is as large as the model.
             steepest, earlier = preconditioned(residual), np.where(is_open, error, np.inf)
             error = dot(residual, steepest)
             direction = steepest + error / earlier * direction
@@ -207,7 +207,7 @@ class Hessian:
         yield solution, True
 
     def solve(self, rows: np.ndarray, by: Preconditioner) -> tuple[np.ndarray, bool]:
-        """The last of at most 100 `solutions`."""
+        """The last result of `solutions`, after 100 steps at most or where convexity fails."""
         result = 0 * rows, False
         with contextlib.suppress(NotConvexMinimum):
             for result in itertools.islice(self.solutions(rows, by), 100):  # noqa: B007
@@ -218,7 +218,7 @@ class Hessian:
 def require_convex(
     hessian: Hessian, sample: Sample, by: Preconditioner, direction: Arrays, curvature: float | None
 ) -> None:
-    """The cheap tests, on few examples, which spare a network the passes over the data."""
+    """Raises `NotConvexMinimum` from cheap tests on a few examples, before any full pass."""
     if curvature is None:
         raise NotConvexMinimum("the loss does not curve upwards")
     rows = sum(batch.size for batch in sample.batches)
@@ -226,7 +226,7 @@ def require_convex(
     few = Sample.of(hessian.model, sample.batches[::stride])
     if not few.is_smooth(direction, curvature):
         raise NotConvexMinimum("the loss has kinks, as a network of ReLUs does")
-    try:  # A product is a right side that has a solution, even where the Hessian is singular.
+    try:  # `H x = H direction` has a solution even if the Hessian is singular.
         reachable = hessian.gradient_and_products(_as_row(direction), few.batches)[1]
     except Exception as error:  # A kernel without a second derivative may raise anything.
         said = str(error).partition("\n")[0][:100] or type(error).__name__
@@ -236,9 +236,9 @@ def require_convex(
         pass
 
 
-def _require_minimum(fall: float, height: float) -> None:
-    """`fall` is what a Newton step would take off the loss."""
-    if not fall <= _LARGEST_FALL * height:
+def _require_minimum(fall: float, mean_abs_loss: float) -> None:
+    """Raises if `fall`, which a Newton step would take off the loss, is too large a share of it."""
+    if not fall <= _LARGEST_FALL * mean_abs_loss:
         raise NotConvexMinimum(
             "params is not at a minimum of the loss. If you trained with weight decay, add its "
             "penalty to loss_fn"
@@ -248,13 +248,13 @@ def _require_minimum(fall: float, height: float) -> None:
 def try_solving(
     hessian: Hessian, sample: Sample, by: Preconditioner, typical: Arrays, steps: int
 ) -> bool:
-    """Tests the minimum on all the data, by solving for a `typical` gradient and for the mean one.
-    Returns whether both solves converged."""
+    """Solves on all the data for a `typical` gradient and for the mean gradient, and returns
+    whether both converged. Raises `NotConvexMinimum` away from a convex minimum."""
     rows = np.vstack([_as_row(typical)] * 2)
-    # The mean may be mere rounding, which has no solution, so it gets a little of the other.
+    # A mean gradient of pure rounding error may have no solution, so 1% of `typical` is added.
     rows[1] = hessian.gradient_and_products(rows)[0] + rows[0] / 100
     for solution, is_good in itertools.islice(hessian.solutions(rows, by), steps):
-        _require_minimum(rows[1] @ solution[1] / 2, sample.height)
+        _require_minimum(rows[1] @ solution[1] / 2, sample.mean_abs_loss)
         if is_good:
             return True
     return False
@@ -264,8 +264,8 @@ def try_solving(
 def _whitening(hessian: jax.Array) -> jax.Array:
     """A matrix `W` for which `W H W^T` is the identity, or NaN if `H` has negative eigenvalues.
 
-    Each parameter is scaled to a curvature of 1, so that its units do not matter. Only as much is
-    added as rounding may have taken, which the asymmetry shows.
+    Each parameter is scaled to a curvature of 1, so that its units do not matter. The diagonal is
+    then raised by a few times the rounding error, which is estimated from the asymmetry of `H`.
     """
     diagonal = jnp.abs(jnp.diag(hessian))
     scales = jnp.where(diagonal > 0, jax.lax.rsqrt(diagonal), 0)
@@ -283,24 +283,24 @@ def inverse(
     arrays = hessian.model.arrays
     size = sum(x.size for x in arrays.values())
     if size > _REMEASURED and size**2 > 10 * hessian.model.parameters:
-        # Far from a minimum, a few passes over the data show that forming it would be in vain.
+        # Far from a minimum, a few passes over the data raise before the Hessian is formed.
         try_solving(hessian, sample, by, typical, steps=8)
     (gradient,), matrix = hessian.gradient_and_products(np.eye(size, dtype=hessian.model.dtype))
     if not np.isfinite(matrix).all():
         raise NotConvexMinimum(_NOT_FINITE)
     whitening = np.asarray(_whitening(matrix))
     if not np.isfinite(whitening).all():
-        # Only now, since a leaf in very small units looks as if it cancelled.
-        whitening = np.asarray(_whitening(matrix * hessian.is_real * hessian.is_real.T))
+        # Cancelled leaves are dropped only as a last resort: a leaf in tiny units looks the same.
+        whitening = np.asarray(_whitening(matrix * hessian.is_counted * hessian.is_counted.T))
     if not np.isfinite(whitening).all():
         raise NotConvexMinimum(_CURVES_DOWN)
     if size <= _REMEASURED:
-        # Along whitened directions, products resolve twice the digits: enough for a column of
-        # years beside a bias. Directions in which the loss is flat are dropped.
+        # Measuring again along whitened directions doubles the digits, which nearly collinear
+        # features need, such as years beside a bias. Directions without curvature are dropped.
         values, vectors = np.linalg.eigh(hessian.gradient_and_products(whitening)[1] @ whitening.T)
         sizes = np.where(np.abs(values) > 1e-5, np.abs(values), np.inf)
         whitening = (vectors / np.sqrt(sizes)).T @ whitening
-    _require_minimum(np.sum((whitening @ gradient) ** 2) / 2, sample.height)
+    _require_minimum(np.sum((whitening @ gradient) ** 2) / 2, sample.mean_abs_loss)
     layouts = {n: Layout(x.shape, tuple(range(x.ndim)), (1, 1, x.size)) for n, x in arrays.items()}
     bases = {name: Basis(layout, None, None) for name, layout in layouts.items()}
     gains = {name: np.zeros(layout.shape, matrix.dtype) for name, layout in layouts.items()}

@@ -19,7 +19,7 @@ from optax_sam._base.trees import PyTree
 from optax_sam._batching.data_set import DataSet, is_collection
 from optax_sam._loss.batch import count_examples, has_rows
 
-# Padding that takes less time than compiling does, in entries of a batch times parameters.
+# Padding takes less time than a compilation if its entries times the parameters are below this.
 _CHEAP_PADDING = 2**34
 _DIFFERED = (
     "{0} must give the same examples in the same order on every pass, but two passes differed. "
@@ -30,9 +30,9 @@ _DIFFERED = (
 class WeightedBatch(NamedTuple):
     data: PyTree
     weights: np.ndarray  # One for each row of `data`, and 0 for the rows that fill it up.
-    size: int  # Without those rows.
-    start: int = 0  # The number of its first example.
-    checksum: int = 0  # Of the data set up to here.
+    size: int  # The number of examples, without the filling rows.
+    start: int = 0  # The index of the first example in the data set.
+    checksum: int = 0  # The CRC-32 of the data set up to the end of this batch.
     shorter: PyTree = None  # `data` before its sequences were lengthened, if they were.
 
 
@@ -67,8 +67,8 @@ def is_batch_for(trace: Callable[[PyTree], Any], data: PyTree) -> bool:
 def query_batches(queries: Any, like: PyTree, trace: Callable[[PyTree], Any]) -> list[PyTree]:
     """The batches in `queries`, which is one batch or a collection of them.
 
-    A list or tuple could be either. The structure of `like`, a training batch, decides if it can,
-    and otherwise whether `trace`, which traces the measure on a batch, takes it whole.
+    A list or tuple could be either. It is compared with the structure of `like`, a training batch.
+    If that does not decide, it is one batch if `trace`, which traces the measure, accepts it whole.
     """
     # A loader is a leaf to JAX, and a record of arrays is not.
     is_one = not (is_collection(queries) and jax.tree_util.all_leaves([queries]))
@@ -97,9 +97,9 @@ def _filled_up(batch: WeightedBatch, size: int) -> WeightedBatch:
 
 
 class _Shape(NamedTuple):
-    """What a compiled program knows of a batch."""
+    """The shapes and types of a batch. Batches with equal `_Shape`s share a compiled program."""
 
-    structure: Any  # With the ranks, the dtypes and the leaves that are not arrays.
+    structure: Any  # The tree structure, each array's rank and dtype, and the other leaves.
     lengths: tuple[tuple[int, ...], ...]  # Each leaf's axes after the first.
     rows: int
 
@@ -120,8 +120,8 @@ class _Shape(NamedTuple):
 
 
 def _shared_shapes(counts: dict[_Shape, int], parameters: int) -> dict[_Shape, _Shape]:
-    """The shape that each one is padded to. Shapes share one unless that wastes much work, so
-    their number grows with the logarithm of the lengths' range at most."""
+    """Maps each shape to the shape that it is padded to. Shapes are grouped unless that wastes much
+    work, so the number of groups grows at most with the logarithm of the lengths' range."""
 
     def is_thrifty(group: list[_Shape]) -> bool:
         padded = group[0].row_entries * max(x.rows for x in group)
@@ -142,7 +142,7 @@ def _shared_shapes(counts: dict[_Shape, int], parameters: int) -> dict[_Shape, _
 
 
 def _likely_padding(data: PyTree) -> list[list[Any]]:
-    """Two guesses at each leaf's padding: 0 or a negative label, and what ends the most rows."""
+    """Two guesses at each leaf's padding: 0 or a negative label, and the commonest last entry."""
 
     def guesses(x: Any) -> tuple[Any, Any]:
         if np.ndim(x) < 2 or checks.is_key(x) or not x.size:
@@ -164,12 +164,12 @@ def _lengthened(batch: WeightedBatch, shape: _Shape, padding: list[Any]) -> Weig
 
 
 class Reader:
-    """Reads a data set, which must be the same every time, since results go by position.
+    """Reads a data set, which must be the same on every pass, since scores are listed by position.
 
     Args:
         data_set: The batches.
         losses: Gives the loss of each example of a batch.
-        parameters: How many the model has.
+        parameters: The number of the model's parameters.
         weighed: Gives a batch the weights that its examples have in the loss.
     """
 
@@ -194,8 +194,8 @@ class Reader:
                 self.size += batch.size
         data_set.require_weight(self.size)
         self._shapes = _shared_shapes(counts, parameters)
-        self._paddings: dict[int, list[Any] | None] = {}  # By the start of a batch.
-        self._last_padding: list[list[Any]] = []  # The last that was right, if there is one.
+        self._paddings: dict[int, list[Any] | None] = {}  # Keyed by `WeightedBatch.start`.
+        self._last_padding: list[list[Any]] = []  # The padding that last worked, to try first.
 
     @property
     def checksum(self) -> int:
@@ -246,9 +246,9 @@ class Reader:
     def sample(
         self, count: int, left_out: Iterable[int] = (), *, at_random: bool = False
     ) -> Iterator[WeightedBatch]:
-        """An example from each of `count` equal stretches of the data, so that every source has its
-        share in sorted data: the first, or one `at_random`, which sources that alternate need.
-        Those of weight 0 or `left_out` are dropped."""
+        """Yields batches with one example from each of `count` equal stretches of the data, so that
+        sorted data is covered evenly. It takes each stretch's first example, or one `at_random`,
+        which suits sources that alternate. Examples of weight 0 or in `left_out` are dropped."""
         count = min(count, self.size)
         ends = np.arange(count + 1) * self.size // count
         is_chosen = np.zeros(self.size, bool)

@@ -34,10 +34,10 @@ from optax_sam.attribution._preconditioner import (
 
 DAMPING, MAX_SIDE = 0.1, 4096
 JOINT = 1024  # How many coordinates keep their correlations with each other.
-# Without a floor, whitening would blow up a leaf whose gradient is only rounding, as a key's bias.
+# A floor on variances, or whitening would blow up rounding error, as in attention's key bias.
 _FLOOR = 1e-6
-_WITNESSES = 32  # How many examples a Fisher keeps, to know its loss by.
-_NUDGE = 0.01  # Their losses are taken at parameters this much larger, where none is only rounding.
+_WITNESSES = 32  # How many examples a Fisher keeps, to check later that the loss is the same.
+_NUDGE = 0.01  # The check scales params by 1 + this, since a trained loss may be only rounding.
 _COVARIANCE = "the gradients' covariance"
 
 
@@ -45,7 +45,7 @@ _COVARIANCE = "the gradients' covariance"
 class Fisher:
     """The fitted curvature, to pass as `fisher=`. It prints its `curvature` and `coarse`.
 
-    It can be pickled. It holds up to 32 of the training examples, by which it knows its loss.
+    It can be pickled. It holds up to 32 of the training examples, to detect use with another loss.
 
     Attributes:
         leaves: The names of the leaves that count.
@@ -86,8 +86,8 @@ class Fisher:
 
 
 def _tempered(grads: Arrays, norm: jax.Array, power: Any = 1) -> Arrays:
-    """A gradient's square grows with the square of its example's error, and the curvature by far
-    less. Weighing it by one over its norm keeps a few large errors from deciding the fit."""
+    """Scales a gradient so that its square is divided by `norm ** power`. That square grows with
+    the example's error far faster than the curvature does, so a few errors would decide the fit."""
     factor = jnp.where(norm > 0, norm, 1) ** (-power / 2)
     return {name: factor * g for name, g in grads.items()}
 
@@ -106,10 +106,10 @@ def _covariances(operands: Any, grads: Arrays, norm: jax.Array) -> tuple[PyTree,
 
 
 def _moments(operands: Any, grads: Arrays, norm: jax.Array) -> tuple[PyTree, jax.Array]:
-    """To average: the coordinates' squares, and the gradient with a random sign, whose mean is a
-    typical gradient. To stack: the joint coordinates."""
+    """For one example, returns `((squared coordinates, gradient with a random sign), joint
+    coordinates)`. The pair is averaged, which makes a typical gradient of the signed ones."""
     bases, joint, power = operands
-    # A sign as good as random, which depends on neither the order nor the batches.
+    # The pseudo-random sign comes from the gradient, so the examples' order does not matter.
     size, total = jnp.where(norm > 0, norm, 1), sum(g.sum() for g in grads.values())
     sign = jnp.cos(1 + 100 * jnp.log(size) + 10 * total / size)
     signed = {name: sign * g for name, g in grads.items()}
@@ -118,6 +118,7 @@ def _moments(operands: Any, grads: Arrays, norm: jax.Array) -> tuple[PyTree, jax
 
 
 def _units(variances: Arrays) -> Arrays:
+    """The mean variance in each matrix of each leaf, plus a floor."""
     size = sum(x.size for x in variances.values())
     mean = sum(float(x.sum(dtype=float)) for x in variances.values()) / size
     if not 0 < mean < np.inf:
@@ -136,8 +137,8 @@ def _decompose(covariances: PyTree) -> PyTree:
 def _fit_bases(
     model: Model, data: Reader, layouts: dict[str, Layout], max_side: int
 ) -> tuple[dict[str, Basis], np.ndarray, int, list[int]]:
-    """Each side's eigenvectors, the coordinates whose eigenvalues promise most variance, how many
-    examples count, and which are left out because their gradients are not finite."""
+    """The first pass. Returns each leaf's basis, the positions of the joint coordinates, the number
+    of examples that count, and the indices of the examples whose gradients are not finite."""
     mean, count, left_out = RunningMean(), 0, []
     for batch in data.read("Fitting, 1 of 2"):
         covariances, _, batch = model.map(_covariances, (layouts, max_side), batch)
@@ -176,7 +177,7 @@ def _whitening(
         gains[name].flat[own] = 0
     scales = np.concatenate(joint_gains)
     correlations = scales[:, None] * covariance * scales
-    # Among many coordinates and few examples they are mostly chance, so they are shrunk.
+    # With many coordinates and few examples, the correlations are mostly noise, so they are shrunk.
     ratio = np.trace(correlations) / count
     correlations /= 1 + ratio + 20 * ratio**2
     np.fill_diagonal(correlations, 1)
@@ -185,7 +186,7 @@ def _whitening(
 
 
 def _witnesses(sample: Sample) -> tuple[PyTree, np.ndarray, np.ndarray]:
-    """Examples whose losses range from the least to the greatest, their weights and the losses."""
+    """Returns `(examples, weights, losses)` of a few examples, with losses from low to high."""
     nudged = sample.model.moved(sample.model.arrays, _NUDGE)
     by_batch = [(batch, nudged.losses(batch)[: batch.size]) for batch in sample.batches]
     batch, losses = max(by_batch, key=lambda pair: np.nan_to_num(pair[1], nan=-np.inf).max())
@@ -197,8 +198,8 @@ def _witnesses(sample: Sample) -> tuple[PyTree, np.ndarray, np.ndarray]:
 def _fit_covariance(
     model: Model, data: Reader, damping: float, max_side: int
 ) -> tuple[Preconditioner, RunningMean, dict[str, str], int, list[int]]:
-    """The covariance's inverse, the mean of `_moments`, the coarse leaves, how many examples
-    count, and which are left out."""
+    """Returns the inverse covariance, the mean of `_moments`, the reasons for `Fisher.coarse`, the
+    number of examples that count, and the indices of the examples that are left out."""
     layouts, coarse, tables = _layout.find(model.on(data.first().data), model.arrays, max_side)
     bases, joint, count, left_out = _fit_bases(model, data, layouts, max_side)
     # With many examples for each parameter, the plain covariance is good enough.
@@ -214,7 +215,7 @@ def _fit_covariance(
         del moments
     variances, _ = mean.value = jax.device_get(mean.value)
     units = _units(variances)
-    # In a table, a row's variance is small because the row is rare, so it is damped less.
+    # An embedding row's variance is small because the row is rare, so tables are damped less.
     added = {n: x * damping * scarcity / (10 if n in tables else 1) for n, x in units.items()}
     gains, mixing = _whitening(variances, added, joint, covariance / mean.weight, count)
     return (
@@ -229,7 +230,7 @@ def _fit_covariance(
 def fit(
     model: Model, data: Reader, damping: float | None = None, max_side: int = MAX_SIDE
 ) -> tuple[Fisher, Sample]:
-    """The covariance, or the Hessian in its place. Also the sample that set the former's size."""
+    """Returns the fitted `Fisher`, and the sample on which the loss's curvature was measured."""
     by, mean, coarse, count, left_out = _fit_covariance(model, data, damping or DAMPING, max_side)
     (variances, typical), sample = mean.value, Sample.draw(model, data, left_out)
 
@@ -237,7 +238,7 @@ def fit(
     # of the loss. So it is scaled to take a true Newton step for a typical gradient.
     direction = jax.device_get(precondition(by, typical))
     slope = sum(float(np.vdot(typical[name], x)) for name, x in direction.items())
-    step = sample.height * (2 * RISE / slope) ** 0.5 if slope > 0 else 0.0
+    step = sample.mean_abs_loss * (2 * RISE / slope) ** 0.5 if slope > 0 else 0.0
     curvature = sample.curvature(direction, RISE, step) if step else None
     if curvature is None:
         message = "The loss does not curve upwards at params, so the scores' scale is arbitrary."
@@ -257,7 +258,7 @@ def fit(
         elif not _curvature.try_solving(hessian, sample, by, typical, steps=100):
             raise NotConvexMinimum("the Hessian is too large to form, and a solve did not converge")
         else:
-            used += f". To form it, and not solve with it, pass max_side={-(-size // 3)}"
+            used += f". To form it instead of solving iteratively, pass max_side={-(-size // 3)}"
             solved_on = data.checksum, mean.weight, ignored
     except NotConvexMinimum as reason:
         used = f"{_COVARIANCE}, since {reason}"
@@ -270,7 +271,7 @@ def fit(
 
 
 def warn_if_approximate(fitted: Fisher) -> None:
-    """For scores that cannot be solved for, and so need the Hessian formed."""
+    """Warns that scores use the covariance, if the Hessian applies but was too large to form."""
     if fitted._solved_on:
         size = sum(x.size for x in fitted._preconditioner.gains.values())
         warnings.warn(
@@ -285,7 +286,7 @@ def warn_if_approximate(fitted: Fisher) -> None:
 def bind(
     loss_fn: Callable[..., Any], params: PyTree, fitted: Fisher | None, options: dict[str, Any]
 ) -> Model:
-    """The model, with the leaves of `fitted` if that is given."""
+    """Builds the `Model`. If `fitted` is given, checks that it has the same params and leaves."""
     if fitted is None:
         return Model(loss_fn, params, options)
     if not isinstance(fitted, Fisher):
@@ -299,10 +300,10 @@ def bind(
 
 
 def require_own_loss(fitted: Fisher | None, model: Model, entries: int | None = None) -> None:
-    """Refuses a fit of another loss. Functions cannot be compared, but their results can.
+    """Raises if `fitted` has another loss than `model`, by comparing losses on the kept examples.
 
-    With `entries`, the model's loss is the mean of so many for each example, from which the fitted
-    loss may be made in any way. Then only a multiple beyond their mean and their sum is refused.
+    `token_influence` passes `entries`: its model's loss is the mean of that many losses for each
+    example. It is refused only if the fitted loss is a multiple of it outside `[1, entries]`.
     """
     if fitted is None or fitted._witnesses is None:
         return
@@ -311,7 +312,7 @@ def require_own_loss(fitted: Fisher | None, model: Model, entries: int | None = 
     if _data.is_batch_for(model.trace, data):
         batch = WeightedBatch(data, np.ones(len(weights)), len(weights))
         found = model.moved(model.arrays, _NUDGE).losses(batch)
-        with contextlib.suppress(LookupError):  # The weights may come from a key that is new.
+        with contextlib.suppress(LookupError):  # The kept examples may lack the weights' key.
             ((_, given),) = DataSet([data], model.settings.example_weights)
             now = weights if entries else model.weighed(batch._replace(weights=given)).weights
             found, is_compared = found * now / weights, is_compared & (now > 0)
@@ -323,8 +324,8 @@ def require_own_loss(fitted: Fisher | None, model: Model, entries: int | None = 
     best = found @ expected / (found @ found or 1)
     if not (agrees(np.clip(best, 1, entries or 1)) or (entries and not agrees(best))):
         raise ValueError(
-            "fisher was fitted on another loss, or with other example_weights: on examples that "
-            f"it kept, that had a mean of {expected.mean():.3g} and this has {found.mean():.3g}. "
+            "fisher was fitted on another loss, or with other example_weights: on the examples "
+            f"that it kept, the mean loss was {expected.mean():.3g} and is now {found.mean():.3g}. "
             "Fit it again. To explain another quantity, pass that as measure_fn."
         )
 
@@ -353,17 +354,17 @@ def fisher(
         loss_fn: The ordinary batch loss, `loss_fn(params, batch)`, without dropout.
         params: The trained parameters, or an NNX or Keras model.
         batches: The training data, as a collection that gives the same batches on every pass.
-        damping: Asks for the covariance, with this share of each matrix's mean variance added; by
-            default that share is 0.1. An embedding table gets a tenth of it, and it falls in
-            proportion, down to a hundredth, where the examples outnumber the parameters.
-        max_side: A longer side, such as a vocabulary, keeps its own axes. Each shorter one costs
-            the square of its length in memory. The Hessian is formed for up to `3 * max_side`
-            parameters, and solved with beyond that.
-        **options: Those that every function here takes. `mask` and, for an NNX model, `wrt`
+        damping: The share of each matrix's mean variance that is added to the covariance, by
+            default 0.1. Giving it rules out the Hessian. An embedding table gets a tenth as much.
+            With more examples than parameters, the share falls in proportion, down to a hundredth.
+        max_side: A matrix is not rotated along a side longer than this, such as a vocabulary. Each
+            shorter side costs the square of its length in memory. The Hessian is formed for up to
+            `3 * max_side` parameters; beyond that, scores are solved for by conjugate gradients.
+        **options: The other functions take these too. `mask` and, for an NNX model, `wrt`
             choose the leaves that count; for a Keras model, `mask` is a list like its `weights`.
             `example_weights` gives each example's weight in the training loss, and 0 for padding;
-            under a token mean, its tokens are the default. With `batch_argnums=(1, 2)` each batch
-            is a pair of arguments. `progress` shows a bar, by default if tqdm is installed.
+            under a token mean, the default is its token count. With `batch_argnums=(1, 2)` each
+            batch is a pair of arguments. `progress` shows a bar, by default if tqdm is installed.
             `has_aux`, `microbatch_size`, `reduction`, `keep_batch_dim` and `factored` are as in
             `per_example_map`.
 

@@ -1,7 +1,7 @@
 """A few numbers for each training example, which answer queries without the data.
 
 The most prominent coordinates of a whitened gradient lie in a small block of each matrix, which is
-cheap to compute. Their leading principal components, over a sample of examples, are the numbers.
+cheap to compute. The index stores their leading principal components, fitted on sampled examples.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ from optax_sam.attribution._preconditioner import (
 from optax_sam.attribution._store import Manifest, Store
 
 SIZE = 1024
-_COORDINATES, _SAMPLED_EXAMPLES = 8, 6  # For each number that is kept.
+_COORDINATES, _SAMPLED_EXAMPLES = 8, 6  # Both are multiplied by the index's size.
 _FIX = "Give another path, or delete this one."
 
 
@@ -53,7 +53,7 @@ class Index:
         self, queries: PyTree, measure_fn: Callable[..., Any] | None = None
     ) -> np.ndarray:
         """The `(examples, queries)` scores: an estimate of what the function `influence` gives."""
-        if measure_fn is not self._measure_fn:  # The latest stays compiled.
+        if measure_fn is not self._measure_fn:  # Only the latest measure stays compiled.
             self._measure, self._measure_fn = self._model.measuring(measure_fn), measure_fn
         batches = read_queries(self._measure, self._measure.queries(queries))
         asked = np.concatenate([_vectors(self._measure, self._projection, {}, x) for x in batches])
@@ -66,7 +66,7 @@ def _selected(selection: Any, grads: Arrays, norm: jax.Array) -> tuple[None, jax
 
 
 def _narrow(side: Any, matrices: np.ndarray, axes: np.ndarray, count: int) -> tuple[Any, Any]:
-    """A side of `count` matrices with only the axes that each uses, and their new numbers."""
+    """Cuts one side of a `Basis` to the `axes` in use. Returns that side and `axes` renumbered."""
     used = [np.unique(axes[matrices == matrix]) for matrix in range(count)]
     kept, renumbered = np.zeros((count, max(map(len, used))), np.int32), np.empty_like(axes)
     for matrix, own in enumerate(used):
@@ -77,8 +77,8 @@ def _narrow(side: Any, matrices: np.ndarray, axes: np.ndarray, count: int) -> tu
 
 
 def _select(fitted: Fisher, count: int) -> tuple[Any, np.ndarray, np.ndarray]:
-    """The bases and positions of the most prominent coordinates, their gains, and which of them
-    are the joint ones."""
+    """Chooses the `count` most prominent coordinates. Returns their `(bases, positions)`, their
+    gains, and a mask of the joint coordinates among them."""
     by = fitted._preconditioner
     gains = jax.device_get(by.gains)
     chosen = largest({name: -x * x * fitted._units[name] for name, x in gains.items()}, count)
@@ -103,7 +103,7 @@ def _select(fitted: Fisher, count: int) -> tuple[Any, np.ndarray, np.ndarray]:
 @jax.jit
 def _principal_axes(rows: jax.Array, mixture: jax.Array) -> jax.Array:
     """Orthonormal axes that span random mixtures of the rows, so mostly the leading components.
-    Each row counts alike: otherwise a few large gradients would take all the axes."""
+    Rows are normalised, or a few large gradients would take all the axes."""
     norms = jnp.linalg.norm(rows, axis=1, keepdims=True)
     return jnp.linalg.qr((rows / jnp.where(norms > 0, norms, 1)).T @ mixture)[0]
 
@@ -111,7 +111,7 @@ def _principal_axes(rows: jax.Array, mixture: jax.Array) -> jax.Array:
 def _fit_projection(
     model: Model, data: Reader, fitted: Fisher, size: int
 ) -> tuple[Projection, dict[int, np.ndarray]]:
-    """The projection. If the sample was all the data, also each batch's chosen coordinates."""
+    """The projection and, if all the data was read, the chosen coordinates by `batch.start`."""
     _fisher.warn_if_approximate(fitted)
     mixing, by_start = np.asarray(fitted._preconditioner.mixing), {}
     selection, gains, is_joint = _select(fitted, max(_COORDINATES * size, len(mixing)))
@@ -146,7 +146,7 @@ def _vectors(
 
 
 def _unwritten(data: Reader, store: Store, written: Manifest) -> Iterator[WeightedBatch]:
-    """The batches that the folder lacks, provided that it holds those before them."""
+    """Yields the batches that the index lacks. Raises if the written batches differ from `data`."""
     reached = not written.examples
     for batch in data.read("Indexing"):
         if not reached:
@@ -170,9 +170,9 @@ def _write(
     data: Reader,
     vectors_of: Callable[[WeightedBatch], np.ndarray],
 ) -> Manifest:
-    """Adds what is missing, a batch at a time."""
+    """Appends the missing rows, a batch at a time, and returns the complete manifest."""
     if manifest.examples:
-        # A function cannot be compared, but its results can.
+        # Recomputing the first batch's rows shows whether loss_fn or fisher has changed.
         first = data.first()
         old, new = store.vectors(manifest)[: first.size], vectors_of(first)
         if old.shape != new.shape or not (
@@ -198,7 +198,7 @@ def _build(
     store: Store | None,
     manifest: Manifest | None,
 ) -> Index:
-    """Makes the index, or the part of it that `manifest` lacks."""
+    """Makes the index, or resumes the one that `manifest` describes."""
     _fisher.require_own_loss(fitted, model)
     by_start: dict[int, np.ndarray] = {}
     if store and manifest and not fitted:
@@ -233,11 +233,11 @@ def index(
         loss_fn: The ordinary batch loss, `loss_fn(params, batch)`, without dropout.
         params: The trained parameters, or an NNX or Keras model.
         batches: The examples, as a collection of batches. None opens the complete index at `path`.
-        size: The numbers for each example. A model with no more parameters than this loses
+        size: How many numbers to keep. With no more parameters than this, the index loses
             nothing. By default 1,024; where `fisher` holds a Hessian, one for each parameter; or
             as many as the index at `path` has. Building takes about `400 * size**2` bytes.
         path: A new or empty folder to write to, which needs the `index` extra. The same call again
-            resumes a run that was stopped, and opens one that was not. Other parameters, batches
+            resumes an unfinished index, or opens a complete one. Other parameters, batches
             or settings are refused, and so is a second writer.
         fisher: The fitted curvature. By default it is fitted on `batches`.
         **options: As in `fisher`.
@@ -255,9 +255,9 @@ def index(
         checks.static_count("size", size, f"size={SIZE}")
     store = None if path is None else Store(path)
     manifest = store.manifest() if store else None
-    is_written = batches is not None and not (manifest and manifest.complete)
-    with store.locked() if store and is_written else contextlib.nullcontext():
-        if store and is_written:
+    will_write = batches is not None and not (manifest and manifest.complete)
+    with store.locked() if store and will_write else contextlib.nullcontext():
+        if store and will_write:
             manifest = store.manifest()  # Another writer may have gone on before the lock was ours.
         if manifest and not fisher:
             model = Model(loss_fn, params, options, manifest.leaves)
@@ -273,7 +273,7 @@ def index(
             return _build(model, model.data(batches), fisher, size, store, manifest)
     if not (store and manifest and manifest.complete):
         state = f"is unfinished, at {manifest.examples} examples" if manifest else "is not there"
-        raise ValueError(f"batches is None, but the index at path={path} {state}. Pass them.")
+        raise ValueError(f"batches is None, but the index at path={path} {state}. Pass batches.")
     if fisher:
         raise ValueError("fisher has no use when batches is None. Leave it out.")
     return Index(model, store.projection(manifest), store.vectors(manifest))

@@ -1,6 +1,6 @@
 """Scores of examples and of tokens: inner products of gradients through the inverse curvature.
 
-The last function judges scores against retraining.
+`datamodeling_score` judges scores against retraining.
 """
 
 import functools
@@ -25,7 +25,7 @@ from optax_sam.attribution._model import Arrays, Model, settings_of, warn_not_fi
 from optax_sam.attribution._preconditioner import Preconditioner, precondition, unflat
 
 _QUERY_BYTES = 2**30  # Queries beyond this take another pass over the data.
-_SOLVING_WORK = 2**37  # The most examples squared times parameters, to solve for every example.
+_SOLVING_WORK = 2**37  # `self_influence` solves if examples**2 * parameters is at most this.
 _ENSEMBLE_RISE = 0.12  # The share by which an ensemble's noise raises the loss.
 
 
@@ -35,7 +35,7 @@ def read_queries(measure: Model, batches: list[PyTree]) -> Iterator[WeightedBatc
 
 
 def report(what: str, rows: np.ndarray) -> np.ndarray:
-    """The rows of `Model.weighted_rows`, after a warning of those that are missing."""
+    """Returns `rows`, from `Model.weighted_rows`, after a warning that names the rows of NaN."""
     warn_not_finite(what, np.flatnonzero(np.isnan(rows[:, 0])).tolist(), "Their scores are NaN.")
     return rows
 
@@ -45,7 +45,7 @@ def _gradient(_: None, grads: Arrays, norm: jax.Array) -> tuple[None, Arrays]:
 
 
 def _in_stacks(queries: list[PyTree], most: int) -> tuple[list[PyTree], int, int]:
-    """The batches cut so that none spans two stacks, the stacks' width, and the queries' count."""
+    """Returns the batches cut at each multiple of `width <= most`, `width`, and the query count."""
     sizes = [count_examples({"queries": batch}) for batch in queries]
     width = math.ceil(sum(sizes) / math.ceil(sum(sizes) / max(most, 1)))
     pieces = [
@@ -59,8 +59,9 @@ def _in_stacks(queries: list[PyTree], most: int) -> tuple[list[PyTree], int, int
 def _directions(
     model: Model, measure: Model, data: Reader, queries: list[PyTree], fitted: Fisher
 ) -> Iterator[tuple[Arrays, np.ndarray]]:
-    """For as many queries at a time as fit in memory: the inverse curvature times their gradients,
-    and for each query the factor of its scores, which is NaN if its gradient is not finite."""
+    """Yields `(directions, factors)` for as many queries as fit in memory. A direction is the
+    inverse curvature times a query's gradient. Its factor scales the scores, and is NaN if the
+    gradient is not finite."""
     by, scale, hessian = jax.device_put(fitted._preconditioner), fitted._scale, None
     if fitted._solved_on and fitted._solved_on[0] == data.checksum:
         scale, hessian = 1 / fitted._solved_on[1], Hessian(model, data, *fitted._solved_on[2])
@@ -141,7 +142,7 @@ def _ensemble_scores(
                 for name, spread in spreads.items()
             }
             curvature = sample.curvature(noise, _ENSEMBLE_RISE, 0.2) or math.inf
-        step = (-1) ** copy * math.sqrt(2 * _ENSEMBLE_RISE * sample.height / curvature)
+        step = (-1) ** copy * math.sqrt(2 * _ENSEMBLE_RISE * sample.mean_abs_loss / curvature)
         moved = model.moved(noise, step)
         fitted, _ = _fisher.fit(moved, data, damping or _fisher.DAMPING, max_side)
         total += _scores(moved, measure.moved(noise, step), data, queries, fitted)
@@ -169,11 +170,11 @@ def influence(
         params: The trained parameters, or an NNX or Keras model.
         batches: The examples to score, as a collection of batches.
         queries: The examples to explain: one batch, or a list of them.
-        measure_fn: What to explain: a mean over a batch, called like the loss, its default.
-        fisher: The fitted curvature, whose examples are the \(N\). By default it is fitted on
-            `batches`.
+        measure_fn: What to explain: a mean over a batch, called like the loss. By default the loss.
+        fisher: The fitted curvature. \(N\) is the number of examples that it was fitted on. By
+            default it is fitted on `batches`.
         ensemble: Averages over this many copies of the model, all but one with noise in their
-            parameters, as retraining would leave. Each is fitted anew on `batches`, so `fisher`
+            parameters, which imitates retraining. Each is fitted anew on `batches`, so `fisher`
             gives only the settings. Try 5. At a convex minimum, the copies are all the same.
         **options: As in `fisher`.
 
@@ -239,7 +240,7 @@ def self_influence(
     if fisher._solved_on and fisher._solved_on[0] == data.checksum and work <= _SOLVING_WORK:
         queries = model.queries(list(batches), like=data.first().data)
         scores = _scores(model, model, data, queries, fisher)
-        # Padding scores 0 for every query but itself, where it may be NaN.
+        # A padding example's own score may be NaN. The rest of its row is 0, so it gets 0.
         return np.where(np.nan_to_num(scores).any(1) | np.isnan(scores).all(1), np.diag(scores), 0)
     _fisher.warn_if_approximate(fisher)
     by = jax.device_put(fisher._preconditioner)
@@ -335,7 +336,7 @@ def token_influence(
 
 
 def _centered_ranks(x: np.ndarray) -> np.ndarray:
-    """Each column's ranks, with ties sharing their mean."""
+    """Each column's ranks, less their mean. Tied entries share their mean rank."""
     ranks = [
         np.searchsorted(ordered, column, "left") + np.searchsorted(ordered, column, "right")
         for column, ordered in zip(x.T, np.sort(x.T), strict=True)
@@ -346,7 +347,7 @@ def _centered_ranks(x: np.ndarray) -> np.ndarray:
 def datamodeling_score(scores: Any, subsets: Any, outcomes: Any) -> float:
     """The linear datamodeling score: 1 if scores order retrained models rightly, 0 by chance.
 
-    A subset's predicted measure falls by the scores of its members. The result is Spearman's
+    The prediction for a subset is minus the sum of its members' scores. The result is Spearman's
     correlation between predictions and outcomes, averaged over the queries whose outcomes vary.
 
     Args:

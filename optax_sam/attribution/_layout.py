@@ -14,7 +14,7 @@ import numpy as np
 
 from optax_sam._base import jaxprs
 
-# For each leaf that a value comes from, the leaf's axes that lie along each of the value's.
+# Maps each leaf that a value is computed from to the leaf's axes along each axis of the value.
 Origins = dict[str, tuple[frozenset[int], ...]]
 
 
@@ -23,7 +23,7 @@ Origins = dict[str, tuple[frozenset[int], ...]]
 class Layout:
     leaf_shape: tuple[int, ...]
     order: tuple[int, ...]  # The leaf's axes: those of the stack, the rows, then the columns.
-    shape: tuple[int, ...]  # Matrices, rows and columns.
+    shape: tuple[int, ...]  # The number of matrices, of rows and of columns.
 
     def matrices(self, leaf: Any) -> Any:
         return leaf.transpose(self.order).reshape(self.shape)
@@ -34,7 +34,7 @@ class Layout:
 
 
 def _carried(origins: Origins, old: Sequence[int], new: Sequence[int]) -> Origins:
-    """Through an operation that keeps the axes, or adds or drops leading ones."""
+    """The origins after an operation that keeps the axes, or adds or drops leading ones."""
     blank = (frozenset[int](),) * len(new)
     return {name: (blank + axes)[len(old) :] for name, axes in origins.items()}
 
@@ -53,7 +53,7 @@ def _union(axes: Sequence[frozenset[int]], chosen: Iterable[int]) -> frozenset[i
 
 
 def _product_axes(equation: jaxprs.Equation) -> dict[int, tuple[Sequence[int], Sequence[int]]]:
-    """For each operand of a product, its contracted axes and those that number its matrices."""
+    """Maps each operand's position in a product to its contracted axes and its batch axes."""
     name, params = equation.primitive.name, equation.params
     if name == "dot_general":
         return dict(enumerate(zip(*params["dimension_numbers"], strict=True)))
@@ -122,7 +122,7 @@ class _AxisTracker:
     def _call(
         self, program: jaxprs.Program, operands: list[Origins], old: list[Any], new: list[Any]
     ) -> list[Origins]:
-        """An inner program takes the last operands, whole or, under `scan`, a slice at a time."""
+        """Runs an inner program on the last operands, which `scan` passes a slice at a time."""
         inputs: list[Origins] = [{} for _ in program.inputs]
         for i in range(-min(len(inputs), len(operands)), 0):
             shape = jaxprs.shape(program.inputs[i])
@@ -137,13 +137,13 @@ class _AxisTracker:
 def _arrange(
     shape: tuple[int, ...], sides: Iterable[Iterable[int]], max_side: int
 ) -> tuple[Layout, str]:
-    """The layout with these two sides, and why it is coarser than they are, if it is."""
+    """Returns the layout with these two sides, and a reason if a side exceeds `max_side`."""
 
     def size(axes: Sequence[int]) -> int:
         return math.prod(shape[axis] for axis in axes)
 
     rows, columns = sorted(map(sorted, sides), key=lambda axes: axes[-1:])
-    # In (experts, inputs, outputs), the experts are not part of the outputs.
+    # In (experts, inputs, outputs), the experts' axis goes to the stack, not to the columns.
     columns = [axis for axis in columns if not rows or axis > rows[0]]
     reason = ""
     for axes in (rows, columns):
@@ -176,7 +176,7 @@ def find(
             shape, tracker.sides.get(name, (axes[:-1], axes[-1:])), max_side
         )
         if name not in tracker.sides and sum(shape[axis] > 1 for axis in axes) > 2:
-            reason = "no product shows its sides, so its last axis is taken for one"
+            reason = "no product shows its sides, so its last axis is used as the columns"
         if reason:
             reasons[name] = reason
     tables = {name for name in tracker.looked_up - tracker.scanned.keys() if len(shapes[name]) == 2}

@@ -25,7 +25,7 @@ from optax_sam.attribution import _data
 from optax_sam.attribution._data import Reader, WeightedBatch
 
 Arrays = dict[str, Any]
-# From operands, one example's gradient and its norm: what to average, and what to stack.
+# Maps `(operands, one example's gradient, its norm)` to `(tree to average, tree to stack)`.
 Function = Callable[[Any, Arrays, jax.Array], tuple[PyTree, PyTree]]
 
 _DRAWS = frozenset({"random_bits", "random_gamma", "rng_bit_generator", "threefry2x32"})
@@ -71,12 +71,12 @@ def warn_not_finite(what: str, numbers: Sequence[int], outcome: str) -> None:
 
 def _mark_suspects(equation: jaxprs.Equation, marks: Sequence[flow.Marks]) -> flow.Marks | None:
     """Marks as "noise" a random draw whose key does not come from the examples, and as "penalty" a
-    number that is added to theirs and depends on the parameters alone."""
+    scalar sum of a term from the examples and a term from the parameters alone."""
     name = equation.primitive.name
     if equation.params.get("name") == "_bernoulli":
-        kept: jaxprs.Atom = equation.invars[1]
-        if jaxprs.is_literal(kept) and kept.val in (0, 1):  # Dropout at the rate 0 is off.
-            return flow.UNMARKED
+        keep_rate: jaxprs.Atom = equation.invars[1]
+        if jaxprs.is_literal(keep_rate) and keep_rate.val in (0, 1):
+            return flow.UNMARKED  # Dropout at the rate 0 or 1 is not random.
     if name in _DRAWS and "examples" not in marks[0]:
         return flow.mark("noise")
     is_sum = name in ("add", "sub") and not jaxprs.shape(equation.outvars[0])
@@ -86,7 +86,8 @@ def _mark_suspects(equation: jaxprs.Equation, marks: Sequence[flow.Marks]) -> fl
 
 
 class Model:
-    """`arrays` holds the leaves that count: real, and in float32 at least."""
+    """The user's loss or measure at fixed parameters. `arrays` holds the leaves that count, as real
+    arrays in float32 at least, and `fixed` holds the other arrays. Both are keyed by path."""
 
     def __init__(
         self,
@@ -102,7 +103,7 @@ class Model:
         params, trained, self._apply = models.variables(params, wrt)
         self._leaves, self._structure = _named(params), jax.tree.structure(params)
         if any(map(checks.is_traced, self._leaves.values())):
-            raise TypeError("params is traced. Attribution compiles itself: call it outside jit.")
+            raise TypeError("params is traced. Call attribution outside jit: it jits by itself.")
         floating = _named(leaves.require_trainable(params))
         chosen = _named(leaves.select(trained, mask))
         if names is not None and mask is None and wrt is None:
@@ -128,7 +129,7 @@ class Model:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of all the parameters, whether they count or not."""
+        """The SHA-256 of all the parameters, whether they count or not."""
         digest = hashlib.sha256()
         for name, x in sorted(self._leaves.items()):
             if checks.is_array(x) or isinstance(x, float):
@@ -137,7 +138,7 @@ class Model:
         return digest.hexdigest()
 
     def require(self, owner: str, digest: str, names: Collection[str], fix: str) -> None:
-        """Refuses to go on with what was fitted on other parameters or other leaves."""
+        """Raises if `owner`, a `Fisher` or an index, has other parameters or other leaves."""
         if digest != self.digest:
             raise ValueError(f"{owner} belongs to other parameters than params. {fix}")
         if differing := sorted(self.dtypes.keys() ^ set(names)):
@@ -147,7 +148,7 @@ class Model:
             )
 
     def moved(self, direction: Arrays, step: float) -> "Model":
-        """The model at other parameters. It shares the compiled programs."""
+        """The model at `arrays + step * direction`. It shares the compiled programs."""
         model = copy.copy(self)
         model.arrays = _move(self.arrays, direction, np.asarray(step, self.dtype))
         return model
@@ -190,7 +191,7 @@ class Model:
         return batch._replace(weights=batch.weights * factors)
 
     def data(self, batches: Iterable[PyTree]) -> Reader:
-        """The training data, once the function has been checked on it as a loss."""
+        """A reader of the training data. Checks the loss on the first batch."""
         data_set = DataSet(batches, self.settings.example_weights, self._progress)
         reader = Reader(data_set, self.losses, self.parameters, self.weighed)
         first, _ = next(iter(data_set))
@@ -200,7 +201,7 @@ class Model:
         return reader
 
     def queries(self, queries: Any, like: PyTree = None) -> list[PyTree]:
-        """The batches in `queries`, once the function has been checked on them as a measure."""
+        """The batches in `queries`. Checks the measure on the first batch."""
         batches = _data.query_batches(queries, like, self.trace)
         self._check(batches[0])
         return batches
@@ -209,7 +210,7 @@ class Model:
         return jax.eval_shape(self.on(data), self.arrays)
 
     def _require_mean(self, data: PyTree) -> None:
-        """In a sum, each example's loss would hold the whole penalty, and not its share of it."""
+        """Refuses a penalty added to a summed loss, since each example's loss would hold it all."""
         few = list(range(min(count_examples({"the batch": data}), 4)))
         once, twice = (
             jax.jit(self.on(_data.take(data, x)))(self.arrays, self.fixed) for x in (few, 2 * few)
@@ -275,7 +276,7 @@ class Model:
         return checks.without_aux(output) if self.settings.has_aux else output
 
     def on(self, data: PyTree) -> Callable[..., Any]:
-        """The function of `arrays`, and optionally `fixed`, on this batch."""
+        """The user's function on `data`, as a function of `arrays` and optionally `fixed`."""
         data = data if self.settings.keep_batch_dim else with_rows(data, [x[0] for x in rows(data)])
         data = jax.tree.map(lambda x: jnp.asarray(x) if checks.is_array(x) else x, data)
         return lambda arrays, fixed=self.fixed: self.call(arrays, fixed, data)
@@ -307,7 +308,7 @@ class Model:
             has_aux=True,
             microbatch_size=self.settings.microbatch_size,
             example_weights=lambda batch: batch[1],
-            # The losses alone are cheap to compile without the analysis, which the gradients get.
+            # For the losses alone, "mean" skips the analysis of the loss, to compile faster.
             reduction=self.settings.reduction if fn else "mean",
             keep_batch_dim=self.settings.keep_batch_dim,
             factored=self.settings.factored and fn is not None,
@@ -318,14 +319,14 @@ class Model:
         return self._map(fn, (self.arrays, self.fixed), operands, weighted)
 
     def losses(self, batch: WeightedBatch) -> np.ndarray:
-        """The loss of each row, and 0 where its weight is."""
+        """The loss of each row of the batch, and 0 for a row of weight 0."""
         return np.asarray(self._run(None, None, batch)[1], float)
 
     def map(
         self, fn: Function, operands: Any, batch: WeightedBatch
     ) -> tuple[PyTree, PyTree, WeightedBatch]:
-        """`fn`'s mean and rows over the examples whose gradients are finite, and a batch in which
-        the others' weights are NaN."""
+        """Runs `fn` on each example's gradient. Returns `(mean, stacked, batch)`. An example whose
+        gradient is not finite is left out, and has the weight NaN in that batch."""
         (mean, (stacked, norms)), _ = self._run(fn, operands, batch)
         finite = np.isfinite(np.asarray(norms))
         if not finite.all() and batch.shorter is not None:  # The added padding may be to blame.

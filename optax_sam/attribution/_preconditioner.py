@@ -18,8 +18,8 @@ _dot = functools.partial(jnp.matmul, precision="highest")
 
 
 class Basis(NamedTuple):
-    """One leaf's coordinates. A side has a stack of matrices whose columns are the new axes, or
-    None to keep its own, or the numbers of those of its own that it keeps."""
+    """One leaf's coordinates. Each side, `left` or `right`, is a stack of matrices whose columns
+    are the new axes, None for no rotation, or a 2-D array of the row or column indices to keep."""
 
     layout: Layout
     left: Any
@@ -81,8 +81,8 @@ class Preconditioner(NamedTuple):
 
     bases: dict[str, Basis]
     gains: Arrays  # One over each coordinate's damped deviation, and 0 for the joint ones.
-    joint: Any
-    mixing: Any
+    joint: Any  # The positions, in `flat` order, of the coordinates that keep their correlations.
+    mixing: Any  # The matrix that whitens the joint coordinates.
 
     def squared_norm(self, grads: Arrays) -> jax.Array:
         z = coordinates(self.bases, grads)
@@ -104,5 +104,5 @@ class Projection(NamedTuple):
     """Shortens a gradient to the few numbers that an index keeps."""
 
     bases: dict[str, Basis]  # Each gives a small block of its leaf's coordinates.
-    positions: Any  # Of the chosen coordinates, in the flattened blocks.
-    matrix: np.ndarray  # From the chosen coordinates to the numbers.
+    positions: Any  # Where the chosen coordinates are in the flattened blocks.
+    matrix: np.ndarray  # Maps the chosen coordinates to a row of the index.

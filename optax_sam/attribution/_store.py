@@ -1,7 +1,7 @@
 """An index's folder.
 
 `index.json` is written first, which claims the folder. Then it is replaced whole after each batch
-of rows has reached the disk, so it never counts too many.
+of rows has reached the disk, so it never counts rows that are not there.
 """
 
 import contextlib
@@ -28,11 +28,11 @@ _DTYPE = np.dtype("<f4")
 
 
 class Manifest(NamedTuple):
-    parameters: str  # Their SHA-256.
+    parameters: str  # The SHA-256 of the parameters.
     leaves: list[str]
     layouts: dict[str, list[list[int]]]
-    size: int  # As asked for.
-    columns: int  # Fewer, if the model has fewer parameters.
+    size: int  # The `size` of `index`.
+    columns: int  # The length of a row: `size`, or less if the model has fewer parameters.
     examples: int = 0  # Written so far.
     checksum: int = 0  # The CRC-32 of those examples.
     complete: bool = False
@@ -76,8 +76,8 @@ class Store:
             yield
 
     def manifest(self) -> Manifest | None:
-        """The account of the rows, checked against them. None if there are no rows yet."""
-        # Listed first, since a writer may add files at any time, but none before the manifest.
+        """Reads the manifest and checks the rows against it. Returns None if no row is written."""
+        # The files are listed first: any that a concurrent writer added come with a manifest.
         names = sorted(x.name for x in self.path.glob("*") if not x.name.startswith("."))
         if not (self.path / _MANIFEST).is_file():
             if names or self.path.is_file():
@@ -105,7 +105,7 @@ class Store:
         return manifest._replace(vectors_checksum=checksum)
 
     def begin(self, digest: str, leaves: list[str], size: int, projection: Projection) -> Manifest:
-        """Claims the folder, and writes all but the rows."""
+        """Claims the folder, and writes the manifest, the projection and an empty file of rows."""
         self.manifest()  # Files may have appeared during the fit.
         bases, positions, matrix = jax.device_get(projection)
         layouts = {name: list(dataclasses.astuple(x.layout)) for name, x in bases.items()}
@@ -123,7 +123,7 @@ class Store:
         return manifest
 
     def append(self, manifest: Manifest, vectors: np.ndarray, data_checksum: int) -> Manifest:
-        """Writes a batch's rows after those that `manifest` counts, and then counts them."""
+        """Writes a batch's rows after those that `manifest` counts, then commits the new count."""
         vectors = vectors.astype(_DTYPE)
         with open(self.path / _VECTORS, "r+b") as file:
             file.seek(manifest.examples * manifest.columns * _DTYPE.itemsize)

@@ -20,12 +20,12 @@ from optax_sam.attribution._training_step import StepInputs, Trainer
 
 # The factors on the loss's Hessian that a query's backward pass tries in turn. The first is exact.
 _CURVATURES = (1.0, 0.3, 0.1, 0.0)
-# A pass fails if the cotangent grows by more than this. The jumps of a rough loss's gradient, as at
-# the kinks of ReLUs, add to the chaos but do not show in a derivative, so less is allowed there.
+# A pass fails if the cotangent's norm grows by this factor. A rough loss is allowed less growth:
+# its gradient's jumps, as at the kinks of ReLUs, add chaos that does not show in a derivative.
 _GROWTH, _GROWTH_IF_ROUGH = 4.0, 1.25
-_ROUGH = 0.01  # See `Trainer.roughness`.
-# The first update is a spike if its slopes are so many times those of any later step, and its
-# scores have at least this norm relative to the later steps'.
+_ROUGH = 0.01  # A loss is rough if `Trainer.roughness` exceeds this.
+# The first update is left out as a spike if its slopes exceed `_SPIKE` times those of any later
+# step, and its scores' norm exceeds `_SPIKE_SHARE` times the norm of the later steps' scores.
 _SPIKE, _SPIKE_SHARE = 10.0, 0.4
 
 
@@ -35,8 +35,8 @@ class TrainingRun(NamedTuple):
     Attributes:
         scores: An `(examples, queries)` array, with the sign and the units of `influence`.
         params: The trained parameters, or a trained copy of the NNX model.
-        is_exact: For each query, whether its scores are the run's derivative. If not, that blew up
-            and the backward pass was damped: trust the scores' order more than their size.
+        is_exact: For each query, whether its scores are the run's derivative. If not, the
+            derivative blew up and was damped: trust the scores' order more than their size.
     """
 
     scores: np.ndarray
@@ -55,20 +55,22 @@ class _Tally:
     """One query's scores, with those of the run's first update kept apart.
 
     Adam's first update is nearly the gradient's sign. The few entries of that gradient that are
-    almost 0 give it huge slopes, which hold only for changes far smaller than a dropped example.
+    almost 0 give the update huge slopes (derivatives in the examples' weights), which hold only for
+    changes far smaller than a dropped example.
     """
 
     def __init__(self, examples: int, unit: jax.Array) -> None:
         self._unit, self._scores, self._peaks = unit, np.zeros((2, examples)), [0.0, 0.0]
 
     def add(self, rows: np.ndarray, slopes: np.ndarray, *, is_first: bool) -> None:
-        # It takes two examples to cancel. One large slope alone is an outlier's, and is kept.
+        # A spike needs two examples whose gradients cancel, so the second-largest slope is the
+        # peak. One large slope alone belongs to an outlier, and is kept.
         which, second = 0 if is_first else 1, np.sort(np.abs(slopes))[-2:][0]
         np.subtract.at(self._scores[which], rows, slopes)
         self._peaks[which] = max(self._peaks[which], second)
 
     def total(self) -> tuple[np.ndarray, bool]:
-        """The scores, and whether they are whole, which they are not if a spike is left out."""
+        """Returns `(scores, is_whole)`. `is_whole` is false if the first update was left out."""
         first, later = self._scores * float(self._unit)
         is_spike = self._peaks[0] > _SPIKE * self._peaks[1] > 0
         if is_spike and np.linalg.norm(first) > _SPIKE_SHARE * np.linalg.norm(later):
@@ -83,7 +85,7 @@ class _BackwardPasses(NamedTuple):
     is_rough: Callable[[], bool]
     progress: bool | None
 
-    def _holds(self, growth: float, curvature: float) -> bool:
+    def _is_stable(self, growth: float, curvature: float) -> bool:
         if curvature == 1 and _GROWTH_IF_ROUGH < growth < _GROWTH:
             return not self.is_rough()
         return growth < (_GROWTH if curvature else math.inf)
@@ -105,12 +107,12 @@ class _BackwardPasses(NamedTuple):
                     step = trainer.step_back(state, inputs, size, factor, is_shared=self.is_shared)
                     for q in cotangents:
                         cotangents[q], results[q, number] = step(cotangents[q])
-                    del step  # Its residuals go before the next step's come.
+                    del step  # Frees this step's residuals before the next step computes its own.
                     advance()
                 for (q, number), result in results.items():
                     found, is_first = np.asarray(result, float), number <= replay.first_update
                     # Before the first update, the parameters' cotangent reaches no weight.
-                    if number >= replay.first_update and not self._holds(found[-1], curvature):
+                    if number >= replay.first_update and not self._is_stable(found[-1], curvature):
                         cotangents.pop(q, None)
                     elif number not in replay.skipped:
                         tallies[q].add(replay.rows[number], found[:-1], is_first=is_first)
@@ -119,7 +121,7 @@ class _BackwardPasses(NamedTuple):
         return {q: tallies[q] for q in cotangents}
 
     def run(self, queries: list[StepInputs], width: int) -> tuple[np.ndarray, np.ndarray]:
-        """The scores and `is_exact`, from passes of `width` queries, damped until they hold."""
+        """The scores and `is_exact`, from passes of `width` queries, damped until stable."""
         scores = np.full((self.replay.examples, len(queries)), np.nan)
         is_exact, waiting = np.zeros(len(queries), bool), dict(enumerate(queries))
         for curvature in _CURVATURES:
@@ -137,7 +139,7 @@ class _BackwardPasses(NamedTuple):
 def _check_arguments(losses_fn: Any, params: Any, batches: Any) -> None:
     checks.function("losses_fn", losses_fn, "losses_fn(params, batch)")
     if any(map(checks.is_traced, jax.tree.leaves(params))):
-        raise TypeError("params is traced. Attribution compiles itself: call it outside jit.")
+        raise TypeError("params is traced. Call attribution outside jit: it jits by itself.")
     if hasattr(params, "stateless_call"):
         raise TypeError(
             "params is a Keras model, which Keras's optimizers train. Pass the list of its "
@@ -169,7 +171,7 @@ def through_training(
 
     A score is \(-\partial m_q / \partial w_i\) at \(w = 1\), where each step descends the mean of
     \(w_i \ell_i\) over its batch. The derivative goes through every step of the optimizer. Where
-    the run is chaotic it predicts nothing, and is replaced by one with a smaller Hessian.
+    the run is chaotic, the derivative predicts nothing, so it is taken with a scaled-down Hessian.
 
     Args:
         losses_fn: `losses_fn(params, batch)` gives a loss, or a row of losses, for each example.

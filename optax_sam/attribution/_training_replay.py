@@ -28,8 +28,8 @@ class PastStep(NamedTuple):
 
 
 def branching(steps: int, slots: int) -> int:
-    """How many stretches each stretch of the run is cut into: the fewest tiers, from two up, whose
-    checkpoints fit into `slots`, or else halves."""
+    """The number of shorter stretches that each stretch of the run is cut into. It gives the fewest
+    tiers, from two up, whose checkpoints fit into `slots`. If none do, it is 2."""
     levels = 2
     while (count := math.ceil(steps ** (1 / levels))) > 2 and levels * count > slots:
         levels += 1
@@ -42,8 +42,8 @@ class Replay:
     Attributes:
         last: The state after the last step.
         rows: For each step, the rows of the scores that its examples have.
-        examples: How many rows there are.
-        first_update: The first step that changes the parameters, as under `MultiSteps` not all do.
+        examples: The number of rows of the scores.
+        first_update: The first step that changes the parameters, which `MultiSteps` delays.
         skipped: The steps whose loss was not finite, and which the optimizer has survived.
     """
 
@@ -63,7 +63,7 @@ class Replay:
         self.last, self.first_update, uses = trainer.first, 0, 0
         for stretch in self._cut(range(len(batches))):
             self._checkpoints.append((stretch, self.last))
-            pending = []  # Fetching each step's losses at once would stall an accelerator.
+            pending = []  # Fetching the losses after every step would stall an accelerator.
             for number in stretch:
                 self.last_inputs = trainer.inputs(batch := batches[number])
                 self.last, losses = trainer.train(self.last, self.last_inputs)
@@ -100,7 +100,7 @@ class Replay:
         return [stretch[i : i + length] for i in range(0, len(stretch), length)]
 
     def backwards(self) -> Iterator[list[PastStep]]:
-        """Short stretches of steps, the last one first. The caller pops each one empty."""
+        """Yields short lists of steps, last list first. The caller pops them to free memory."""
         return self._backwards(list(self._checkpoints))
 
     def _backwards(self, checkpoints: list[tuple[range, RunState]]) -> Iterator[list[PastStep]]:
@@ -116,7 +116,7 @@ class Replay:
                 yield from self._backwards(inner)
 
     def _take_again(self, stretch: range, state: RunState, wanted: Any) -> list[PastStep]:
-        """The steps of `stretch` whose numbers are `wanted`."""
+        """Runs `stretch` again from `state`, and returns the steps whose numbers are `wanted`."""
         kept, losses = [], []
         for number in stretch[: max(wanted) - stretch.start + 1]:
             inputs = self._trainer.inputs(self._batches[number])

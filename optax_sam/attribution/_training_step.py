@@ -1,7 +1,7 @@
 """One step of the user's training loop, and its derivative in the state and the examples' weights.
 
-The derivative is taken of the step's traced program, in which a few primitives get other rules. So
-the optimizer needs no change, and training never sees those rules.
+The derivative is taken of the step's traced program, in which `_run_with_rules` changes a few
+primitives' derivatives. So the optimizer needs no change, and training itself is not affected.
 """
 
 import dataclasses
@@ -21,10 +21,10 @@ from optax_sam._base.trees import PyTree
 from optax_sam._loss.batch import has_rows
 
 _ENTERS_LOSS = "optax_sam.enters_loss"
-_SPACING = 0.005  # Of `roughness`'s points, as a share of the way that the run has gone.
+_SPACING = 0.005  # The spacing of `roughness`'s points, as a share of the distance trained.
 _ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
 _SMOOTH = flow.mark("smooth")
-_STAIRS = frozenset({"sign", "round", "floor", "ceil"})
+_STAIRS = frozenset({"sign", "round", "floor", "ceil"})  # Their derivative is 0.
 _NO_REVERSE_MODE = frozenset({"while", "pure_callback", "io_callback", "pallas_call", "ffi_call"})
 _OPENED = jaxprs.INLINE_CALLS | jaxprs.CHECKPOINTS | {"cond", "scan"}
 
@@ -43,7 +43,7 @@ class RunState(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class _WithWeights:
-    """The weights travel with the batch, so that SAM cuts both alike."""
+    """A batch with its examples' weights in one tree, so that SAM cuts both into the same parts."""
 
     batch: PyTree
     weights: jax.Array
@@ -186,7 +186,7 @@ class Trainer:
         return jnp.mean(self._losses_fn(model, batch))
 
     def _direction(self, state: RunState, query: StepInputs) -> tuple[RunState, jax.Array]:
-        """The measure's gradient over its norm in the parameters, and that norm."""
+        """Returns `(gradient / norm, norm)` of the measure. The norm covers only the parameters."""
 
         def measure(floats: RunState) -> jax.Array:
             return self.measure(leaves.merge(floats, state), query)
@@ -238,9 +238,9 @@ class Trainer:
     ) -> Callable[[RunState], tuple[RunState, jax.Array]]:
         """The step backwards on `size` examples, with the loss's Hessian times `curvature`.
 
-        It maps a query's cotangent after the step to the one before it, and to a vector: the
-        derivative in each example's weight, and last the norm that the parameters' cotangent had.
-        If several queries share the step, its forward half is run once and stored.
+        The returned function maps a query's cotangent after the step to `(cotangent before,
+        vector)`. The vector holds the derivative in each example's weight, then the norm of the
+        given cotangent's `params`. With `is_shared`, the forward half runs once for all queries.
         """
         if not is_shared:
             return lambda cotangent: self._pulled_alone(cotangent, state, inputs, size, curvature)
@@ -248,13 +248,13 @@ class Trainer:
         return lambda cotangent: self._pulled(cotangent, kept, state, inputs)
 
     def roughness(self, state: RunState, inputs: StepInputs) -> float:
-        """The gradient's fourth difference over its first, on a short stretch of the way back to
-        the start. It is near 0 for a smooth loss, and far more where ReLUs switch."""
+        """The gradient's fourth difference over its first, on a short line through `state.params`
+        towards the first parameters. It is near 0 for a smooth loss, but not where ReLUs switch."""
 
         def moved(way: PyTree, times: float) -> PyTree:
             return trees.cast_like(trees.add(state.params, way, times), state.params)
 
-        # The spacing is taken as it was rounded, so that it is the same between all the points.
+        # The spacing is measured after rounding, so that the five points are equally far apart.
         way = trees.add(self.first.params, state.params, -1)
         spacing = trees.add(moved(way, _SPACING), state.params, -1)
         fourth = first = trees.scale(0, spacing)
@@ -265,7 +265,7 @@ class Trainer:
 
 
 def _with_finite_slopes(equation: jaxprs.Equation, operands: Sequence[Any]) -> jax.Array:
-    """An elementwise equation, with 0 for each slope that is not finite."""
+    """Runs an elementwise equation, with 0 in place of each derivative that is not finite."""
 
     def apply(*operands: Any) -> jax.Array:
         return jaxprs.bind(equation, operands)[0]
@@ -293,10 +293,11 @@ def _run_with_rules(
     name = equation.primitive.name
     if name == "name" and equation.params["name"] == _ENTERS_LOSS:
         # The step's own gradients are taken already, so this scales second derivatives only.
-        # A slope of 0 would let a NaN through.
+        # A factor of 0 uses `stop_gradient`, since 0 times NaN is NaN.
         (x,) = operands
         return [trees.with_slope(x, curvature) if curvature else jax.lax.stop_gradient(x)]
-    if name == "stop_gradient":  # It has shaped those gradients, but its value moves with the run.
+    # The traced gradients already obey `stop_gradient`, but its value still depends on the weights.
+    if name == "stop_gradient":
         return list(operands)
     # Adam's second moment may well be 0, and so may the norm by which clipping divides.
     is_singular = name in _ROOTS or (name == "div" and jnp.size(operands[1]) == 1)
@@ -309,7 +310,7 @@ def _run_with_rules(
 
 
 def _mark_stairs(equation: jaxprs.Equation, operands: Sequence[flow.Marks]) -> flow.Marks | None:
-    """Ends a derivative's path at integers, and leaves the equation as the mark of a stair."""
+    """Drops the marks at integer results. At one of `_STAIRS`, the equation becomes the mark."""
     if not any(map(jaxprs.is_floating, equation.outvars)):
         return flow.UNMARKED
     return flow.mark(equation) if equation.primitive.name in _STAIRS and any(operands) else None
@@ -326,10 +327,10 @@ def _require_slopes(program: jaxprs.Program, floats: RunState) -> None:
     for path, found in zip(paths, marks, strict=False):
         if found and not found >= _SMOOTH:
             stairs: Any = found
-            flat = min(stairs, key=jaxprs.line_of)
+            stair = min(stairs, key=jaxprs.line_of)
             raise ValueError(
-                f"optimizer moves params{path} only through {flat.primitive.name} at "
-                f"{jaxprs.line_of(flat)}, whose derivative is 0, as Lion does. Use "
+                f"optimizer moves params{path} only through {stair.primitive.name} at "
+                f"{jaxprs.line_of(stair)}, whose derivative is 0, as Lion does. Use "
                 "attribution.influence for this run."
             )
     if not any(marks[: len(paths)]):
@@ -340,7 +341,7 @@ def _require_slopes(program: jaxprs.Program, floats: RunState) -> None:
 
 
 def _refuse_opaque_calls(program: jaxprs.Program, error: Exception) -> None:
-    """Names the calls that may be why JAX could not differentiate the step."""
+    """Raises if the step has calls without a reverse-mode derivative, and says where they are."""
     places = {
         f"{equation.primitive.name} at {jaxprs.line_of(equation)}"
         for inner in jaxprs.walk(program)

@@ -15,7 +15,8 @@ from optax_sam._batching import explicit
 
 @dataclasses.dataclass(frozen=True)
 class Coordinates:
-    """On a mesh with Explicit axes, each device holds the whole vector, and trees are sharded."""
+    """Converts between a tree and one real vector. On a mesh with Explicit axes, each device holds
+    the whole vector, and trees are sharded."""
 
     structure: Any
     leaves: tuple[jax.ShapeDtypeStruct, ...]

@@ -1,6 +1,6 @@
 """The largest eigenpairs of a symmetric operator, by block Lanczos with thick restarts.
 
-One start vector sees one direction of each eigenspace, so `k` are used to find multiplicities.
+One start vector sees one direction of each eigenspace, so `k` vectors find repeated eigenvalues.
 The rows of the basis are the `used` vectors that have been multiplied, then `k` that wait for
 their turn, then zeros. Throughout, `H @ basis[i] == projection[:, i] @ basis` for `i < used`.
 """
@@ -15,13 +15,13 @@ import jax.numpy as jnp
 from optax_sam._base import checks, trees
 from optax_sam.sharpness._landscape import while_loop
 
-# A random vector nearly solves "a multiple of the identity plus a few spikes" in high dimension,
-# so small residuals are not believed until the spikes have had some products to emerge.
+# In high dimension, a random vector is nearly an eigenvector of the identity plus a few large
+# eigenvalues. So a small residual is not trusted before this many products for each value.
 MIN_PRODUCTS_PER_VALUE = 6
 # The share of noise in a given start vector, so that no direction is missing from it.
 _NOISE_IN_START = 1e-2
-# A given vector may be an eigenvector that another has overtaken. So the search goes on until
-# the next value, raised by this many of its residuals, is no higher than the last one sought.
+# A given start may be an eigenvector whose value is no longer among the largest. So the search goes
+# on until value `k + 1`, plus this many times its residual, is no higher than value `k`.
 _RIVAL_MARGIN = 3
 
 _dot = functools.partial(jnp.matmul, precision="highest")
@@ -48,12 +48,12 @@ class Stopping(NamedTuple):
 def _in_place(step: Callable[..., Krylov]) -> Callable[..., Krylov]:
     """Compiles `step(state, ...)` so that the new state takes over the old one's memory."""
     plain, donating = jax.jit(step), jax.jit(step, donate_argnums=0)
-    # Under vmap the state may gain an axis, and its memory is then of no use.
+    # Under vmap the new state may gain an axis, and then cannot reuse the old buffers.
     return lambda *x: (plain if any(map(checks.is_traced, jax.tree.leaves(x))) else donating)(*x)
 
 
 def _orthogonalize(basis: jax.Array, vector: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The vector's components along the basis, and the rest. A second sweep mends rounding."""
+    """The vector's components along the basis, and the rest. Projecting twice cuts rounding."""
     first = _dot(basis, vector)
     vector = vector - _dot(first, basis)
     second = _dot(basis, vector)
@@ -104,7 +104,7 @@ def _start(like: jax.Array, given: jax.Array, key: jax.Array, k: int, capacity: 
 
 @_in_place
 def _extend(state: Krylov, product: jax.Array, stopping: Stopping) -> Krylov:
-    """Takes in the product with the first waiting row, and queues what is new in it."""
+    """Takes `H` times the first waiting row, and appends its new direction to the basis."""
     k, (rows, dimension) = len(state.values), state.basis.shape
     row, used, products = state.used + k, state.used + 1, state.products + 1
     reachable = min(dimension, rows)
@@ -127,7 +127,7 @@ def _extend(state: Krylov, product: jax.Array, stopping: Stopping) -> Krylov:
     radius = jnp.maximum(state.radius, jnp.max(jnp.abs(values)))
     outside = _dot(jax.lax.dynamic_slice_in_dim(projection, used, k), vectors[:, : k + 1])
     residuals = jax.vmap(trees.norm, 1)(outside)
-    # These residuals are predictions; the margin lets the measured ones pass too.
+    # These residuals are predicted. The factor 0.9 leaves room for the measured ones to be larger.
     goal = jnp.maximum(
         0.9 * stopping.tolerance * jnp.abs(values[:k]), 2 * stopping.epsilon * radius
     )
@@ -167,7 +167,7 @@ def largest_eigenpairs(
     capacity: int,
     stopping: Stopping,
 ) -> Krylov:
-    """The final state, the first `k` rows of whose basis are the vectors of its values.
+    """Returns the final state, in which `basis[:k]` holds the eigenvectors of `values`.
 
     The search starts from the rows of `given`, which may be fewer than `k`.
     """

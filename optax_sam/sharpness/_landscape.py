@@ -60,11 +60,11 @@ def hessian_at(loss: VectorFunction, origin: jax.Array) -> VectorFunction:
 
 
 def _widen_floats(x: Any) -> Any:
-    narrow = checks.is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)
-    return trees.widen(x) if narrow else x
+    is_float = checks.is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)
+    return trees.widen(x) if is_float else x
 
 
-def _require_known(value: PyTree) -> PyTree:
+def _require_concrete(value: PyTree) -> PyTree:
     if any(map(checks.is_traced, jax.tree.leaves(value))):
         raise TypeError(
             "batches is read in Python, so it cannot be used under jit, vmap or grad. "
@@ -92,7 +92,7 @@ class DataOptions(TypedDict, total=False):
 
 
 class _Problem(NamedTuple):
-    """What a measurement is of. It is packed to be passed into what is compiled."""
+    """The loss, its arguments and the options, which `compiled.pack` carries into `jit`."""
 
     call: Call  # With the one batch, or with none if there is a data set.
     coordinates: Coordinates
@@ -109,7 +109,7 @@ class _Problem(NamedTuple):
         return jnp.asarray(value, point.dtype)
 
     def in_microbatches(self, quantity: Callable[..., PyTree], call: Call, *args: Any) -> PyTree:
-        # The mesh's axes are Auto in there, so the compiler places the parameters.
+        # Inside `with_auto_axes` the compiler places the parameters, so they need no mesh.
         coordinates = dataclasses.replace(self.coordinates, mesh=None)
 
         def average(call: Call, *args: Any) -> PyTree:
@@ -155,7 +155,7 @@ def _token_counts(packed: compiled.Packed, batch: PyTree) -> jax.Array | None:
 
 
 class Landscape:
-    """Checks the arguments that all measurements share, and evaluates things on the data."""
+    """Checks the arguments that all measurements share, and averages quantities over the data."""
 
     def __init__(
         self,
@@ -200,8 +200,8 @@ class Landscape:
         if not settings.microbatch_size:  # The weights are then read outside what is compiled.
             settings = dataclasses.replace(settings, example_weights=None)
         self._problem = compiled.pack(_Problem(call, self.coordinates, settings))
-        # JAX keeps programs by their function. What a plain loss reads from its closure may have
-        # changed since the last call, so then a new function is compiled.
+        # `jit` caches by function. The closure of a loss that is not jitted may have changed since
+        # the last call, so a new `partial` makes JAX trace that loss again.
         traced = filter(None, (loss_fn, settings.example_weights))
         is_jitted = all(isinstance(fn, jax.stages.Wrapped) for fn in traced)
         self._product, self._token_counts = (
@@ -209,22 +209,22 @@ class Landscape:
             for fn in (_evaluate_product, _token_counts)
         )
         self._data = None if batches is None else DataSet(batches, example_weights, progress)
-        self._total_weight = 0.0  # Of the first pass.
+        self._total_weight = 0.0  # Set by the first pass, and checked in each later pass.
 
     def progress_bar(self, title: str, passes: int = 0) -> contextlib.AbstractContextManager[Any]:
         return self._data.progress_bar(title, passes) if self._data else contextlib.nullcontext()
 
     def _over_data(self, evaluate: Callable[..., PyTree], *args: Any) -> PyTree:
-        """The batches' mean by weight, or their sum. They may be shuffled between passes."""
+        """The weighted mean or the sum of `evaluate` over the batches, which may be shuffled."""
         if self._data is None:
             return evaluate(self._problem, (), self.origin, *args)
         mean, total, reduction = RunningMean(), 0.0, self._settings.reduction
         for batch, each in self._data:
             if self._data.example_weights is None and reduction is None:
-                tokens = _require_known(self._token_counts(self._problem, batch))
+                tokens = _require_concrete(self._token_counts(self._problem, batch))
                 each = each if tokens is None else np.asarray(tokens, float)
             if weight := float(each.sum()):
-                value = _require_known(evaluate(self._problem, (batch,), self.origin, *args))
+                value = _require_concrete(evaluate(self._problem, (batch,), self.origin, *args))
                 mean.add(value, 1 if reduction == "sum" else weight)
                 total += weight
         self._total_weight = self._total_weight or total
@@ -251,7 +251,7 @@ class Landscape:
     def given_vectors(
         self, name: str, given: PyTree, most: int, wanted: str, advice: str
     ) -> jax.Array:
-        """Up to `most` rows, from one tree, a list of trees or a tree with a leading axis."""
+        """Up to `most` vectors as rows, from a tree, a list of trees or a stacked tree."""
         expected = _by_path(self.trainable)
 
         def rows_of(tree: PyTree) -> jax.Array | None:

@@ -76,7 +76,7 @@ def top_eigenvalues(
             If it is jitted, a repeated call compiles nothing.
         params: Any tree, or an NNX model. Its floating and complex leaves are the variables.
         batch: One batch. With it, the call can be jitted.
-        key: The random key of all that is drawn.
+        key: The random key for the vectors that are drawn.
         k: How many eigenvalues to find.
         tolerance: The search ends once each residual is at most this fraction of its eigenvalue,
             or is as small as rounding allows.
@@ -94,9 +94,9 @@ def top_eigenvalues(
     Keyword Args:
         batches: In place of `batch`, a data set that can be iterated many times. The loss is the
             mean over its batches, weighted by their sizes. Each product is one pass.
-        example_weights: A function from a batch to its `(B,)` weights, by whose sums batches and
-            microbatches then count. A token mean needs none.
-        reduction: `"mean"` or `"sum"` is your word that the examples are independent, and that the
+        example_weights: A function from a batch to its `(B,)` weights. Each batch or microbatch
+            then counts by the sum of its weights. A token mean needs no weights.
+        reduction: `"mean"` or `"sum"` promises that the examples are independent, and that the
             losses of batches and microbatches combine in this way. The loss is then not analysed.
         progress: Whether `batches` shows a progress bar. By default, if tqdm is installed.
         wrt: The variables of an NNX model to measure. By default `nnx.Param`.
@@ -149,7 +149,8 @@ def top_eigenvalues(
         found = _lanczos.largest_eigenpairs(multiply, origin, given, key, k, basis_size, stopping)
         values, vectors = found.values, found.basis[:k]
 
-        # Lanczos predicts small residuals even if products are noisy or the data keeps changing.
+        # Residuals are measured, since Lanczos predicts small ones even if products are noisy or
+        # the data keeps changing.
         def measure(i: jax.Array, residuals: jax.Array) -> jax.Array:
             return residuals.at[i].set(trees.norm(multiply(vectors[i]) - values[i] * vectors[i]))
 
@@ -256,7 +257,7 @@ def spectral_density(
 
 @jax.jit
 def _advance(vector: jax.Array, rest: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The next vector, this one times their coupling, and the tridiagonal matrix's new entries."""
+    """One Lanczos step. Returns `(next vector, coupling * vector, [diagonal, coupling])`."""
     diagonal = trees.inner(vector, rest)
     rest = rest - diagonal * vector
     coupling = trees.norm(rest)

@@ -72,7 +72,7 @@ class _Ball(NamedTuple):
         return trees.divide(gradient, jnp.mean(self.size(gradient)))
 
     def start(self, gradient: jax.Array, key: jax.Array, index: jax.Array) -> jax.Array:
-        """First the perturbation that SAM takes, unless it is zero; then random ones."""
+        """Ascent 0 starts at SAM's perturbation, unless that is zero; others start at random."""
         noise = jax.random.normal(jax.random.fold_in(key, index), gradient.shape, gradient.dtype)
         # Many corners of a cube are local maxima, and a start near the centre finds higher ones.
         random = self.project(self.heading(noise) * (1 if self.euclidean else 0.1))
