@@ -117,7 +117,9 @@ def optimizer(value: Any) -> optax.GradientTransformationExtraArgs:
             "nnx.Optimizer."
         )
     # `optax.MultiSteps` passes extra arguments on, although its type does not say so.
-    if any(x.kind is x.VAR_KEYWORD for x in inspect.signature(value.update).parameters.values()):
+    is_typed = isinstance(value, optax.GradientTransformationExtraArgs)
+    parameters = () if is_typed else inspect.signature(value.update).parameters.values()
+    if is_typed or any(x.kind is x.VAR_KEYWORD for x in parameters):
         return optax.GradientTransformationExtraArgs(value.init, value.update)
     return optax.with_extra_args_support(optax.GradientTransformation(value.init, value.update))
 
@@ -164,7 +166,7 @@ def scalar_loss(name: str, value: Any) -> None:
 
 def without_aux(output: Any) -> Any:
     """The loss, from a function that may return `(loss, aux)`."""
-    return output[0] if isinstance(output, tuple) and len(output) == 2 else output
+    return output[0] if isinstance(output, (tuple, list)) and len(output) == 2 else output
 
 
 def loss_and_aux(name: str, output: Any, has_aux: bool) -> tuple[Any, Any]:

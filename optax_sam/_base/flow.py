@@ -7,8 +7,6 @@ equation, which is how an analysis blocks a path or leaves a mark of its own.
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import jax
-
 from optax_sam._base import jaxprs
 from optax_sam._base.jaxprs import Atom, Equation, Program
 
@@ -58,7 +56,7 @@ def follow(
             operands = [read(atom) for atom in equation.invars]
             marks.update(zip(equation.outvars, step(equation, operands), strict=True))
             for atom in equation.invars:
-                if isinstance(atom.aval, jax.ref.AbstractRef):  # It may have been written to.
+                if jaxprs.is_reference(atom):  # It may have been written to.
                     marks[atom] = union(operands)
         return [read(atom) for atom in traced.outputs]
 

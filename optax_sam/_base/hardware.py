@@ -15,7 +15,7 @@ MIB, GIB = 2**20, 2**30
 _MEMORY_IF_UNREPORTED = 8 * GIB
 # For a device that is not at hand, and whose name does not give its memory in GiB.
 _NOMINAL_GIB = {"H100": 80, "H200": 141, "B200": 180, "L40S?": 48, "L4": 24, "A10G?": 24, "T4": 16}
-_NOMINAL_GIB |= {"v4": 32, "v5 lite": 16, "v5p?": 95, "v6 lite": 32}
+_NOMINAL_GIB |= {"GH200": 96, "v4": 32, "v5 lite": 16, "v5p?": 95, "v6 lite": 32}
 _SHARE_OF_A_GPU = 0.75  # What JAX takes of a card by default.
 _OWN_GROUPS, _GROUPS_ROOT = pathlib.Path("/proc/self/cgroup"), pathlib.Path("/sys/fs/cgroup")
 
@@ -60,7 +60,7 @@ def _accelerator_memory(arrays: Any = None) -> int:
     sizes = [int(size) for size in re.findall(r"(\d+)GB", device.device_kind)]
     sizes += [n for name, n in _NOMINAL_GIB.items() if re.search(rf"{name}\b", device.device_kind)]
     share = 1 if device.platform == "tpu" else _SHARE_OF_A_GPU
-    return _rounded(int(share * sizes[0] * GIB) if sizes else -1)
+    return _rounded(int(share * min(sizes) * GIB) if sizes else -1)
 
 
 def _container_limits() -> list[int]:

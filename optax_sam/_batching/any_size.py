@@ -65,7 +65,7 @@ class _Replay(NamedTuple):
     base: int
     mesh: Any  # The mesh with Explicit axes on which the programs were traced, if any.
 
-    def typed(self) -> contextlib.AbstractContextManager[Any]:
+    def on_explicit_mesh(self) -> contextlib.AbstractContextManager[Any]:
         return jax.sharding.use_abstract_mesh(self.mesh) if self.mesh else contextlib.nullcontext()
 
     def number(self, values: Sequence[Any], equation: Equation | None) -> Any:
@@ -162,7 +162,7 @@ class _Replay(NamedTuple):
         floating = [i for i, x in enumerate(alike[0].outvars) if jaxprs.is_floating(x)]
 
         def derivative(arrays: Arrays, vectors: Arrays, *, forward: bool) -> Arrays:
-            with self.typed():
+            with self.on_explicit_mesh():
                 rules = [jaxprs.derivative_rule(e, varied, forward=forward) for e in alike]
             return self.run(rules, [*arrays, *vectors])
 
@@ -195,7 +195,7 @@ class _Replay(NamedTuple):
         def as_written(arrays: Arrays) -> Arrays:
             if not self.mesh:
                 return jaxprs.bind(equation, arrays)
-            with self.typed():
+            with self.on_explicit_mesh():
                 specs = [x.aval.sharding.spec for x in equation.invars]  # type: ignore[attr-defined]
                 wanted = [NamedSharding(self.mesh, spec) for spec in specs]
                 placed = jax.sharding.reshard(arrays, wanted)
@@ -337,7 +337,7 @@ class _OfAnySize:
                 (count, *x.shape[1:]) if cut else x.shape
                 for x, cut in zip(arrays, is_cut, strict=True)
             ]
-            with _Replay(size, count, self.mesh).typed():
+            with _Replay(size, count, self.mesh).on_explicit_mesh():
                 return jaxprs.trace(call, list(map(_like, avals, arrays, shapes)))
 
         for base in (size, *(n for n in range(2, whole) if whole % n == 0 and n != size)):

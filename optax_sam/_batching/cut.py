@@ -1,5 +1,6 @@
 """The loss and aux of a part of the batch, in a form that adds up to the whole batch's."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from optax_sam._base import trees
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import aux_data, sweep
 from optax_sam._loss import refusals
-from optax_sam._loss.analysis import Analysis
+from optax_sam._loss.analysis import Analysis, analyse
 from optax_sam._loss.batch import Batch
 from optax_sam._loss.bound import Loss
 from optax_sam._loss.formula import Formula, flip
@@ -26,7 +27,7 @@ _AVERAGE = (
 
 
 def _at_least_one_token(counts: jax.Array, m: int) -> jax.Array:
-    """Scales up the counts of a group without tokens, so that it divides by 1 and not by ~0."""
+    """Raises an empty group's weight to one token, so that `_scale` never divides by almost 0."""
     groups = jnp.arange(len(counts)) // m
     least = jnp.minimum(1, counts.max())
     sums = jax.ops.segment_sum(counts, groups, len(counts))[groups]
@@ -65,8 +66,8 @@ class Cut:
         if analysis and self._has_formula:
             self._aux_totals = analysis.estimated(*self._outputs("formula"))
             self.formula = Formula(loss, analysis, self._outputs("formula", int))
-            is_weighed = loss.weights is None and analysis.is_global
-            if m and is_weighed and (counts := self.formula.token_counts(1e-3)) is not None:
+            weighs_by_tokens = loss.weights is None and analysis.is_global
+            if m and weighs_by_tokens and (counts := self.formula.token_counts(1e-3)) is not None:
                 self.weights = _at_least_one_token(counts, m)
         batch = loss.batch._replace(weights=self.weights)
         self._weight = sweep.total_weight(batch, loss.devices) if loss.slots else 0
@@ -83,15 +84,32 @@ class Cut:
             refusals.require_mean_of_parts(loss, analysis)
         # With `example_weights`, the user has said how the parts of a mean are averaged.
         is_mean = self.reduction == "mean" and analysis.is_linear
-        is_averaged = (
+        weights_suffice = (
             loss.weights is not None and is_mean and not analysis.needs(0) & analysis.fixed
         )
-        self._has_formula = is_in_parts and not is_averaged
-        has_shares = analysis.is_global or (loss.weights is None and analysis.is_linear)
-        if self._has_formula and not has_shares:
-            what = "reduces over the devices itself, and has weights or is not linear in its sums"
+        self._has_formula = is_in_parts and not weights_suffice
+        can_use_formula = analysis.is_global or (loss.weights is None and analysis.is_linear)
+        if self._has_formula and not can_use_formula:
+            what = "takes its own psum or pmean beside example_weights or a function of its sums"
             found = refusals.Obstacle(what, analysis.outputs[0], "Leave the collective out.")
             refusals.refuse(loss, found)
+
+    @property
+    def rescales(self) -> bool:
+        """Whether a part's value is an estimate of the whole batch's, and not its own loss."""
+        return (
+            self._analysis.is_global if self.formula and self._analysis else self.reduction == "sum"
+        )
+
+    def of_sample(self, examples: Batch, run_length: int) -> "Cut":
+        """The cut of the loss on `examples`, which are some of those of all the devices."""
+        loss = self._loss.on(examples)
+        no_aux = dataclasses.replace(loss.settings, has_aux=None, aux_reduce=None)
+        loss = dataclasses.replace(loss, settings=no_aux, devices=loss.devices._replace(names=()))
+        if not self.formula or examples.size <= run_length:
+            return Cut(loss, None, [], None)
+        analysis = analyse(loss, examples.size, backward=True)
+        return Cut(loss, analysis, self._sizes, None) if isinstance(analysis, Analysis) else self
 
     def _is_cut_on_device(self, analysis: Analysis) -> bool:
         return analysis.twins is not None and self._sizes[0] < self._loss.batch.size
@@ -145,7 +163,7 @@ class Cut:
     ) -> str | int | refusals.Obstacle:
         """How a leaf of aux is put together, or why it cannot be."""
         node, is_declared = analysis.outputs[output], self._loss.settings.reduction is not None
-        formula, exchanges = analysis.behind([node]), analysis.exchanges(output)
+        formula, exchanges = analysis.formula_of([node]), analysis.exchanges(output)
         if exchanges and node not in analysis.ownership.rows:
             is_right = not self._is_cut_on_device(analysis) or analysis.is_plain_mean(formula)
             return "state" if is_right else refusals.Obstacle("is exchanged by devices", node)
@@ -154,16 +172,15 @@ class Cut:
         axis = analysis.ownership.example_axis(node)
         if doubled is not None and doubled != node.shape:
             axis = analysis.growing_axis(output, in_order=not is_declared)
-        changed = analysis.twins.changed if analysis.twins else ()
-        sized = analysis.totals.keys() | changed
+        sized = analysis.totals.keys() | analysis.changed
         if axis is not None and (doubled or axis == 0):
             unedited = () if self._has_formula or is_declared else analysis.needs(output) & sized
-            if set(unedited) - analysis.of_layers:
+            if set(unedited) - analysis.in_layers:
                 return refusals.Obstacle("depends on the rest of the batch", node)
             return axis if doubled else "concat"
         if node in analysis.ownership.rows or doubled not in (None, node.shape):
             return refusals.Obstacle("has no row for each example in order", node)
-        if not formula & sized or node in analysis.beside_layers:
+        if not formula & sized or node in analysis.leaks_from_layers:
             return "state"
         if self._has_formula and analysis.is_global and self._loss.weights is None:
             return "formula"
@@ -187,16 +204,16 @@ class Cut:
         assert self.formula is not None
         return self.formula.estimates(params, part, self._scale(part))
 
-    def __call__(self, params: PyTree, part: Batch, measured: Any = None) -> tuple[Any, PyTree]:
-        if self._analysis is None or not self._analysis.in_rules:
-            return self._evaluate(params, part, measured)
+    def __call__(self, params: PyTree, part: Batch, whole_totals: Any = None) -> tuple[Any, PyTree]:
+        if self._analysis is None or not self._analysis.nonlinear_rules:
+            return self._evaluate(params, part, whole_totals)
         # A backward rule that is not linear must see cotangents of the whole batch's size.
         scale = self._scale(part)
         params = jax.tree.map(lambda x: trees.with_slope(x, scale), params)
-        value, aux = self._evaluate(params, part, measured)
+        value, aux = self._evaluate(params, part, whole_totals)
         return trees.with_slope(value, 1 / scale), aux
 
-    def _evaluate(self, params: PyTree, part: Batch, measured: Any) -> tuple[Any, PyTree]:
+    def _evaluate(self, params: PyTree, part: Batch, whole_totals: Any) -> tuple[Any, PyTree]:
         filed: dict[str, list[Any]] = {mode: [] for mode in MODES}
         if self.formula is None:
             value, aux = self._loss(params, part)
@@ -206,7 +223,7 @@ class Cut:
                 value = trees.scale(self._scale(part), value).astype(value.dtype)
             aux = jax.tree.leaves(aux)
         else:
-            value, aux = self._by_formula(self.formula, params, part, measured, filed)
+            value, aux = self._by_formula(self.formula, params, part, whole_totals, filed)
         for x, mode in zip(aux, self._modes, strict=True):
             if isinstance(mode, int):
                 x = jnp.moveaxis(x, mode, 0)
@@ -216,10 +233,15 @@ class Cut:
         return value, filed
 
     def _by_formula(
-        self, formula: Formula, params: PyTree, part: Batch, measured: Any, filed: dict[str, Any]
+        self,
+        formula: Formula,
+        params: PyTree,
+        part: Batch,
+        whole_totals: Any,
+        filed: dict[str, Any],
     ) -> tuple[Any, list[Any]]:
         outputs, added = formula.on_part(
-            params, part, self._scale(part), measured, self._aux_totals
+            params, part, self._scale(part), whole_totals, self._aux_totals
         )
         for total, x in zip(self._aux_totals, added, strict=True):
             mode, is_flipped = self._mode_of_total(total)
@@ -243,7 +265,7 @@ class Cut:
             for total in self._aux_totals:
                 mode, is_flipped = self._mode_of_total(total)
                 totals[total] = flip(next(fresh[mode])) if is_flipped else next(fresh[mode])
-            made = self.formula.at(outputs, totals)
+            made = self.formula.from_totals(outputs, totals)
             if loss.devices.local_axes:  # The results agree on all devices, but their types vary.
                 sorted_ = aux_data.sort(made, "state")
                 made = aux_data.unsort(

@@ -31,9 +31,10 @@ class Objective:
     microbatch_size: int | None = None
     cut: Cut | None = None  # If None, the loss is called as it is.
     run_length: int = 1  # How many consecutive examples belong together: 2 for pairs.
+    reduction: str | None = "mean"  # None if the loss is neither a "mean" nor a "sum".
     is_group: bool = False  # If so, the loop over the groups applies this batch's weights.
     last_alone: int = 0  # How many examples at the end make a part of their own.
-    measured: Any = None  # For a group: the whole batch's totals, for a loss not linear in them.
+    whole_totals: Any = None  # For a group, if the loss is not linear in its totals.
 
     @property
     def _is_in_parts(self) -> bool:
@@ -43,11 +44,6 @@ class Objective:
     @property
     def needs_totals(self) -> bool:
         return bool(self.cut and self.cut.formula and not self.cut.formula.is_linear)
-
-    @property
-    def reduction(self) -> str | None:
-        """Whether the loss is a "mean" or a "sum" over the examples. None is neither."""
-        return self.cut.reduction if self.cut else "mean"
 
     def average(self, fn: Callable[[Batch], PyTree], modes: PyTree = "mean") -> PyTree:
         """The results of `fn` on the parts, put together."""
@@ -76,9 +72,9 @@ class Objective:
         if self.cut is None and grads and not self._is_in_parts:
             result = self.loss.differentiate(params, self.batch)
             return result if aux else result._replace(aux=None)
-        measures = self.needs_totals and not self.is_group
-        measured = self.totals_at(params) if measures else self.measured
-        fn = self.loss if self.cut is None else functools.partial(self.cut, measured=measured)
+        takes_totals = self.needs_totals and not self.is_group
+        totals = self.totals_at(params) if takes_totals else self.whole_totals
+        fn = self.loss if self.cut is None else functools.partial(self.cut, whole_totals=totals)
 
         def of_part(part: Batch) -> Pass:
             if grads:
@@ -140,10 +136,10 @@ class Objective:
             return branches[0]()
         axes = self.loss.devices.local_axes.difference(self.devices.names)
 
-        def typed(branch: Callable[[], Any]) -> Any:
+        def as_varying(branch: Callable[[], Any]) -> Any:
             return varying.over(axes, channels_last.call(branch))
 
-        return jax.lax.cond(condition, *(functools.partial(typed, x) for x in branches))
+        return jax.lax.cond(condition, *(functools.partial(as_varying, x) for x in branches))
 
     def sample(self, stride: int) -> "Objective":
         """The objective on every `stride`-th example of the global batch. A run counts as one."""
@@ -152,17 +148,25 @@ class Objective:
         flags = places // run % stride == 0
         if flags.all():
             return self
-        if batch.size % (run * stride) == 0:
-            return dataclasses.replace(self, batch=windows.columns(batch, run * stride, 0, run))
         order = np.argsort(~flags, axis=1, kind="stable")[:, : flags.sum(1).max()]
-        if (flags == flags[0]).all():
-            chosen = batch.map_examples(lambda x: x[order[0]])
-            return dataclasses.replace(self, batch=chosen)
-        # Some devices hold one sampled run fewer. They add a run of weight 0, in a separate part.
-        weights = jnp.ones(batch.size) if batch.weights is None else batch.weights
-        batch = batch._replace(weights=jnp.where(jnp.asarray(flags)[devices.index], weights, 0))
-        chosen = batch.map_examples(lambda x: x[jnp.asarray(order)[devices.index]])
-        return dataclasses.replace(self, batch=chosen, last_alone=run)
+        is_alike = bool((flags == flags[0]).all())
+        if batch.size % (run * stride) == 0:
+            batch = windows.first_of_each(batch, run * stride, run)
+        elif is_alike:
+            batch = batch.map_examples(lambda x: x[order[0]])
+        else:  # Some devices hold one sampled run fewer. They add one of weight 0, as a last part.
+            weights = jnp.ones(batch.size) if batch.weights is None else batch.weights
+            batch = batch._replace(weights=jnp.where(jnp.asarray(flags)[devices.index], weights, 0))
+            batch = batch.map_examples(lambda x: x[jnp.asarray(order)[devices.index]])
+        sample = dataclasses.replace(self, batch=batch, last_alone=0 if is_alike else run)
+        is_whole = flags.size == self.loss.batch.size * self.loss.devices.count
+        if not (is_whole and self.cut and self.cut.rescales):
+            return sample
+        # The parts must add up to the sample's own loss, which is what a plain call on it gives.
+        rows = np.flatnonzero(np.take_along_axis(flags, order, 1))
+        gathered = batch.map_examples(lambda x: devices.gather(x)[rows])
+        cut = self.cut.of_sample(gathered, run)
+        return dataclasses.replace(sample, cut=cut, is_group=False, whole_totals=None)
 
     def group(self, examples: Batch) -> "Objective":
         size = self.microbatch_size
@@ -185,8 +189,8 @@ class Objective:
             results = sweep.over_groups(of_group, self.batch, m, self.devices, **options)
             return aux_data.unsort(results)
 
-        measured = over(self, lambda x: x.totals_at(params), "mean") if self.needs_totals else None
-        return over(dataclasses.replace(self, measured=measured), fn, modes)
+        totals = over(self, lambda x: x.totals_at(params), "mean") if self.needs_totals else None
+        return over(dataclasses.replace(self, whole_totals=totals), fn, modes)
 
 
 def of_batch(loss: Loss, m: int | None = None, stride: int | None = None) -> Objective:
@@ -200,7 +204,8 @@ def of_batch(loss: Loss, m: int | None = None, stride: int | None = None) -> Obj
     size = loss.batch.size if loss.slots else 1  # A batch in a closure is one part.
     sizes = [size] if devices.count > 1 else []
     sizes += [m] if m and m < size * devices.count else []
-    sizes += [microbatch_size] if microbatch_size and microbatch_size < min(m or size, size) else []
+    uncut = min(m, size * devices.count) if m else size  # A group may span several devices.
+    sizes += [microbatch_size] if microbatch_size and microbatch_size < uncut else []
     run = analysis.run_length if analysis and not is_declared else 1
     if analysis and stride and not sizes:
         refusals.require_sample(loss, run, stride)
@@ -217,4 +222,7 @@ def of_batch(loss: Loss, m: int | None = None, stride: int | None = None) -> Obj
     if m or microbatch_size or devices.names or loss.weights is not None:
         cut = Cut(loss, analysis if sizes else None, sorted(sizes), m)
         batch = batch._replace(weights=cut.weights)
-    return Objective(loss, batch, devices, microbatch_size, cut, run)
+    reduction = cut.reduction if cut else loss.settings.reduction or "mean"
+    if analysis and stride and not (sizes or is_declared):
+        reduction = analysis.reduction
+    return Objective(loss, batch, devices, microbatch_size, cut, run, reduction)

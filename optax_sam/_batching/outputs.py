@@ -19,7 +19,7 @@ from optax_sam._base.trees import PyTree
 class Outputs(NamedTuple):
     """One group's results, or the whole batch's, sorted by how groups are put together.
 
-    A group of weight 0 adds nothing, and its rows are zero.
+    A group of weight 0 counts only in `largest`, and its rows are zero.
     """
 
     mean: PyTree = None  # Weighted mean.

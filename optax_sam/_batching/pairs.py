@@ -120,7 +120,7 @@ def plan(
         (data, [x[0] for x in keys]),
         factored=settings.factored,
         objections=[
-            functools.partial(engine.gram_pays, partners),
+            functools.partial(engine.gram_objection, partners),
             lambda _: "it is dense for the other batch",
         ],
         may_doubt=False,

@@ -60,7 +60,7 @@ def _plans(
         return results[:4], results[4:]
 
     first = windows.take(batch._replace(keys=[]), 0, size)
-    objections = (None, None, engine.moments_pay, engine.norm_needs_dense)
+    objections = (None, None, engine.moments_objection, engine.norm_needs_dense)
     return engine.make_plan(of_group, (first, index), factored=factored, objections=objections)
 
 
@@ -162,7 +162,11 @@ def loop(
     *,
     is_factored: bool = False,
 ) -> tuple[Outputs, jax.Array | None]:
-    """Merges `compute(start, done)` over the windows. Also returns which groups are doubtful."""
+    """Merges `compute(start, done)` over the windows. Also returns which groups are doubtful.
+
+    Each of `shards` has `depth` groups of `size` examples. A window has `width` of each shard's
+    groups from `start` on, of which those before `done` have been counted already.
+    """
 
     def traced(fn: Callable[[], Any]) -> Any:
         return engine.fused(fn) if is_factored else fn()

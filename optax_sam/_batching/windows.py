@@ -11,14 +11,13 @@ from optax_sam._base.trees import PyTree
 from optax_sam._loss.batch import Batch
 
 
-def columns(batch: Batch, period: int, start: int, stop: int) -> Batch:
-    """The examples from `start` to `stop` in each run of `period`, which divides the batch."""
-
-    def cut(x: jax.Array) -> jax.Array:
-        runs = x.reshape(len(x) // period, period, *x.shape[1:])[:, start:stop]
-        return runs.reshape(len(runs) * (stop - start), *x.shape[1:])
-
-    return batch.map_examples(cut)
+def first_of_each(batch: Batch, period: int, count: int) -> Batch:
+    """The first `count` of each `period` examples. `period` must divide the batch."""
+    return batch.map_examples(
+        lambda x: jax.lax.collapse(
+            x.reshape(len(x) // period, period, *x.shape[1:])[:, :count], 0, 2
+        )
+    )
 
 
 def take(batch: Batch, start: Any, size: int) -> Batch:

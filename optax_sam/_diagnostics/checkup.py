@@ -89,6 +89,8 @@ def diagnose(
 
 def _examine(call: Call, settings: Settings, rho: float, optimizer: Any) -> Diagnosis:
     report = Diagnosis()
+    batches.require_numbers(call.arrays_beside(()))
+    call = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, call)
     if settings.reduction is None:
         batch = _check_examples(call, settings, report)
     else:
@@ -123,12 +125,10 @@ def _examine(call: Call, settings: Settings, rho: float, optimizer: Any) -> Diag
 
 def _check_examples(call: Call, settings: Settings, report: Diagnosis) -> list[PyTree]:
     """Reports any obstacle to cutting the batch. Returns the arguments that seem to hold it."""
-    batches.require_numbers(call.arrays_beside(()))
-    call = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, call)
     loss = bound.bind(call, settings, Devices(), cuts=False)
     try:
         if candidates(call):
-            finding.examine(bound.bind(call, settings, Devices()), each=True)
+            finding.examine(bound.bind(call, settings, Devices()), per_example=True)
     except (TypeError, ValueError) as error:
         report.notes.append(
             "m, microbatch_size, ascent_stride and the per-example functions refuse this call, "

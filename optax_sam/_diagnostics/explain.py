@@ -23,7 +23,7 @@ from optax_sam._step.options import Options, takes_options
 
 def _run_sam(call: Call, method: Any, batch_argnums: BatchArgnums, options: Any) -> PyTree:
     if method is None:
-        recipe = make(0.05, {**options, "m": options.get("m") or 1})
+        recipe = make(0.05, {**options, "m": 1 if options.get("m") is None else options["m"]})
     else:
         recipe = transformation.method_of(method)
     if recipe.options["m"] is None:

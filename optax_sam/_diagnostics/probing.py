@@ -25,7 +25,7 @@ HARMFUL_CHANGE = 1.0
 _MOST_LEAVES_PRINTED = 6
 # How many powers of ten are searched on each side, if the gradient hardly ever changes.
 _DECADES = 4
-_REFINEMENTS, _CLOSE_ENOUGH = 6, 0.01
+_REFINEMENTS, _CLOSE_ENOUGH = 20, 0.01
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -259,11 +259,13 @@ def _radius_for(ascents: Ascents, strength: float) -> float | None:
         return None
     for _ in range(_REFINEMENTS):
         below, above = ascents.change(low), ascents.change(high)
-        rho = low + (high - low) * (strength - below) / (above - below)
-        if not abs(ascents.change(rho) - strength) > _CLOSE_ENOUGH * strength:
-            break
+        # Where the step is not finite at `high`, there is no slope to follow.
+        share = (strength - below) / (above - below) if math.isfinite(above) else 0.5
+        rho = low + (high - low) * share
+        if abs(ascents.change(rho) - strength) <= _CLOSE_ENOUGH * strength:
+            return rho
         low, high = (rho, high) if ascents.change(rho) < strength else (low, rho)
-    return rho
+    return rho if math.isfinite(ascents.change(high)) else None
 
 
 def _require_found(auto_radius: float | None, ascents: Ascents, strength: float) -> float:

@@ -17,7 +17,7 @@ from optax_sam._factored.low_rank import LowRank
 _BYTES_PER_DENSE_ENTRY = 96
 
 
-def gram_pays(partners: int, value: Lazy) -> str:
+def gram_objection(partners: int, value: Lazy) -> str:
     """Why factors are too slow for inner products with `partners` other examples, or "" if not.
 
     Two examples' inner product costs rank² times the factors' widths, or one dense pass. On an

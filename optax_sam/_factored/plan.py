@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_sam._base import channels_last, constraints, jaxprs, trees, varying
+from optax_sam._base import channels_last, constraints, flow, jaxprs, trees, varying
 from optax_sam._base.trees import PyTree
 from optax_sam._factored import fusion, lazy, low_rank
 from optax_sam._factored.interpreter import Form, Interpreter
@@ -28,7 +28,7 @@ def _operations(program: jaxprs.Program) -> int:
         name, params = equation.primitive.name, equation.params
         if name in jaxprs.CALLS or name == "scan":
             return params.get("length", 1) * _operations(jaxprs.body(equation))
-        if name not in ("dot_general", "conv_general_dilated"):
+        if name not in flow.LAYERS:
             return 0
         kernel, numbers = jaxprs.shape(equation.invars[1]), params["dimension_numbers"]
         summed = numbers[0][1] if name == "dot_general" else numbers.rhs_spec[1:]

@@ -269,7 +269,7 @@ def clipped_sum(
     return jax.tree.unflatten(structure, sums), doubtful
 
 
-def moments_pay(value: Lazy) -> str:
+def moments_objection(value: Lazy) -> str:
     """Why the variance needs `value` dense, or "". A square stays factored only at rank 1."""
     fixed = all(summand.coefficient is None for summand in value.shared)
     real = not any(jnp.issubdtype(term.dtype, jnp.complexfloating) for term in value.terms)

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from optax_sam._base import jaxprs
+from optax_sam._base import flow, jaxprs
 from optax_sam._base.jaxprs import Atom, Equation
 
 # Maps each variable that is used only once to the equation that computes it.
@@ -21,7 +21,6 @@ Makers = dict[Atom, Equation]
 ENTERED = jaxprs.CALLS | {"scan"}
 _SUMS = frozenset({"add", "add_any", "sub", "concatenate", "stack"})
 _SCATTERS = frozenset({"scatter-add", "scatter_add"})
-_PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 
 
 def _maker(makers: Makers, atom: Atom, *primitives: str) -> Equation | None:
@@ -182,7 +181,7 @@ class Scope:
     def has_work(self) -> bool:
         """Whether a lazy value could start in this program even if all its inputs are dense."""
         return bool(self.gradients) or any(
-            equation.primitive.name in _PRODUCTS
+            equation.primitive.name in flow.LAYERS
             or (equation.primitive.name in ENTERED and self.inside(equation).has_work)
             for equation in self.program.equations
         )

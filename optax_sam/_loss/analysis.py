@@ -79,6 +79,8 @@ class Analysis:
         self.size, self.whole, self._doubled, self._devices = size, whole, doubled, loss.devices
         self.graph, self.outputs = whole.graph, whole.graph.outputs
         self.twins = doubled and Twins(whole.graph, doubled.graph)
+        self.changed = self.twins.changed if self.twins else set()
+        # Whether the trace covers every device's examples, and has a twin.
         self.is_global = bool(doubled) and size == loss.batch.size * loss.devices.count
         self._needs: dict[int, set[Node]] = {}
         self._params = self.graph.inputs[: len(jax.tree.leaves(leaves.trainable(loss.params)))]
@@ -100,7 +102,7 @@ class Analysis:
             self._needs[output] = _needed(self.graph, output)
         return self._needs[output]
 
-    def behind(self, nodes: Iterable[Node]) -> set[Node]:
+    def formula_of(self, nodes: Iterable[Node]) -> set[Node]:
         """The nodes and their ancestors, back to and including the nearest totals or rows."""
         return upstream(nodes, lambda x: not (x in self.totals or x in self.ownership.rows))
 
@@ -121,7 +123,10 @@ class Analysis:
 
     @functools.cached_property
     def statistics(self) -> dict[Node, set[Node]]:
-        """Maps each node where a total meets rows or enters a total to the nodes on the way."""
+        """Finds the totals that are used again, as in `x - x.mean(0)`.
+
+        Maps each node that combines one with rows, or sums it again, to the nodes between the two.
+        """
         rows, totals = self.ownership.rows, self.ownership.totals
         pooled = self.graph.downstream(totals, lambda x: x not in rows and x.op != "cotangent")
         return {
@@ -163,23 +168,23 @@ class Analysis:
         }
 
     @functools.cached_property
-    def of_layers(self) -> set[Node]:
+    def in_layers(self) -> set[Node]:
         """The nodes that compute the `layers`' statistics. Each part computes these unedited."""
         return set().union(*self.layers.values())
 
     @functools.cached_property
-    def beside_layers(self) -> set[Node]:
+    def leaks_from_layers(self) -> set[Node]:
         """The nodes that use a layer's totals or sizes other than through the layer's output."""
-        sized = {*self.ownership.totals, *(self.twins.changed if self.twins else ())}
-        return self.graph.downstream(sized & self.of_layers, lambda x: x not in self.layers)
+        sized = {*self.ownership.totals, *self.changed}
+        return self.graph.downstream(sized & self.in_layers, lambda x: x not in self.layers)
 
     @functools.cached_property
     def sealed(self) -> dict[Node, set[Node]]:
         """Maps each sealed call's result that depends on the batch's size to the call's nodes."""
         causes = {
             *self.ownership.totals,
-            *(self.twins.changed if self.twins else ()),
-        } - self.of_layers
+            *self.changed,
+        } - self.in_layers
         calls = (x for x in self.graph.nodes if x.op == "result" and not x.scope.is_sealed)
         return {x: inside for x in calls if not causes.isdisjoint(inside := _insides_of(x))}
 
@@ -193,9 +198,9 @@ class Analysis:
         return found | {x: Total(self._kind_of_sealed(x), frozenset()) for x in self.sealed}
 
     def _kind_of_sealed(self, result: Node) -> str | None:
-        """Returns "sum" if one factor turns a part's result into its share of the whole."""
+        """Returns "sum" if a part's result, times a constant, is its term of the whole batch's."""
         inside, totals = self.sealed[result], self.ownership.totals
-        own = inside & totals.keys() - self.of_layers
+        own = inside & totals.keys() - self.in_layers
         made_of = upstream([result], lambda x: x not in totals and x not in self.ownership.rows)
         is_apart = self._not_from_data_alone.isdisjoint(made_of & totals.keys() - inside)
         adds_up = all(totals[x].kind == "sum" for x in own) and not self.nonlinear_step(own, inside)
@@ -213,14 +218,14 @@ class Analysis:
         rows = self.ownership.rows
         products = (x for x in self.graph.nodes if x.op in flow.LAYERS and x in rows)
         optional = self.graph.downstream(products).difference(*self.statistics.values())
-        found = self.totals.keys() - self._not_from_data_alone - self.of_layers - optional
+        found = self.totals.keys() - self._not_from_data_alone - self.in_layers - optional
         return {
             x for x in found - self.sealed.keys() if self.totals[x].kind and not x.scope.in_while
         }
 
     def estimated(self, *outputs: int) -> list[Node]:
         """The totals in the formulas of these outputs to which each part must add."""
-        found = self.behind(self.outputs[i] for i in outputs) & self.totals.keys() - self.fixed
+        found = self.formula_of(self.outputs[i] for i in outputs) & self.totals.keys() - self.fixed
         return [x for x in self.graph.nodes if x in found]
 
     def nonlinear_step(self, totals: Collection[Node], within: Collection[Node]) -> Node | None:
@@ -232,11 +237,11 @@ class Analysis:
     @functools.cached_property
     def is_linear(self) -> bool:
         """Whether the loss is affine in its estimated totals."""
-        totals, formula = self.estimated(0), self.behind(self.outputs[:1])
+        totals, formula = self.estimated(0), self.formula_of(self.outputs[:1])
         return all(x.is_floating for x in totals) and not self.nonlinear_step(totals, formula)
 
     @functools.cached_property
-    def in_rules(self) -> set[Node]:
+    def nonlinear_rules(self) -> set[Node]:
         """The steps of custom backward rules that are not linear, such as clipping."""
         seeds = {x for x in self.needs(0) if x.op == "cotangent"}
         moved = self.graph.downstream(seeds, lambda x: x.op != "gradient")
@@ -245,10 +250,8 @@ class Analysis:
     def mixing(self, output: int = 0) -> tuple[Mixing, Node] | None:
         """The longest run of examples that must stay together, and the first node that needs it."""
         worst: tuple[Mixing, Node] | None = None
-        for found, traced in (
-            (self.ownership, self.whole),
-            (self._doubled_ownership, self._doubled),
-        ):
+        both = (self.ownership, self.whole), (self._doubled_ownership, self._doubled)
+        for found, traced in both:
             if found and traced and found.mixing:
                 needed = _needed(traced.graph, output)
                 for node in (x for x in traced.graph.nodes if x in needed and x in found.mixing):
@@ -280,8 +283,10 @@ class Analysis:
     def growth(self, output: int) -> Growth:
         """By what factors an output's terms grow when the batch is doubled."""
         if self.twins is None:
-            return UNCHANGED if self.is_plain_mean(self.behind([self.outputs[output]])) else None
-        nodes = upstream([self.outputs[output]]) - self.of_layers
+            return (
+                UNCHANGED if self.is_plain_mean(self.formula_of([self.outputs[output]])) else None
+            )
+        nodes = upstream([self.outputs[output]]) - self.in_layers
         return self.twins.growth(self.outputs[output], nodes, exact=False)
 
     @functools.cached_property
@@ -305,7 +310,7 @@ class Analysis:
             passes = node in totals or node.op in REARRANGES
             return passes and bool(users) and all(is_divided(x, counts) for x in users)
 
-        totals = (self.totals.keys() & formula) - self.of_layers
+        totals = (self.totals.keys() & formula) - self.in_layers
         are_means = all(
             self.totals[x].kind == "sum" and is_divided(x, (axes.summed_length(x), self.size))
             for x in totals
@@ -316,7 +321,7 @@ class Analysis:
         """The collectives with which the loss itself puts the devices' examples together."""
         names = set(self._devices.names)
         found = {x for x in self.needs(output) if names and names & axes.device_axes(x)}
-        return found and found & self.graph.downstream(self.whole.data) - self.of_layers
+        return found and found & self.graph.downstream(self.whole.data) - self.in_layers
 
     def unlike(self, twins: Twins, size: int) -> set[Node]:
         """The nodes that the trace on `size` examples computes differently from this trace."""
@@ -339,7 +344,7 @@ class Analysis:
             is_missing = node in self.totals and node not in twins.of
             return is_missing or node in twins.strangers or twins.stretch(node) != stretch
 
-        return set(filter(differs, upstream(self.outputs) - self.of_layers))
+        return set(filter(differs, upstream(self.outputs) - self.in_layers))
 
     @functools.cached_property
     def unlike_doubled(self) -> set[Node]:

@@ -193,7 +193,7 @@ def check_weights(name: str, weights: Any) -> None:
     known = np.asarray(weights, float)
     if not np.all(np.isfinite(known) & (known >= 0)):
         raise ValueError(
-            f"{name} must be finite and not negative but have values from {known.min():g} to "
+            f"{name} must be finite and not negative, got values from {known.min():g} to "
             f"{known.max():g}. Use 0 for padding."
         )
 

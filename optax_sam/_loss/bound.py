@@ -61,6 +61,15 @@ class Loss:
     def _data(self, call: Call) -> list[PyTree]:
         return [call.arguments[slot] for slot in self.slots]
 
+    def _with_rows(self, call: Call, rows: Sequence[jax.Array]) -> Call:
+        data = batches.with_rows(self._data(call), rows)
+        return call.replacing(dict(zip(self.slots, data, strict=True)))
+
+    def on(self, examples: Batch) -> "Loss":
+        """The same loss, bound to other examples and their weights."""
+        call = self._with_rows(self.call, examples.data)
+        return dataclasses.replace(self, call=call, weights=examples.weights)
+
     def _map_keys(self, fn: Callable[[jax.Array], Any]) -> Call:
         """Applies `fn` to the keys that the examples share, wherever in the call they are."""
 
@@ -77,10 +86,8 @@ class Loss:
 
     def __call__(self, trainable: PyTree, part: Batch) -> tuple[jax.Array, PyTree]:
         name, has_aux, keys = self.settings.loss_name, self.settings.has_aux, iter(part.keys)
-        call = self._map_keys(lambda _: next(keys))
         rows = part.data if self.settings.keep_batch_dim else [x[0] for x in part.data]
-        data = dict(zip(self.slots, batches.with_rows(self._data(call), rows), strict=True))
-        call = call.replacing(data)
+        call = self._with_rows(self._map_keys(lambda _: next(keys)), rows)
         try:
             output = call.fn(leaves.merge(trainable, self.params), *call.args, **call.kwargs)
         except TypeError as error:

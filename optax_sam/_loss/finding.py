@@ -16,10 +16,10 @@ from optax_sam._loss.bound import Loss
 from optax_sam._loss.call import Call, Slot, candidates, name_of
 
 _LIBRARIES = {pathlib.Path(jax.__file__).parent, pathlib.Path(__file__).parents[1]}
-_MOST_READINGS = 16
+_MOST_TRIED = 16
 
 
-def readings(call: Call) -> Iterator[tuple[Slot, ...]]:
+def possible_batches(call: Call) -> Iterator[tuple[Slot, ...]]:
     """The sets of arguments that could be the batch, going by their leading sizes."""
     by_size: dict[int, list[Slot]] = {}
     for slot in candidates(call):
@@ -32,7 +32,7 @@ def readings(call: Call) -> Iterator[tuple[Slot, ...]]:
         for count in range(len(slots), 0, -1)
         for subset in itertools.combinations(slots, count)
     )
-    return itertools.islice(subsets, _MOST_READINGS)
+    return itertools.islice(subsets, _MOST_TRIED)
 
 
 def _holds_examples(loss: Loss, result: Analysis | Exception | None) -> bool:
@@ -66,7 +66,7 @@ def likely_batch(
     It prefers the first arguments that the loss treats as examples, then the first that it reads.
     """
     found: tuple[Loss, Analysis | None] = loss, None
-    for slots in readings(loss.call) if choose else [loss.slots]:
+    for slots in possible_batches(loss.call) if choose else [loss.slots]:
         result = _analyse(
             other := dataclasses.replace(loss, slots=slots), times, backward=times > 1
         )
@@ -86,12 +86,16 @@ def _advice(loss: Loss, slots: Sequence[Slot]) -> str:
 
 
 def _require_clear_batch(
-    loss: Loss, result: Analysis | Exception | None, beside: list[batches.NamedArray], each: bool
+    loss: Loss,
+    result: Analysis | Exception | None,
+    beside: list[batches.NamedArray],
+    per_example: bool,
 ) -> None:
     """Raises if the default batch, the first argument with an axis, may be wrong or incomplete."""
     call, first = loss.call, loss.slots[0]
     holds = _holds_examples(loss, result)
-    others = [x for x in readings(call) if x != loss.slots and (first in x or not holds or each)]
+    tries_all = per_example or not holds
+    others = [x for x in possible_batches(call) if x != loss.slots and (first in x or tries_all)]
     losses = [dataclasses.replace(loss, slots=slots) for slots in others]
     fitting = [x.slots for x in losses if _holds_examples(x, _analyse(x, 1))]
     wider = [slots for slots in fitting if first in slots]
@@ -102,7 +106,7 @@ def _require_clear_batch(
             f"{_advice(loss, fitting[0]).capitalize()}."
         )
     # With two candidate batches, a sum is right whichever is cut, but per-example results differ.
-    for slots in fitting if each and not wider else ():
+    for slots in fitting if per_example and not wider else ():
         if len(batches.rows(call.named(slots))) >= len(loss.batch.data):
             raise ValueError(
                 f"Both {name_of(first)} and {' and '.join(map(name_of, slots))} could hold the "
@@ -120,17 +124,17 @@ def _require_clear_batch(
         )
 
 
-def examine(loss: Loss, times: int = 1, *, each: bool = False) -> Analysis | None:
+def examine(loss: Loss, times: int = 1, *, per_example: bool = False) -> Analysis | None:
     """Analyses `times` the batch. Raises if the batch is ambiguous, or its size cannot change.
 
-    `each` says that there will be a result for each example.
+    `per_example` says that there will be a result for each example.
     """
     call, size, name = loss.call, loss.batch.size, loss.settings.loss_name
-    result = _analyse(loss, times, backward=not each)
+    result = _analyse(loss, times, backward=not per_example)
     beside = [array for array in call.arrays_beside(loss.slots) if array.size == size > 1]
     listed = ", ".join(map(str, beside[:4]))
     if loss.settings.batch_argnums is None:
-        _require_clear_batch(loss, result, beside, each)
+        _require_clear_batch(loss, result, beside, per_example)
     if isinstance(result, Exception):
         if loss.settings.reduction and not beside:
             return None

@@ -27,7 +27,7 @@ from optax_sam._loss.edits import Edit, Place, become, replay
 from optax_sam._loss.graph import Node, upstream
 from optax_sam._loss.twins import UNCHANGED, Twins, as_number
 
-_NEARLY_NONE = 1e-20
+_WEIGHT_WITHOUT_TOKENS = 1e-20
 
 
 def flip(x: jax.Array) -> jax.Array:
@@ -35,7 +35,7 @@ def flip(x: jax.Array) -> jax.Array:
     return -x if trees.is_floating(x) else ~x
 
 
-def _lend_gradient(kind: str | None, average: jax.Array, own: jax.Array) -> jax.Array:
+def _with_own_gradient(kind: str | None, average: jax.Array, own: jax.Array) -> jax.Array:
     """The whole batch's total, from the average of the estimates, with a part's own gradient."""
     if kind != "sum":
         return average > 0 if kind == "max" else average == 0
@@ -44,7 +44,7 @@ def _lend_gradient(kind: str | None, average: jax.Array, own: jax.Array) -> jax.
     return average + (own - jax.lax.stop_gradient(own))
 
 
-def _then(edits: dict[Place, Edit], place: Any, edit: Callable[..., Any], *bound: Any) -> None:
+def _add_edit(edits: dict[Place, Edit], place: Any, edit: Callable[..., Any], *bound: Any) -> None:
     """Adds an edit at `place`, to run after any edit that is already there."""
     first = edits.get(place, lambda x: x)
     edits[place] = Edit(lambda *args: edit(*args[:-1], first(args[-1])), *bound)
@@ -68,7 +68,7 @@ class Formula:
     def __init__(self, loss: Loss, analysis: Analysis, outputs: Sequence[int] = ()) -> None:
         self._loss, self._analysis, self._outputs = loss, analysis, [0, *outputs]
         self._devices = loss.devices if analysis.is_global else Devices()
-        self._needed = upstream(analysis.outputs[i] for i in self._outputs) - analysis.of_layers
+        self._needed = upstream(analysis.outputs[i] for i in self._outputs) - analysis.in_layers
         self._twins: dict[Any, Twins] = {}
         self.estimated, self.is_linear = analysis.estimated(0), analysis.is_linear
         # The fixed totals are measured here, once, and not inside the loop over the parts.
@@ -98,18 +98,18 @@ class Formula:
             if np.shape(twin.value) != np.shape(value):
                 value = np.full(np.shape(twin.value), as_number(constant))
             if twin.place and not constant.scope.is_sealed:
-                _then(edits, twin.place, functools.partial(become, value))
+                _add_edit(edits, twin.place, functools.partial(become, value))
         summands: set[Place] = set()  # Totals may share a sum, which must be scaled only once.
         for node in self._needed & analysis.totals.keys():
             if node in analysis.sealed:
                 (growth,) = twins.growth(node, analysis.sealed[node], exact=True) or UNCHANGED
                 factor = scale * (size / analysis.size / growth)
-                _then(edits, twins.of[node].place, functools.partial(trees.scale, factor))
+                _add_edit(edits, twins.of[node].place, functools.partial(trees.scale, factor))
             elif self._is_estimate(node):
                 for twin in map(twins.of.__getitem__, analysis.totals[node].sums):
                     summands.update(twin.terms or _places([twin]))
         for place in summands:
-            _then(edits, place, functools.partial(trees.scale, scale))
+            _add_edit(edits, place, functools.partial(trees.scale, scale))
         return edits
 
     def _is_estimate(self, total: Node) -> bool:
@@ -132,7 +132,7 @@ class Formula:
         twins = self._traced_on(params, batch)
         edits = self._edits(twins, batch.size, devices.count)
         for total in totals if devices.names else ():
-            _then(edits, twins.of[total].place, functools.partial(over_devices, total))
+            _add_edit(edits, twins.of[total].place, functools.partial(over_devices, total))
         wanted = _places(twins.of[x] for x in totals)
         found = _values_at(twins, self._inputs(params, batch), edits, wanted)
         return dict(zip(totals, found, strict=True))
@@ -140,7 +140,7 @@ class Formula:
     def _part_edits(self, twins: Twins, size: int, scale: Any) -> dict[Place, Edit]:
         edits = self._edits(twins, size, scale)
         for total, value in self._fixed.items():
-            _then(edits, twins.of[total].place, become, value)
+            _add_edit(edits, twins.of[total].place, become, value)
         return edits
 
     def estimates(self, params: PyTree, part: Batch, scale: Any) -> list[Any]:
@@ -159,20 +159,19 @@ class Formula:
         return list(map(estimate, self.estimated, found))
 
     def on_part(
-        self, params: PyTree, part: Batch, scale: Any, measured: Any, recorded: Sequence[Node]
+        self, params: PyTree, part: Batch, scale: Any, whole_totals: Any, recorded: Sequence[Node]
     ) -> tuple[list[Any], list[Any]]:
         """The part's outputs, and its estimates of the `recorded` totals.
 
-        `measured` has the whole batch's values of the `estimated` totals, if the loss is not linear
-        in them.
+        `whole_totals` has the values of the `estimated` totals, if the loss is not linear in them.
         """
         twins, inputs = self._traced_on(params, part), self._inputs(params, part)
         if self._is_own_estimate(twins, part):  # Unedited, it can merge with the caller's pass.
             return jaxprs.evaluate(twins.other.program, inputs), []
         edits = self._part_edits(twins, part.size, scale)
-        for total, value in zip(self.estimated, measured or (), strict=False):
-            lend = functools.partial(_lend_gradient, self._analysis.totals[total].kind)
-            _then(edits, twins.of[total].place, lend, value)
+        for total, value in zip(self.estimated, whole_totals or (), strict=False):
+            lend = functools.partial(_with_own_gradient, self._analysis.totals[total].kind)
+            _add_edit(edits, twins.of[total].place, lend, value)
         places = _places(map(twins.of.__getitem__, recorded))
         outputs, records = replay(twins.other.program, inputs, edits, places)
         return outputs, [records[place] for place in places]
@@ -190,12 +189,10 @@ class Formula:
         return [found[i] for i in outputs]
 
     def is_edited(self, output: int) -> bool:
-        analysis = self._analysis
-        changed = analysis.twins.changed if analysis.twins else set()
-        made_of = upstream([analysis.outputs[output]]) & self._needed
-        return not made_of.isdisjoint(changed | analysis.totals.keys())
+        made_of = upstream([self._analysis.outputs[output]]) & self._needed
+        return not made_of.isdisjoint(self._analysis.changed | self._analysis.totals.keys())
 
-    def at(self, outputs: Sequence[int], totals: dict[Node, Any]) -> list[Any]:
+    def from_totals(self, outputs: Sequence[int], totals: dict[Node, Any]) -> list[Any]:
         """Some of the whole batch's outputs, given its estimated totals."""
         analysis, totals = self._analysis, self._fixed | totals
         edits = {x.place: Edit(become, value) for x, value in totals.items() if x.place}
@@ -261,7 +258,9 @@ def example_weights(loss: Loss, analysis: Analysis) -> jax.Array | None:
     formula = _of_token_mean(loss, analysis)
     if formula is None or (counts := formula.token_counts(least=0)) is None:
         return None
-    totals = analysis.behind(analysis.outputs[:1]) & analysis.totals.keys()
-    (of_none,) = formula.at([0], {x: jnp.zeros(x.shape) for x in totals})
-    least = jnp.where(jnp.isnan(of_none), 0, _NEARLY_NONE * trees.as_divisor(counts.mean()))
+    totals = analysis.formula_of(analysis.outputs[:1]) & analysis.totals.keys()
+    (empty_loss,) = formula.from_totals([0], {x: jnp.zeros(x.shape) for x in totals})
+    least = jnp.where(
+        jnp.isnan(empty_loss), 0, _WEIGHT_WITHOUT_TOKENS * trees.as_divisor(counts.mean())
+    )
     return jnp.where(counts > 0, counts, least)

@@ -25,7 +25,7 @@ _MOST_ENTRIES = 2**24  # Limits tables of owners, which for pairs of examples co
 
 class Rows(NamedTuple):
     owners: np.ndarray  # Each entry's example, as by `axes.compact`. Padding's owner is `size`.
-    # The sums that have pooled chunks of the examples, if the chunks are still to be added up.
+    # The partial sums behind this array, as in `x.reshape(4, -1).sum(1)`. Ordinary rows have none.
     sums: frozenset[Node] = frozenset()
 
     @property
@@ -116,7 +116,7 @@ class Ownership:
                 return None
         return axes.reduction_of(node)
 
-    def _require_run(
+    def _record_run(
         self, node: Node, fits: Callable[[int], object], by_position: bool = False
     ) -> int:
         """Returns the shortest run of examples that `fits`. A run above 1 is recorded as mixing."""
@@ -127,7 +127,7 @@ class Ownership:
         return run
 
     def _mix_all(self, node: Node) -> None:
-        self._require_run(node, lambda _: False)
+        self._record_run(node, lambda _: False)
         self.rows[node] = Rows(np.zeros([1] * len(node.shape), np.int32))
 
     def _merged(self, node: Node, owners: np.ndarray, along: Sequence[int]) -> np.ndarray:
@@ -135,7 +135,7 @@ class Ownership:
         if all(owners.shape[axis] == 1 for axis in along):
             return owners
         first, last = (find(owners, tuple(along), keepdims=True) for find in (np.min, np.max))
-        run = self._require_run(node, lambda n: (first // n == last // n).all())
+        run = self._record_run(node, lambda n: (first // n == last // n).all())
         return axes.compact(first % self.size // run * run)
 
     def _covers(self, owners: Iterable[np.ndarray], run: int) -> bool:
@@ -150,7 +150,7 @@ class Ownership:
             owners = axes.reshaped(own[0].owners, node.operands[0].shape, node.shape)
             self.rows[node] = Rows(owners, sums)
             return
-        if node.op in JOINS and not sums and self._is_joined(node, own):
+        if node.op in JOINS and not sums and self._try_join(node, own):
             return
         where = {
             i: _join_targets(node, i) if node.op in JOINS else axes.targets(node, i, x.axes)
@@ -182,7 +182,7 @@ class Ownership:
         if sums and (grows or node in self.mixing):
             return self._mix_all(node)
         if grows:
-            self._require_run(node, lambda n: self._covers([owners], n))
+            self._record_run(node, lambda n: self._covers([owners], n))
             sums = frozenset({node})
         owners = owners if sums else self._merged(node, owners, reduced)
         owners = axes.compact(owners.min(reduced)) if reduced else owners
@@ -220,9 +220,9 @@ class Ownership:
                     if axis < owners.ndim and owners.shape[axis] > 1:
                         seen = _listed(True if isinstance(to, Take) else label, owners.shape[axis])
                         seen = np.broadcast_to(axes.placed(seen, [axis], owners.ndim), owners.shape)
-                        self._require_run(node, lambda n, x=seen: _is_alike(x, owners // n), True)  # type: ignore[misc]
+                        self._record_run(node, lambda n, x=seen: _is_alike(x, owners // n), True)  # type: ignore[misc]
 
-    def _is_joined(self, node: Node, own: dict[int, Rows]) -> bool:
+    def _try_join(self, node: Node, own: dict[int, Rows]) -> bool:
         """If `node` joins arrays along an axis of examples, sets its rows and returns True."""
         axis, rank = _join_axis(node), len(node.shape)
         pieces = {}
@@ -242,7 +242,7 @@ class Ownership:
         for i in pieces:
             is_whole = self._covers([filled[i]], 1)
             alike.setdefault(is_whole or _code_of(node.operands[i]), []).append(filled[i])
-        self._require_run(node, lambda n: all(self._covers(x, n) for x in alike.values()))
+        self._record_run(node, lambda n: all(self._covers(x, n) for x in alike.values()))
         self.rows[node] = Rows(axes.compact(np.concatenate(filled, axis)))
         return True
 

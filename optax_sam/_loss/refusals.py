@@ -96,17 +96,17 @@ def obstacle(analysis: Analysis, sizes: Sequence[int], output: int = 0) -> Obsta
         ):
             return Obstacle(_STATISTIC, node)
     if result in analysis.ownership.rows and not (output and result.shape):
-        return Obstacle("is made from some of the examples only", result.operands[0])
+        return Obstacle("reads single examples, as losses[0] does", result.operands[0])
     estimated = analysis.estimated(output)
-    if result in analysis.beside_layers and (output == 0 or {*estimated} - analysis.of_layers):
+    if result in analysis.leaks_from_layers and (output == 0 or {*estimated} - analysis.in_layers):
         what = "uses a count or a statistic of a layer such as BatchNorm outside that layer"
-        node = _first(analysis, analysis.beside_layers & needed) or result
+        node = _first(analysis, analysis.leaks_from_layers & needed) or result
         return Obstacle(what, node, "Compute that value again outside the layer.")
     is_linear = output == 0 and analysis.is_linear
     for node in {*estimated, *(needed & analysis.sealed.keys())}:
         if node in analysis.sealed and not totals[node].kind:
             return Obstacle("pools the examples inside a call", node, _SUM_OUTSIDE)
-        if node in analysis.of_layers:
+        if node in analysis.in_layers:
             continue
         if totals[node].kind != "sum" and not (
             totals[node].kind and (output or node.dtype == bool)
@@ -115,7 +115,7 @@ def obstacle(analysis: Analysis, sizes: Sequence[int], output: int = 0) -> Obsta
         if node.scope.in_while and not is_linear:
             return Obstacle("pools the examples inside a while_loop", node, _SUM_OUTSIDE)
     if output == 0 and (
-        step := _first(analysis, analysis.in_rules - analysis.ownership.rows.keys())
+        step := _first(analysis, analysis.nonlinear_rules - analysis.ownership.rows.keys())
     ):
         fix = "Apply that step to the gradient of the parameters instead."
         return Obstacle("has a custom backward rule that is not linear", step, fix)
@@ -148,10 +148,10 @@ def require_mean_of_parts(loss: Loss, analysis: Analysis) -> None:
         require(loss, _mixing(analysis, [analysis.size], 0))
     statistics = own & analysis.statistics.keys() - analysis.layers.keys()
     statistics = {x for x in statistics if own & analysis.statistics[x] & analysis.totals.keys()}
-    formula = analysis.behind(analysis.outputs[:1]) & own
+    formula = analysis.formula_of(analysis.outputs[:1]) & own
     if statistics or not analysis.is_plain_mean(formula):
         node = _first(analysis, statistics or formula & analysis.totals.keys())
-        what = "cannot be traced on the whole batch, and is no plain mean of its examples"
+        what = "can be traced on one part only, and is no plain mean of its examples"
         refuse(loss, Obstacle(what, node or analysis.outputs[0], fix))
 
 

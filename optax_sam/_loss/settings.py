@@ -54,11 +54,8 @@ class Settings:
             checks.function(
                 "example_weights", self.example_weights, f"{WEIGHTS_EXAMPLE}; {injected}"
             )
-        if not isinstance(self.reduction, str | None) or self.reduction not in (
-            None,
-            "mean",
-            "sum",
-        ):
+        is_named = isinstance(self.reduction, str) and self.reduction in ("mean", "sum")
+        if not (is_named or self.reduction is None):
             raise ValueError(
                 f'reduction must be None, "mean" or "sum", got {self.reduction!r}. Leave it out to '
                 "have the library read it from the loss."

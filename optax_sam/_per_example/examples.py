@@ -53,6 +53,10 @@ class Examples(NamedTuple):
         result = self.differentiate(example)
         return result.grads, result.aux
 
+    def run(self, compute: Callable[["Examples"], PyTree]) -> PyTree:
+        """`compute(self)`, which a second call outside `jit` does not compile again."""
+        return compiled.run(lambda w: compute(self._replace(trainable=w)), self.trainable)
+
     def sweep(self, fn: Callable[[Batch], Outputs]) -> Outputs:
         return sweep.over_examples(fn, self.loss.batch, self.loss.devices, self.loss.settings)
 
@@ -74,7 +78,7 @@ def bind(
     trainable = mesh.local(leaves.require_trainable(call.params))
     loss = dataclasses.replace(loss, devices=mesh)
     refusals.require_whole_parameters(loss)
-    analysis = finding.examine(loss, each=True)
+    analysis = finding.examine(loss, per_example=True)
     if analysis and settings.keep_batch_dim and settings.reduction is None:
         refusals.require_independent(loss, analysis)
         if counts_tokens and loss.weights is None and analysis.size == loss.batch.size:
@@ -123,8 +127,7 @@ def per_example_function(
     settings = Settings.of(loss_fn, **options)
 
     def run(call: Call) -> tuple[PyTree, PyTree]:
-        examples = bind(settings, call, **how_to_bind)
-        return compiled.run(lambda w: compute(examples._replace(trainable=w)), examples.trainable)
+        return bind(settings, call, **how_to_bind).run(compute)
 
     def per_example(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         return evaluate(name, settings, run, result_specs, Call(loss_fn, params, args, kwargs))

@@ -137,7 +137,9 @@ def per_example_map(
     is_local = set(jax.tree.leaves(reduce)) == {"stack"}
 
     def run(call: Call, of_grads: Call) -> tuple[PyTree, PyTree]:
-        return compute(bind(settings, call, is_local=is_local), of_grads.fn, reduce)
+        return bind(settings, call, is_local=is_local).run(
+            lambda x: compute(x, of_grads.fn, reduce)
+        )
 
     def per_example(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         call, grads = Call(loss_fn, params, args, kwargs), None

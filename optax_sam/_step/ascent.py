@@ -132,7 +132,7 @@ class _BoundMethod(NamedTuple):
             trees.nan_unless(is_sound & formula.is_valid(rho, method.options["p"]), grads),
             Memory(unless_cancelled(perturbed.state, memory.perturbation_state), combined),
             plain._replace(scales=(second if plain.grads is None else plain).scales),
-            SamInfo._make([*unless_cancelled((rho, norm)), first.loss, second.loss]),
+            SamInfo._make([unless_cancelled(rho), norm, first.loss, second.loss]),
         )
         if measures is None:
             return outcome

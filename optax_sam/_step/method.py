@@ -13,7 +13,7 @@ from optax_sam._base import checks, leaves, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._loss.settings import Settings
 from optax_sam._step import formula, radius, rounding
-from optax_sam._step.options import Options, complete, of_batch
+from optax_sam._step.options import Options, complete, settings_fields
 
 
 def ball(p: Any = 2) -> optax.GradientTransformation:
@@ -116,7 +116,7 @@ class Method:
 
     def settings(self, loss_fn: Any, **of_function: Any) -> Settings:
         """The `Settings` of a public function: its own options and this method's."""
-        return Settings.of(loss_fn, **of_batch(self.options), **of_function)
+        return Settings.of(loss_fn, **settings_fields(self.options), **of_function)
 
     @property
     def has_round_ball(self) -> bool:

@@ -81,11 +81,11 @@ def complete(given: Mapping[str, Any]) -> Options:
         if options[name] is not None:
             checks.static_count(name, options[name], f"{name}={8 if name == 'm' else 4}")
     checks.flag("second_order", options["second_order"])
-    Settings(**of_batch(options))  # Checks the rest.
+    Settings(**settings_fields(options))  # Checks the rest.
     return options
 
 
-def of_batch(options: Mapping[str, Any]) -> dict[str, Any]:
+def settings_fields(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the options that are fields of `Settings`."""
     return {name: value for name, value in options.items() if hasattr(Settings, name)}
 

@@ -110,7 +110,7 @@ def sam_value_and_grad(
         aux_reduce: How aux is put together over groups, microbatches and devices: `"mean"`,
             `"sum"`, `"concat"`, `"state"`, or a tree prefix of them. By default each leaf comes
             out as in a call on the whole batch, or is refused. `"state"` is the same, but averages
-            what would be refused, and advances a counter once.
+            a float that would be refused, and takes the largest of such integers.
         method: A method without state to run in place of SAM, such as `asam(0.5)`. It brings its
             own radius and options.
         **options: See `Options`.

@@ -1,7 +1,7 @@
 """A method's radius: fixed, scheduled, or set by how the ascent acts."""
 
 import dataclasses
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,7 @@ _NOISE = 2e-3  # A change below this can be rounding error, and shows no curvatu
 _LONGEST_IF_FLAT, _LONGEST = (1.0, 0.02), (4.0, 2.0)
 
 
+@runtime_checkable
 class Rule(Protocol):
     """How a method gets its radius. Other modules know a radius by this interface alone."""
 
@@ -68,7 +69,7 @@ class FixedRho:
 class RadiusState(NamedTuple):
     """The state of `AutoRho`. Users' checkpoints hold it, so its layout is fixed."""
 
-    sam_rho_per_strength: jax.Array  # So that the radius follows a schedule without lag.
+    sam_rho_per_strength: jax.Array  # A ratio, so that the radius follows a schedule at once.
     sam_settled_steps: jax.Array
     sam_agreement: jax.Array  # The share of a gradient's square that is not the batch's noise.
     sam_last_sketch: jax.Array
@@ -189,7 +190,7 @@ def rule_of(rho: Any) -> Rule:
         return auto_rho(validation=rho == "validation")
     if rho is auto_rho:
         raise TypeError('rho is the function auto_rho itself. Pass auto_rho(), or "auto".')
-    if isinstance(rho, (AutoRho, SteeredRho)):
+    if isinstance(rho, Rule):
         return rho
     if not callable(rho):
         checks.number("rho", rho, "rho=0.05")

@@ -60,16 +60,16 @@ def _radius_state(rule: Rule, state: Any) -> PyTree:
     first = jax.eval_shape(lambda: rule.init(jnp.float32, from_history=False))
     found = getattr(state, "sam_radius", None)
     if not isinstance(state, State) or type(first) is not type(found):
-        adapting = "a steered" if rule.reads_validation else "an automatic"
+        kind = '"validation"' if rule.reads_validation else '"auto"' if rule.adapts else "fixed"
         raise TypeError(
-            f"state must be that of a method with {adapting if rule.adapts else 'a fixed'} radius, "
-            f"got a {type(state).__name__}. Make it with this method's init(params)."
+            f"rho is {kind}, but state is a {type(state).__name__} that was not made for such a "
+            "radius. Make it with this method's init(params)."
         )
     return found
 
 
 def _latest(validation_loss: Any, axis_name: devices.AxisName, dtype: Any) -> jax.Array:
-    """The validation loss, averaged over the devices that have one. NaN if no device has."""
+    """The validation loss, averaged over the devices that have a finite one, or else NaN."""
     if validation_loss is ABSENT:
         raise TypeError(
             'rho is "validation", but validation_loss is missing. Pass the latest one at every '
@@ -79,7 +79,7 @@ def _latest(validation_loss: Any, axis_name: devices.AxisName, dtype: Any) -> ja
     latest = jnp.nan if validation_loss is None else validation_loss
     checks.scalar("validation_loss", latest, "validation_loss=jnp.mean(losses)")
     latest = jnp.asarray(latest, dtype)
-    is_given = ~jnp.isnan(latest)
+    is_given = jnp.isfinite(latest)
     pair = jnp.where(is_given, latest, 0), is_given.astype(dtype)
     return jnp.divide(*devices.find(axis_name, latest).sum(pair))
 

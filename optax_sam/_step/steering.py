@@ -29,7 +29,7 @@ _LEAST_ANGLE, _FULL_ANGLE, _LARGEST_ANGLE = np.radians([1, 40, 60]).tolist()
 _LEAST_EXCESS, _FULL_EXCESS = 0.01, 0.03  # The unpaid falls between which the angle opens.
 _INDIRECT = 1.25  # An ascent on a stride or along momentum needs a wider angle to act alike.
 _LONGEST = 0.15  # The longest ascent at the full angle, as a share of the parameters' norm.
-_CREDIT = 2.0  # The validation loss keeps up while it falls half as fast as the training loss.
+_CREDIT = 2.0  # A 1% fall of the validation loss pays for a 2% fall of the training loss.
 _FIRST_STEPS = 10  # These steps' mean is the first training loss. Validations count after them.
 _NOISE = 0.03  # The share by which any two validation losses may differ.
 
@@ -196,7 +196,8 @@ class SteeredRho:
         angle = measured.angle / (1 if seen.period == 1 else _INDIRECT)
         error = jnp.log(target / jnp.maximum(angle, 1e-9))
         # If only a long ascent can turn the gradient, as in a linear model, there is little
-        # sharpness to remove. The further the angle is out of reach, the shorter the ascent.
+        # sharpness to remove. The further the angle is out of reach, the shorter the ascent,
+        # down to exp(-4 * 1.2) of its limit.
         room = jnp.log(_LONGEST * seen.params_norm / measured.length * target / _FULL_ANGLE)
         error = jnp.minimum(error, room + 4 * jnp.maximum(room - error, -1.2))
         ratio, settled = response.adapt(*state[:2], error, seen, least_gain=0.1)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from optax_sam._base import checks, compiled, devices, leaves, trees
+from optax_sam._base import channels_last, checks, compiled, devices, leaves, trees
 from optax_sam._base.trees import PyTree
 from optax_sam._batching import aux_data, explicit, objective
 from optax_sam._batching.cut import MODES
@@ -35,7 +35,7 @@ def step(method: Method, call: Call, settings: Settings, inputs: Inputs, wanted:
     grads = trees.nan_unless(jnp.isfinite(norm) & formula.is_valid(inputs.rho), second.grads)
     info = SamInfo._make([inputs.rho, norm, first.loss, second.loss])
     outcome = Outcome(grads, inputs.memory, _finished(whole, first, wanted), info)
-    return _typed(outcome, whole.loss, params, inputs)
+    return _cast_outcome(outcome, whole.loss, params, inputs)
 
 
 def value(method: Method, call: Call, settings: Settings) -> tuple[jax.Array, PyTree]:
@@ -103,7 +103,8 @@ def _with_options(
     if checks.is_traced(p) and m and settings.factored:
         # Gradients stay factored only if p is known to be 2, and `optax.inject_hyperparams` traces
         # even that default.
-        return jax.lax.cond(p == 2, lambda: on_mesh(method.with_p(2)), lambda: on_mesh(method))
+        branches = (lambda: on_mesh(method.with_p(2))), (lambda: on_mesh(method))
+        return jax.lax.cond(p == 2, *(functools.partial(channels_last.call, x) for x in branches))
     return on_mesh(method)
 
 
@@ -116,17 +117,17 @@ def _ascend_or_skip(
         # This pass stays outside the `cond`, so that XLA can merge it with the caller's own pass.
         plain = whole.evaluate(params, aux=wanted.value)
 
-    def typed(outcome: Outcome) -> Outcome:
+    def for_branch(outcome: Outcome) -> Outcome:
         kept = Pass() if plain else _as_wanted(outcome.plain, wanted)
-        return _typed(outcome._replace(plain=kept), whole.loss, params, inputs)
+        return _cast_outcome(outcome._replace(plain=kept), whole.loss, params, inputs)
 
     def in_groups(measures: Any) -> Outcome:
         given = inputs._replace(measures=measures)
-        return typed(_over_groups(method, whole, params, given, wanted))
+        return for_branch(_over_groups(method, whole, params, given, wanted))
 
     def with_ascent() -> Outcome:
         if m is None:
-            return typed(ascend(method, whole, params, inputs, wanted, plain))
+            return for_branch(ascend(method, whole, params, inputs, wanted, plain))
         if not checks.is_array(inputs.measures):
             return in_groups(inputs.measures)
         # The branch goes around the groups: inside, it would make their factored gradients dense.
@@ -136,15 +137,29 @@ def _ascend_or_skip(
         first = plain or whole.evaluate(params, aux=wanted.value)
         state = inputs.memory.combination_state
         grads = method.combination.on_skipped(trees.widen(first.grads), state)
-        info = SamInfo._make([0, jnp.nan, first.loss, jnp.nan])
+        info = SamInfo._make([0, jnp.nan, _comparable_loss(method, whole, params, first), jnp.nan])
         outcome = Outcome(grads, inputs.memory, first, info)
         if inputs.measures is not None:
             sketch = None if method.from_history else jnp.zeros(response.SKETCH_SIZE)
             outcome = outcome._replace(response=response.Response(), sketch=sketch)
-        return typed(outcome)
+        return for_branch(outcome)
 
     outcome = whole.branch(inputs.ascends, with_ascent, without_ascent)
     return outcome._replace(plain=_finished(whole, plain or outcome.plain, wanted))
+
+
+def _comparable_loss(method: Method, whole: Objective, params: PyTree, plain: Pass) -> jax.Array:
+    """The loss of a step without an ascent, on the scale of the losses that ascents report.
+
+    Those are of a stride's sample, and only a mean has the same size there as on the whole batch.
+    A steered radius would take the jump for a fall of the training loss.
+    """
+    if not (method.stride and method.rule.reads_validation) or whole.reduction == "mean":
+        return plain.loss
+    m, size = method.options["m"], whole.batch.size * whole.devices.count
+    if m and m < size:  # Groups report estimates of the whole batch's loss.
+        return plain.loss
+    return whole.sample(method.stride).evaluate(params, grads=False).loss
 
 
 def _over_groups(
@@ -167,7 +182,7 @@ def _over_groups(
     return outcome._replace(sketch=response.sketch(chosen))
 
 
-def _typed(outcome: Outcome, loss: Loss, params: PyTree, inputs: Inputs) -> Outcome:
+def _cast_outcome(outcome: Outcome, loss: Loss, params: PyTree, inputs: Inputs) -> Outcome:
     """The outcome in the dtypes of the parameters and the state. A failed step keeps the memory."""
     memory = aux_data.restore_state(outcome.memory, inputs.memory)
     if jax.tree.leaves(memory):

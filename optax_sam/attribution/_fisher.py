@@ -218,13 +218,8 @@ def _fit_covariance(
     # An embedding row's variance is small because the row is rare, so tables are damped less.
     added = {n: x * damping * scarcity / (10 if n in tables else 1) for n, x in units.items()}
     gains, mixing = _whitening(variances, added, joint, covariance / mean.weight, count)
-    return (
-        jax.device_put(Preconditioner(bases, gains, joint, mixing)),
-        mean,
-        coarse,
-        count,
-        left_out,
-    )
+    by = jax.device_put(Preconditioner(bases, gains, joint, mixing))
+    return by, mean, coarse, count, left_out
 
 
 def fit(

@@ -81,7 +81,12 @@ def _select(fitted: Fisher, count: int) -> tuple[Any, np.ndarray, np.ndarray]:
     gains, and a mask of the joint coordinates among them."""
     by = fitted._preconditioner
     gains = jax.device_get(by.gains)
-    chosen = largest({name: -x * x * fitted._units[name] for name, x in gains.items()}, count)
+    if len(by.joint) == sum(
+        x.size for x in gains.values()
+    ):  # As for a Hessian, which has no units.
+        chosen = np.asarray(by.joint)
+    else:
+        chosen = largest({name: -x * x * fitted._units[name] for name, x in gains.items()}, count)
     bases, positions, chosen_gains, end = {}, [], [], 0
     for name, start in offsets(gains).items():
         own = chosen[(start <= chosen) & (chosen < start + gains[name].size)] - start

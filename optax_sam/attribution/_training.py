@@ -151,7 +151,6 @@ def _check_arguments(losses_fn: Any, params: Any, batches: Any) -> None:
             "batches must hold the batch of each step, and is read by index, got "
             f"{checks.describe(batches)}. Pass a list, or an object with __len__ and __getitem__."
         )
-    DataSet(batches)  # Refuses one batch in place of the sequence.
 
 
 def through_training(
@@ -215,12 +214,11 @@ def through_training(
     """
     optimizer = checks.optimizer(optimizer)
     _check_arguments(losses_fn, params, batches)
+    DataSet(batches, progress=progress)  # Refuses one batch in place of the sequence.
     if measure_fn is not None:
         checks.function("measure_fn", measure_fn, "measure_fn(params, queries)")
     if ids is not None:
         checks.function("ids", ids, "ids=lambda batch: batch['id']")
-    if progress is not None:
-        checks.flag("progress", progress)
     leaves.check_mask(mask)
     trainer = Trainer(losses_fn, measure_fn, optimizer, params, mask, wrt)
     first = trainer.inputs(first_batch := batches[0])

@@ -142,9 +142,6 @@ def stateful_loss(
             raise ValueError("The model has no sam_state. Give stateful_loss the trainer's model.")
         snapshot = Snapshot(model, wrt, args, kwargs)
 
-        def run(fn: Callable[..., Any], params: Any, args: Any, kwargs: Any) -> Any:
-            return snapshot.pure(fn, has_aux=True)(params, *args, **kwargs)
-
         def plain(params: Any, state: _State, args: Any, kwargs: Any) -> Any:
             nonlocal evaluations
             evaluations += 1
@@ -156,7 +153,7 @@ def stateful_loss(
                 state = state._replace(validation_total=total)
             return value, ((aux, changes), state)
 
-        def step(params: Any, state: _State, *arguments: Any) -> Any:
+        def step(params: Any, state: _State, args: Any, kwargs: Any) -> Any:
             if steers and not evaluations:
                 raise ValueError(
                     'rho is "validation", but the loss has not been evaluated. Call it on '
@@ -171,7 +168,8 @@ def stateful_loss(
                 )
                 return value, (aux, nnx.as_pure(grads), new)
 
-            value, ((aux, grads, new), changes) = run(of_model, params, *arguments)
+            pure_step = snapshot.pure(of_model, has_aux=True)
+            value, ((aux, grads, new), changes) = pure_step(params, *args, **kwargs)
             new = _State(new, *map(jnp.zeros_like, state[1:]))
             return (value, ((aux, changes), new)), optax.tree.cast_like(grads, params)
 

@@ -171,6 +171,31 @@ def test_a_wide_probe_on_a_frozen_network_and_its_index():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("shape", "size"), [((2, 3, 2), 4), ((12, 10, 10), None)])
+def test_the_index_of_a_stack_of_linear_models(shape, size):
+    """The Hessian takes the leaf as one vector, and the covariance as a stack of matrices."""
+    rng, (models, inputs, outputs) = np.random.default_rng(0), shape
+    x = np.float32(rng.normal(size=(64, models, inputs)))
+    y = np.float32(rng.normal(size=(64, models, outputs)))
+    covariances = np.einsum("bgi,bgj->gij", x, x, dtype=float)
+    w = np.linalg.solve(covariances, np.einsum("bgi,bgo->gio", x, y, dtype=float))
+
+    def loss_fn(w, batch):
+        return jnp.mean((jnp.einsum("bgi,gio->bgo", batch["x"], w) - batch["y"]) ** 2)
+
+    errors = np.einsum("bgi,gio->bgo", x, w) - y
+    kernel = np.einsum("agi,gij,bgj->abg", x, np.linalg.inv(covariances), x)
+    expected = 2 * np.einsum("abg,ago,bgo->ab", kernel, errors, errors) / (models * outputs)
+    batch = {"x": x, "y": y}
+    scores = attribution.index(loss_fn, np.float32(w), [batch], size=size).influence(batch)
+    if size is None:
+        np.testing.assert_allclose(scores, expected, atol=1e-3 * expected.max())
+    else:  # It keeps a projection onto `size` directions, which can only lower a self-influence.
+        assert np.linalg.matrix_rank(scores, tol=1e-4) == size
+        assert np.linalg.eigvalsh(expected - scores).min() > -1e-3 * expected.max()
+
+
+@pytest.mark.slow
 def test_a_short_index_of_data_that_is_sorted_by_source(monkeypatch):
     """Each source spans 6 of 48 directions, and has batches of its own."""
     monkeypatch.setattr(_index, "SIZE", 8)  # So that the sample is not all the data.

@@ -49,6 +49,7 @@ def test_budgets_follow_the_memory_that_the_device_reports(stats, memory, monkey
     ("kind", "platform", "gib"),
     [
         ("NVIDIA H100 80GB HBM3", "gpu", 60),
+        ("NVIDIA GH200 480GB", "gpu", 72),  # The 480 are its host's.
         ("NVIDIA L4", "gpu", 18),
         ("NVIDIA L40S", "gpu", 36),
         ("TPU v5 lite", "tpu", 16),

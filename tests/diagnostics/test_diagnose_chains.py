@@ -161,3 +161,14 @@ def test_a_chain_that_cannot_be_tried_is_not_passed():
     assert report.incomplete and any("The optimizer: " in text for text in report.skipped)
     with pytest.raises(TypeError, match="optimizer must be an Optax transformation"):
         examine(adam)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("as_array", [np.asarray, jnp.asarray])
+def test_an_update_made_from_the_batch_alone_drops_sam_s_gradient(as_array):
+    def update(updates, state, params, *, batch, value_fn, value, grad):
+        return {**updates, "b": batch[0, :2]}, state
+
+    tx = chain(sam(), optax.GradientTransformationExtraArgs(lambda _: (), update), sgd(0.1))
+    report = diagnose(loss_fn, PARAMS, as_array(X), rho=0, optimizer=tx)
+    assert f"{DROPPED} in the chain for params['b']" in " ".join(report.warnings)

@@ -110,3 +110,8 @@ def test_the_plan_follows_a_stated_memory(what):
 def test_options_that_do_not_apply_are_errors(options, message):
     with pytest.raises(TypeError, match=message):
         optax_sam.explain(loss_fn, PARAMS, BATCH, **options)
+
+
+def test_a_group_of_no_examples_is_refused():
+    with pytest.raises(ValueError, match="m must lie in"):
+        optax_sam.explain(lambda w, x: jnp.mean(x @ w), jnp.ones(2), jnp.ones((4, 2)), m=0)

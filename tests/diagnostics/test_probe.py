@@ -128,6 +128,16 @@ def test_an_nnx_model_is_left_unchanged_and_both_passes_share_its_dropout():
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+@pytest.mark.parametrize(("wall", "expected"), [(5.0, 0.75), (1.3, None)])
+def test_the_automatic_radius_is_found_below_a_radius_that_overflows(wall, expected):
+    def loss(w):  # From w = 1, a radius changes the gradient by that share of it.
+        return jnp.sum(w**2 + 0 * jnp.log(wall - w))
+
+    found = probe(loss, jnp.ones(1), rho=1e-3, radii=[10.0]).auto_radius
+    assert found == (expected and pytest.approx(expected, rel=0.02))
+
+
 def test_the_picture_holds_the_figures():
     report = probe(lambda p: sum(map(bowl, p)), [float(i) for i in range(12)], rho=2.0)
     change, rise, angle, shares = plot.probe(report).figure.axes

@@ -90,6 +90,61 @@ def test_a_stride_cheapens_only_the_ascent(name):
     assert_leaves_close(found, expected)
 
 
+def unnormalised_by_hand(loss, sample):
+    """Unlike SAM's, this step shows the size of the sample's gradient as well as its direction."""
+    ascent = jax.grad(loss)(PARAMS, sample)
+    return jax.grad(loss)(jax.tree.map(lambda w, g: w + g / 64, PARAMS, ascent), BATCH)
+
+
+@long_tail.parametrize("name", ADDS_UP, quick=["sum and penalty"])
+def test_microbatches_do_not_change_a_stride_s_ascent(name):
+    method = optax_sam.usam(1 / 64, ascent_stride=2, microbatch_size=3)
+    found = jax.jit(optax_sam.sam_grad(ALL[name], method=method))(PARAMS, BATCH)
+    sample = rows(BATCH, np.arange(8) % 2 == 0)
+    assert_leaves_close(found, jax.jit(lambda: unnormalised_by_hand(ALL[name], sample))())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["two kinds of mean", "sum and penalty", "root of a mean"])
+@pytest.mark.parametrize(
+    ("layout", "stride", "options"),
+    [
+        ("shard_map", 2, {}),
+        ("shard_map", 3, {}),  # The last device but one has no sampled example.
+        ("vmap", 5, {"microbatch_size": 1}),
+        ("pmap", 8, {}),
+        ("unchecked", 3, {"m": 8, "microbatch_size": 2}),
+    ],
+    ids=str,
+)
+def test_devices_do_not_change_a_stride_s_ascent(name, layout, stride, options):
+    method = optax_sam.usam(1 / 64, ascent_stride=stride, axis_name="data", **options)
+    fn = optax_sam.sam_grad(ALL[name], method=method)
+    found = layouts.common(layouts.on_each_device(layout, fn, PARAMS, BATCH))
+    sample = rows(BATCH, np.arange(8) % stride == 0)
+    assert_leaves_close(found, jax.jit(lambda: unnormalised_by_hand(ALL[name], sample))())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"microbatch_size": 3}, {"reduction": "sum"}], ids=str)
+def test_a_steered_stride_sees_a_summed_loss_on_one_scale(options):
+    loss, sample = ALL["sum over a constant"], rows(BATCH, np.arange(8) % 4 == 0)
+    for rho in ("validation", 0.1):  # The first takes no ascent yet.
+        tx = optax_sam.sam(rho, ascent_stride=4, **options)
+        extras = {"value_fn": loss, "batch": BATCH, "validation_loss": None}
+        _, state = tx.update(None, tx.init(PARAMS), PARAMS, **extras)
+        np.testing.assert_allclose(optax_sam.get_info(state).loss, loss(PARAMS, sample), 1e-5)
+
+
+def test_microbatches_of_a_group_that_spans_devices_keep_pairs_together():
+    def loss(w, batch):
+        return jnp.mean((batch["x"][:, 0] @ w["a"][:, 0] - np.arange(len(batch["x"])) % 2) ** 2)
+
+    fn = optax_sam.sam_grad(loss, RHO, m=8, microbatch_size=5, axis_name="data")
+    with pytest.raises(ValueError, match="runs of 2"):
+        layouts.on_each_device("vmap", fn, PARAMS, BATCH)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"microbatch_size": 3}, {"second_order": True}], ids=str)
 def test_a_sample_without_labels_gives_a_step_without_ascent(options):
@@ -99,7 +154,7 @@ def test_a_sample_without_labels_gives_a_step_without_ascent(options):
     state = fn(method.init(PARAMS), PARAMS, BATCH)[2]
     *found, after = fn(state, PARAMS, batch)
     assert_leaves_close(tuple(found), jax.value_and_grad(awkward.token_mean)(PARAMS, batch))
-    assert optax_sam.get_info(after).rho == 0
+    assert optax_sam.get_info(after).rho == 0 and np.isnan(optax_sam.get_info(after).grad_norm)
     assert_leaves_close(after.sam_memory.perturbation_state, state.sam_memory.perturbation_state, 0)
 
 

@@ -5,6 +5,7 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from helpers import long_tail
@@ -113,11 +114,14 @@ def of_model(x):
         updating(optax_sam.sam("auto", ascent_stride=2)),
         of_model,
         lambda x: optax_sam.per_example_grad_norms(layered)(W * x[0], X),
+        lambda x: optax_sam.per_example_map(layered, optax.tree.norm, microbatch_size=2)(
+            W * x[0], X
+        ),
         lambda x: jax.grad(optax_sam.sam_loss(layered, microbatch_size=2))(W, x),
         lambda x: optax_sam.privacy.clipped_grad(layered, l2_clip_norm=np.inf)(W * x[0], X),
     ],
     quick=[0, 1],
-    ids=["microbatches", "branches", "NNX", "per example", "as a loss", "private"],
+    ids=["microbatches", "branches", "NNX", "per example", "map", "as a loss", "private"],
 )
 def test_a_loop_compiles_once_while_only_arrays_change(call, caplog):
     results = []

@@ -211,3 +211,16 @@ def test_a_negative_strength_under_jit_gives_nan():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("unusable", [np.nan, np.inf, -np.inf])
+def test_one_device_s_unusable_validation_loss_leaves_the_others(unusable):
+    tx, w = sam("validation", axis_name="data", reduction="mean"), jnp.ones(1)
+
+    def gap(latest):
+        extras = {"value_fn": lambda w, x: jnp.mean(x * w), "batch": jnp.ones(2)}
+        _, state = tx.update(None, tx.init(w), w, validation_loss=latest, **extras)
+        return optax_sam.get_steering(state).gap
+
+    gaps = jax.jit(jax.vmap(gap, axis_name="data"))(jnp.array([2.0, unusable, 4.0]))
+    np.testing.assert_allclose(gaps, 1.0, 1e-6)  # (3 - 1) over the mean of 3 and 1.
