@@ -44,7 +44,7 @@ def sample_count(name: str, samples: PyTree, weights: Any = None, *, is_whole: b
     if weights is not None:
         batches.check_weights("weights", one_per_sample("weights", weights, count))
         if is_whole and not checks.is_traced(weights) and not np.any(weights):
-            raise ValueError("weights must be not all zero, but they are. Use 0 for padding only.")
+            raise ValueError("weights are all zero. Give at least one sample a positive weight.")
     return count
 
 

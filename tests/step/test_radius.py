@@ -205,7 +205,7 @@ def test_a_negative_strength_under_jit_gives_nan():
         (lambda: sam("Auto"), "or \"auto\", got 'Auto'"),
         (lambda: sam(auto_rho), r"Pass auto_rho\(\)"),
         (lambda: optax_sam.sam_grad(loss_fn, "auto"), "stateful_value_and_grad"),
-        (lambda: sam("auto").update(W, sam().init(W), W, value_fn=jnp.sum), "automatic radius"),
+        (lambda: sam("auto").update(W, sam().init(W), W, value_fn=jnp.sum), 'rho is "auto"'),
     ],
 )
 def test_bad_input(call, message):
