@@ -5,7 +5,6 @@ equation, which is how an analysis blocks a path or leaves a mark of its own.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 from optax_sam._base import jaxprs
 from optax_sam._base.jaxprs import Atom, Equation, Program
@@ -34,21 +33,14 @@ def follow(
     inputs: Sequence[Marks],
     rule: Rule = lambda equation, operands: None,
     captured: Marks = UNMARKED,
-    of_constant: Callable[[Any], Marks] | None = None,
 ) -> list[Marks]:
-    """The marks that reach each output. Arrays taken from closures start with `captured`.
-
-    If given, `of_constant` marks those and the scalar literals instead, by their values.
-    """
+    """The marks that reach each output. Arrays taken from closures start with `captured`."""
 
     def run(traced: Program, inputs: Sequence[Marks]) -> list[Marks]:
         marks = dict(zip(traced.inputs, inputs, strict=True))
 
         def read(atom: Atom) -> Marks:
             if jaxprs.is_literal(atom) or atom not in marks:
-                if of_constant is not None:
-                    is_literal = jaxprs.is_literal(atom)
-                    return of_constant(atom.val if is_literal else traced.constants[atom])
                 return captured if jaxprs.shape(atom) else UNMARKED
             return marks[atom]
 

@@ -52,7 +52,7 @@ class Cut:
     def __init__(
         self, loss: Loss, analysis: Analysis | None, sizes: Sequence[int], m: int | None
     ) -> None:
-        self._loss, self._sizes, self._analysis = loss, sizes, analysis
+        self._loss, self._sizes, self._analysis, self._m = loss, sizes, analysis, m
         self.weights, self.formula = loss.weights, None
         self.reduction: str | None = loss.settings.reduction or "mean"
         self._has_formula = False
@@ -83,16 +83,8 @@ class Cut:
         else:
             refusals.require_mean_of_parts(loss, analysis)
         # With `example_weights`, the user has said how the parts of a mean are averaged.
-        is_mean = self.reduction == "mean" and analysis.is_linear
-        weights_suffice = (
-            loss.weights is not None and is_mean and not analysis.needs(0) & analysis.fixed
-        )
-        self._has_formula = is_in_parts and not weights_suffice
-        can_use_formula = analysis.is_global or (loss.weights is None and analysis.is_linear)
-        if self._has_formula and not can_use_formula:
-            what = "takes its own psum or pmean beside example_weights or a function of its sums"
-            found = refusals.Obstacle(what, analysis.outputs[0], "Leave the collective out.")
-            refusals.refuse(loss, found)
+        is_mean = analysis.is_mean_of_parts or not analysis.is_global
+        self._has_formula = is_in_parts and not (is_mean and loss.weights is not None)
 
     @property
     def rescales(self) -> bool:
@@ -165,7 +157,7 @@ class Cut:
         node, is_declared = analysis.outputs[output], self._loss.settings.reduction is not None
         formula, exchanges = analysis.formula_of([node]), analysis.exchanges(output)
         if exchanges and node not in analysis.ownership.rows:
-            is_right = not self._is_cut_on_device(analysis) or analysis.is_plain_mean(formula)
+            is_right = self._keeps_exchanged(analysis, output)
             return "state" if is_right else refusals.Obstacle("is exchanged by devices", node)
         if not is_declared and (found := refusals.obstacle(analysis, self._sizes, output)):
             return found
@@ -174,8 +166,11 @@ class Cut:
             axis = analysis.growing_axis(output, in_order=not is_declared)
         sized = analysis.totals.keys() | analysis.changed
         if axis is not None and (doubled or axis == 0):
-            unedited = () if self._has_formula or is_declared else analysis.needs(output) & sized
-            if set(unedited) - analysis.in_layers:
+            is_edited = self._has_formula and not exchanges
+            if (
+                not (is_edited or is_declared)
+                and analysis.needs(output) & sized - analysis.in_layers
+            ):
                 return refusals.Obstacle("depends on the rest of the batch", node)
             return axis if doubled else "concat"
         if node in analysis.ownership.rows or doubled not in (None, node.shape):
@@ -189,6 +184,18 @@ class Cut:
             return "sum"
         is_mean = growth == UNCHANGED and node.is_floating
         return "mean" if is_mean else refusals.Obstacle("is neither a mean nor a sum", node)
+
+    def _keeps_exchanged(self, analysis: Analysis, output: int) -> bool:
+        """Whether averaging the parts gives a leaf that the loss itself joins over the devices."""
+        loss, m = self._loss, self._m
+        if m and loss.devices.count > 1 and loss.batch.size % m:  # The devices repeat some groups.
+            return False
+        is_shared = analysis.since_exchanges(output).isdisjoint(analysis.whole.data)
+        if is_shared and not self._is_cut_on_device(analysis):
+            return True
+        is_weighted = loss.weights is not None or (m and analysis.needs(0) & analysis.fixed)
+        is_mean = analysis.is_plain_mean(analysis.formula_of([analysis.outputs[output]]))
+        return is_mean and analysis.growth(output) == UNCHANGED and not is_weighted
 
     def _scale(self, part: Batch) -> Any:
         """One over the part's share of the batch."""

@@ -216,6 +216,8 @@ def of_batch(loss: Loss, m: int | None = None, stride: int | None = None) -> Obj
             if analysis.is_global and not is_declared:  # Before a shuffle can fail on a folded key.
                 refusals.require(loss, refusals.obstacle(analysis, sizes))
             return of_batch(noisy, m, stride)
+        if not is_declared:
+            refusals.require_alike_parts(loss, analysis, min(sizes), m, stride)
         if m == 1 and not is_declared:
             refusals.require_no_layer_statistics(loss, analysis)
     batch, cut = loss.batch, None

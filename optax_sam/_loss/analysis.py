@@ -76,7 +76,10 @@ class Analysis:
     """
 
     def __init__(self, loss: Loss, size: int, whole: Traced, doubled: Traced | None) -> None:
-        self.size, self.whole, self._doubled, self._devices = size, whole, doubled, loss.devices
+        self.size, self.whole, self._doubled = size, whole, doubled
+        # Results for each example need no `axis_name`, so then any mesh axis may split the batch.
+        unnamed = jax.sharding.get_abstract_mesh().manual_axes
+        self._batch_axes = set(unnamed if loss.settings.axis_name is None else loss.devices.names)
         self.graph, self.outputs = whole.graph, whole.graph.outputs
         self.twins = doubled and Twins(whole.graph, doubled.graph)
         self.changed = self.twins.changed if self.twins else set()
@@ -300,6 +303,11 @@ class Analysis:
             return None
         return "sum" if 2 in growth else "mean"
 
+    @property
+    def is_mean_of_parts(self) -> bool:
+        """Whether the parts' own losses, averaged by their sizes, give the whole batch's."""
+        return self.reduction == "mean" and self.is_linear and not self.needs(0) & self.fixed
+
     def is_plain_mean(self, formula: Collection[Node]) -> bool:
         """Whether a formula is affine in its totals, each divided by the number of its terms."""
 
@@ -319,9 +327,15 @@ class Analysis:
 
     def exchanges(self, output: int) -> set[Node]:
         """The collectives with which the loss itself puts the devices' examples together."""
-        names = set(self._devices.names)
+        names = self._batch_axes
         found = {x for x in self.needs(output) if names and names & axes.device_axes(x)}
-        return found and found & self.graph.downstream(self.whole.data) - self.in_layers
+        sized = [*self.whole.data, *self.changed, *(self.ownership.totals if found else ())]
+        return found and found & self.graph.downstream(sized) - self.in_layers
+
+    def since_exchanges(self, output: int) -> set[Node]:
+        """The nodes that an output is made from on this device, back to the `exchanges`."""
+        exchanges = self.exchanges(output)
+        return upstream([self.outputs[output]], lambda x: x not in exchanges)
 
     def unlike(self, twins: Twins, size: int) -> set[Node]:
         """The nodes that the trace on `size` examples computes differently from this trace."""

@@ -10,7 +10,7 @@ from optax_sam._base.jaxprs import Equation
 from optax_sam._loss import axes
 from optax_sam._loss.analysis import Analysis, captured_arrays, trace_at
 from optax_sam._loss.bound import Loss
-from optax_sam._loss.graph import Node, upstream
+from optax_sam._loss.graph import Node
 
 OVERRULE = (
     'If you know that the examples are independent, pass reduction="mean" or reduction="sum" to '
@@ -27,6 +27,7 @@ _OWN_STATISTICS = (
     "averages, or use GroupNorm or LayerNorm. Compute a statistic of the data beforehand, and "
     "pass it in."
 )
+_NO_COLLECTIVE = "Leave the collective out: axis_name puts the devices together."
 _STATISTIC = "mixes the examples through a statistic of the batch"
 
 
@@ -133,8 +134,7 @@ def require_no_second_batch(loss: Loss, analysis: Analysis) -> None:
 
 def require_mean_of_parts(loss: Loss, analysis: Analysis) -> None:
     """Requires a plain mean, since parts can only be averaged if the whole cannot be traced."""
-    exchanges = analysis.exchanges(0)
-    own = upstream(analysis.outputs[:1], lambda x: x not in exchanges)
+    exchanges, own = analysis.exchanges(0), analysis.since_exchanges(0)
     if own.isdisjoint(analysis.whole.data) and (exchanges or analysis.twins is None):
         return  # Every device has the same loss.
     fix = "Pass all its data in the batch, not in a closure, and read sizes from the batch."
@@ -144,15 +144,38 @@ def require_mean_of_parts(loss: Loss, analysis: Analysis) -> None:
     if analysis.twins is None and (found := obstacle(analysis, [analysis.size])):
         refuse(loss, found._replace(fix=fix))
     if exchanges:
-        fix = "Leave the collective out: axis_name puts the devices together."
+        fix = _NO_COLLECTIVE
         require(loss, _mixing(analysis, [analysis.size], 0))
     statistics = own & analysis.statistics.keys() - analysis.layers.keys()
     statistics = {x for x in statistics if own & analysis.statistics[x] & analysis.totals.keys()}
     formula = analysis.formula_of(analysis.outputs[:1]) & own
-    if statistics or not analysis.is_plain_mean(formula):
+    grows = analysis.twins is not None and analysis.reduction != "mean"
+    if statistics or grows or not analysis.is_plain_mean(formula):
         node = _first(analysis, statistics or formula & analysis.totals.keys())
         what = "can be traced on one part only, and is no plain mean of its examples"
         refuse(loss, Obstacle(what, node or analysis.outputs[0], fix))
+
+
+def require_alike_parts(
+    loss: Loss, analysis: Analysis, least: int, m: int | None, stride: int | None
+) -> None:
+    """Refuses a loss with its own collective where the devices' parts would count unequally.
+
+    The collective adds whatever each device holds at the time, such as a repeat of weight 0.
+    `least` is the size of the smallest part.
+    """
+    if analysis.is_global or not (exchange := _first(analysis, analysis.exchanges(0))):
+        return
+    size = loss.batch.size if loss.slots else least
+    is_even = not (m or least < size or size % (analysis.run_length * (stride or 1)))
+    conflicts = {
+        "beside example_weights": loss.weights is not None,
+        f"beside m={m}, which does not divide a device's {size} examples": m and size % m,
+        "of sums in which it is not linear": least < size and not analysis.is_linear,
+        f"beside ascent_stride={stride}": stride and not (is_even or analysis.is_mean_of_parts),
+    }
+    for what in filter(conflicts.get, conflicts):
+        refuse(loss, Obstacle(f"takes its own psum or pmean {what}", exchange, _NO_COLLECTIVE))
 
 
 def require_sample(loss: Loss, run: int, stride: int) -> None:
@@ -188,6 +211,9 @@ def require_independent(loss: Loss, analysis: Analysis) -> None:
         if node in needed and not (are_counts and weighs and is_linear):
             refuse(loss, Obstacle(_STATISTIC, node, _OWN_STATISTICS))
     require(loss, _mixing(analysis, [1], 0))
+    if (exchange := _first(analysis, analysis.exchanges(0))) and not analysis.is_mean_of_parts:
+        what = "takes its own psum or pmean of something other than a plain mean"
+        refuse(loss, Obstacle(what, exchange, _NO_COLLECTIVE))
     learned = needed & totals.keys() & analysis.differentiated
     varying = analysis.graph.downstream(learned, lambda x: x in needed and x.is_floating)
     steps = {x for x in needed & totals.keys() if totals[x].kind != "sum" and x.dtype != bool}
