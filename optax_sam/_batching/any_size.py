@@ -23,6 +23,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from optax_sam._base import checks, jaxprs, trees
 from optax_sam._base.jaxprs import Equation, Program
 from optax_sam._loss.call import Call
+from optax_sam._loss.graph import Graph
+from optax_sam._loss.twins import Twins
 
 Arrays = list[Any]
 
@@ -215,6 +217,9 @@ class _Replay(NamedTuple):
             return as_written(operands)
         if None in out_axes or all(axis is None for axis in in_axes):
             raise _refusal(equation, "its shard_map does not map examples to examples")
+        bodies = [Graph(jaxprs.body(e), range(len(operands)), backward=False) for e in alike[:2]]
+        if Twins(*bodies).changed:  # The body runs unedited, with the numbers of `base` examples.
+            raise _refusal(equation, "its shard_map computes with the count of examples")
 
         def of_base(rows: Arrays, others: Arrays) -> Arrays:
             own, rest = iter(rows), iter(others)

@@ -142,6 +142,27 @@ def test_a_shard_map_that_pools_examples_is_refused():
         optax_sam.per_example_grad_norms(loss_fn, reduction="sum")(jnp.eye(3), jnp.ones((8, 3)))
 
 
+def test_a_shard_map_that_divides_by_its_own_size_is_refused():
+    def loss_fn(w, x):
+        specs = {"in_specs": P("data"), "out_specs": P("data")}
+        return jax.shard_map(lambda y: y / len(y), mesh=make_mesh(), **specs)(x @ w).sum() / 4
+
+    with pytest.raises(ValueError, match="computes with the count of examples"):
+        optax_sam.per_example_grad_norms(loss_fn)(jnp.eye(3), jnp.ones((8, 3)))
+
+
+@pytest.mark.slow
+def test_a_shard_map_may_find_its_rows_by_their_count():
+    def loss_fn(w, x):
+        specs = {"in_specs": P("data"), "out_specs": P("data")}
+        first = jax.shard_map(lambda y: y[jnp.arange(len(y)), 0], mesh=make_mesh(), **specs)
+        return first(x @ w).mean()
+
+    x = np.arange(24.0, dtype=np.float32).reshape(8, 3)
+    norms = optax_sam.per_example_grad_norms(loss_fn, reduction="mean")(jnp.eye(3), x)
+    assert_close(norms, np.linalg.norm(x, axis=1), 1e-6)
+
+
 def test_a_loss_that_changes_with_the_count_of_examples_is_refused_and_not_guessed():
     mesh = make_mesh()
 

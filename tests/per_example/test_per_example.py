@@ -122,6 +122,24 @@ def test_keys_in_the_batch_are_left_as_they_are():
     np.testing.assert_array_equal(jax.random.key_data(seen), jax.random.key_data(keys))
 
 
+@pytest.mark.slow
+def test_the_clipped_sum_takes_the_dtype_that_is_asked_for():
+    found = jax.jit(make("clipped_grad_sum", dtype=jnp.float16))(PARAMS, BATCH)
+    assert {x.dtype for x in found.values()} == {np.dtype(np.float16)}
+    assert_leaves_close(found, oracle.per_example(PARAMS, BATCH, CLIP)["clipped_grad_sum"], 1e-3)
+
+
+@pytest.mark.slow
+def test_an_example_ascends_only_in_the_leaves_of_the_mask():
+    params, x = {"a": np.float32([1, 2]), "b": np.float32([3, -1])}, np.float32([[3, 4], [0, 2]])
+    fn = optax_sam.per_example_sam_grad(
+        lambda w, x: jnp.mean((x @ (w["a"] + w["b"])) ** 2) / 2, 0.5, mask={"a": True, "b": False}
+    )
+    # Both outputs are positive, so each rises by the radius times the length of its input.
+    expected = (x @ (params["a"] + params["b"]) + 0.5 * np.array([5, 2]))[:, None] * x
+    assert_leaves_close(fn(params, x), {"a": expected, "b": expected})
+
+
 def test_awkward_leaves_keep_their_dtypes():
     def awkward(params, x):
         return jnp.mean(x * params["half"].astype(np.float32) + (x * params["z"] * 1j).real)
