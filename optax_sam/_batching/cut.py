@@ -166,11 +166,8 @@ class Cut:
             axis = analysis.growing_axis(output, in_order=not is_declared)
         sized = analysis.totals.keys() | analysis.changed
         if axis is not None and (doubled or axis == 0):
-            is_edited = self._has_formula and not exchanges
-            if (
-                not (is_edited or is_declared)
-                and analysis.needs(output) & sized - analysis.in_layers
-            ):
+            has_whole_totals = is_declared or (self._has_formula and not exchanges)
+            if not has_whole_totals and (analysis.needs(output) & sized) - analysis.in_layers:
                 return refusals.Obstacle("depends on the rest of the batch", node)
             return axis if doubled else "concat"
         if node in analysis.ownership.rows or doubled not in (None, node.shape):

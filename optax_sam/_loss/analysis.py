@@ -333,9 +333,15 @@ class Analysis:
         return found and found & self.graph.downstream(sized) - self.in_layers
 
     def since_exchanges(self, output: int) -> set[Node]:
-        """The nodes that an output is made from on this device, back to the `exchanges`."""
-        exchanges = self.exchanges(output)
-        return upstream([self.outputs[output]], lambda x: x not in exchanges)
+        """The nodes that reach an output without an exchange over every axis of the batch."""
+        exchanges = {x for x in self.exchanges(output) if not x.params.get("axis_index_groups")}
+
+        def back_to(name: Any) -> set[Node]:
+            ends = {x for x in exchanges if name in axes.device_axes(x)}
+            return upstream([self.outputs[output]], lambda x: x not in ends)
+
+        names = [x for x in self._batch_axes if jax.lax.axis_size(x) > 1]
+        return set().union(*map(back_to, names or self._batch_axes or [None]))
 
     def unlike(self, twins: Twins, size: int) -> set[Node]:
         """The nodes that the trace on `size` examples computes differently from this trace."""

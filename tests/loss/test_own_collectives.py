@@ -40,11 +40,16 @@ def token_mean(over, w, b):
     return over.sum((errors(w, b) * b["mask"]).sum()) / over.sum(b["mask"].sum())
 
 
+def variance(over, w, b):
+    return over.mean(jnp.mean((errors(w, b) - over.mean(errors(w, b).mean())) ** 2))
+
+
 LOSSES = {
     "mean": lambda over, w, b: over.mean(errors(w, b).mean()) + w @ w / 10,
     "sum": lambda over, w, b: over.sum(errors(w, b).sum()) + w @ w,
     "token mean": lambda over, w, b: token_mean(over, w, b) + w @ w / 10,
     "root": lambda over, w, b: jnp.sqrt(over.mean(errors(w, b).mean())) + w @ w / 10,
+    "variance": variance,
     "own sum": lambda over, w, b: errors(w, b).sum() / over.sum(jnp.ones(len(b["y"])).sum()),
     "own size": lambda over, w, b: errors(w, b).mean() * len(b["y"]) + over.mean(b["y"].mean()),
 }
@@ -66,6 +71,7 @@ RIGHT = {
     "sum": EVEN,
     "token mean": EVEN,
     "root": ("whole", "even stride"),
+    "variance": ("whole", "even stride"),
 }
 
 
@@ -91,7 +97,8 @@ def test_alike_parts_give_the_whole_batch_s_step(name, cut):
 @pytest.mark.parametrize(("name", "cut"), pairs(dict.fromkeys(LOSSES, ()) | RIGHT, False))
 def test_unlike_parts_are_refused(name, cut):
     step = step_on_devices(functools.partial(LOSSES[name], JOINED), RHO, **CUTS[cut])
-    with pytest.raises(ValueError, match=r"test_own_collectives.py.*Leave the collective out"):
+    reason = "statistic of the batch.*at .*collectives.py|collectives.py.*Leave the collective out"
+    with pytest.raises(ValueError, match=reason):
         jax.eval_shape(step, W, BATCH)
 
 
@@ -130,6 +137,27 @@ def test_rows_of_aux_over_an_exchanged_count_are_refused():
 
     with pytest.raises(ValueError, match="depends on the rest of the batch"):
         step_on_devices(loss, RHO, has_aux=True)(W, BATCH)
+
+
+def on_two_axes(loss, **options):
+    fn = optax_sam.sam_value_and_grad(loss, 0.0, axis_name=("host", "data"), **options)
+    return layouts.common(layouts.on_each_device("two_axes", fn, W, BATCH))
+
+
+@pytest.mark.slow
+def test_two_axes_may_be_joined_one_after_the_other():
+    in_turn = SimpleNamespace(sum=lambda x: jax.lax.psum(JOINED.sum(x), "host"))
+    expected = jax.value_and_grad(functools.partial(token_mean, ALONE))(W, BATCH)
+    assert_leaves_close(on_two_axes(functools.partial(token_mean, in_turn)), expected)
+
+
+@pytest.mark.parametrize("name", ["sum", "token mean", "root"])
+def test_a_collective_over_one_of_two_axes_is_refused(name):
+    joined = functools.partial(LOSSES[name], JOINED)
+    with pytest.raises(ValueError, match="Leave the collective out"):
+        on_two_axes(joined)
+    with pytest.raises(ValueError, match="aux is exchanged by devices"):
+        on_two_axes(lambda w, b: (errors(w, b).mean(), joined(w, b)), has_aux=True)
 
 
 def per_example(loss, axis_name):
