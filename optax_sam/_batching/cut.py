@@ -83,8 +83,10 @@ class Cut:
         else:
             refusals.require_mean_of_parts(loss, analysis)
         # With `example_weights`, the user has said how the parts of a mean are averaged.
-        is_mean = analysis.is_mean_of_parts or not analysis.is_global
-        self._has_formula = is_in_parts and not (is_mean and loss.weights is not None)
+        weights_suffice = loss.weights is not None and (
+            not analysis.is_global or analysis.is_mean_of_parts
+        )
+        self._has_formula = is_in_parts and not weights_suffice
 
     @property
     def rescales(self) -> bool:

@@ -218,8 +218,8 @@ def of_batch(loss: Loss, m: int | None = None, stride: int | None = None) -> Obj
             return of_batch(noisy, m, stride)
         if not is_declared:
             refusals.require_alike_parts(loss, analysis, min(sizes), m, stride)
-        if m == 1 and not is_declared:
-            refusals.require_no_layer_statistics(loss, analysis)
+            if m == 1:
+                refusals.require_no_layer_statistics(loss, analysis)
     batch, cut = loss.batch, None
     if m or microbatch_size or devices.names or loss.weights is not None:
         cut = Cut(loss, analysis if sizes else None, sorted(sizes), m)

@@ -329,8 +329,10 @@ class Analysis:
         """The collectives with which the loss itself puts the devices' examples together."""
         names = self._batch_axes
         found = {x for x in self.needs(output) if names and names & axes.device_axes(x)}
-        sized = [*self.whole.data, *self.changed, *(self.ownership.totals if found else ())]
-        return found and found & self.graph.downstream(sized) - self.in_layers
+        if not found:  # As for most losses, which then need no search.
+            return found
+        sized = [*self.whole.data, *self.changed, *self.ownership.totals]
+        return (found & self.graph.downstream(sized)) - self.in_layers
 
     def since_exchanges(self, output: int) -> set[Node]:
         """The nodes that reach an output without an exchange over every axis of the batch."""

@@ -166,17 +166,22 @@ def require_alike_parts(
     """
     if analysis.is_global or not (exchange := _first(analysis, analysis.exchanges(0))):
         return
-    size, run = loss.batch.size if loss.slots else least, analysis.run_length
-    is_even = not (m or least < size or size % (run * (stride or 1)))
-    takes_any_sample = analysis.is_mean_of_parts and not obstacle(analysis, [run])
-    conflicts = {
-        "beside example_weights": loss.weights is not None,
-        f"beside m={m}, which does not divide a device's {size} examples": m and size % m,
-        "of sums in which it is not linear": least < size and not analysis.is_linear,
-        f"beside ascent_stride={stride}": stride and not (is_even or takes_any_sample),
-    }
-    for what in filter(conflicts.get, conflicts):
+    size = loss.batch.size if loss.slots else least
+
+    def conflict(what: str) -> NoReturn:
         refuse(loss, Obstacle(f"takes its own psum or pmean {what}", exchange, _NO_COLLECTIVE))
+
+    if loss.weights is not None:
+        conflict("beside example_weights")
+    if m and size % m:
+        conflict(f"beside m={m}, which does not divide a device's {size} examples")
+    if least < size and not analysis.is_linear:
+        conflict("of sums in which it is not linear")
+    if stride:
+        run = analysis.run_length
+        is_uneven = m or least < size or size % (run * stride)
+        if is_uneven and (not analysis.is_mean_of_parts or obstacle(analysis, [run])):
+            conflict(f"beside ascent_stride={stride}")
 
 
 def require_sample(loss: Loss, run: int, stride: int) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from helpers import device_layouts as layouts
 from helpers import long_tail
+from helpers.awkward import rows, sam_by_hand
 from helpers.compare import assert_leaves_close
 from jax.sharding import PartitionSpec as P
 
@@ -88,8 +89,7 @@ def step_on_devices(loss, rho, **options):
 def test_alike_parts_give_the_whole_batch_s_step(name, cut):
     loss, stride = functools.partial(LOSSES[name], ALONE), CUTS[cut].get("ascent_stride", 1)
     rho = 0.0 if cut == "groups" else RHO
-    uphill = jax.grad(loss)(W, jax.tree.map(lambda x: x[::stride], BATCH))
-    expected = loss(W, BATCH), jax.grad(loss)(W + rho * uphill / np.linalg.norm(uphill), BATCH)
+    expected = loss(W, BATCH), sam_by_hand(loss, W, BATCH, rho, rows(BATCH, np.s_[::stride]))
     step = step_on_devices(functools.partial(LOSSES[name], JOINED), rho, **CUTS[cut])
     assert_leaves_close(step(W, BATCH), expected)
 
@@ -97,7 +97,9 @@ def test_alike_parts_give_the_whole_batch_s_step(name, cut):
 @pytest.mark.parametrize(("name", "cut"), pairs(dict.fromkeys(LOSSES, ()) | RIGHT, False))
 def test_unlike_parts_are_refused(name, cut):
     step = step_on_devices(functools.partial(LOSSES[name], JOINED), RHO, **CUTS[cut])
-    reason = "statistic of the batch.*at .*collectives.py|collectives.py.*Leave the collective out"
+    reason = r"test_own_collectives.py.*Leave the collective out"
+    if name == "variance" and cut in ("microbatches", "groups"):
+        reason = r"statistic of the batch, at .*test_own_collectives.py"
     with pytest.raises(ValueError, match=reason):
         jax.eval_shape(step, W, BATCH)
 
